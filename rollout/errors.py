@@ -1,0 +1,33 @@
+"""The errors that `rollout` raises. Each keeps its type across Ray."""
+
+
+class RolloutError(Exception):
+    """The base of every error of this package."""
+
+
+class InvalidRequestError(RolloutError, ValueError):
+    """A prompt or a sampling parameter cannot be served."""
+
+
+class ConfigError(RolloutError, ValueError):
+    """An option, or the model's configuration, cannot be served."""
+
+
+class PlacementError(RolloutError):
+    """A worker cannot run where it was asked to."""
+
+
+class LoadError(RolloutError):
+    """A loader failed, or its tensors do not make up the model."""
+
+
+class WeightSyncError(RolloutError):
+    """A weight update failed."""
+
+
+class NotReadyError(RolloutError):
+    """The engine has no weights that it can vouch for, or has been closed."""
+
+
+class WorkerDiedError(RolloutError):
+    """A worker is gone or has stopped answering."""

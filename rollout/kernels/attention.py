@@ -1,0 +1,235 @@
+"""Paged causal attention, with one arithmetic for prefill, decode and shared prefixes.
+
+Keys are cut into chunks at fixed absolute positions. `_attend` reduces one chunk to an fp32 partial
+result, and `_fold` merges partial results from left to right. Prefill does both in one program.
+Decode spreads the chunks over programs, each serving all the rows that share its chunk, and folds in a
+second kernel. Keys that a row may not see add exact zeros, so every route gives the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from . import backend
+from .backend import jit, power_of_two, tl
+from .paging import CHUNK, PAGE, Batch, LayerCache, query_tile
+
+_REFERENCE_KEYS = 1 << 16
+"""The most keys that the reference gathers at once."""
+
+
+def attention(queries: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.Tensor:
+    """Attend from `queries`, `[rows, heads, head_dim]`, to the cached tokens up to each row's own."""
+    if not backend.use_triton(queries):
+        return attention_reference(queries, cache, batch)
+    rows, heads, dim = queries.shape
+    kv_heads = cache.keys.shape[1]
+    out = torch.empty_like(queries)
+    shared = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.slots, batch.positions, batch.work)
+    meta = _tiling(queries, kv_heads)
+    if batch.partials is None:
+        backend.launch(_prefill, (len(batch.work) * kv_heads,), *shared, out, **meta)
+        return out
+    programs = _decode_programs(rows, kv_heads, backend.chip(queries.device))
+    backend.launch(_decode, (programs,), *shared, batch.partial_starts, batch.partials, **meta)
+    backend.launch(
+        _merge,
+        (rows, backend.cdiv(heads, 4)),
+        *(batch.positions, batch.partial_starts, batch.partials, out),
+        HEADS=heads,
+        BLOCK=4,
+        DIM=dim,
+        DIM_PADDED=meta["DIM_PADDED"],
+        CHUNK=CHUNK,
+    )
+    return out
+
+
+def _decode_programs(rows: int, kv_heads: int, chip: backend.Chip) -> int:
+    """A graph fixes the grid but not the amount of work, so this many programs loop over the pieces."""
+    return max(4 * rows * kv_heads, 2 * chip.multiprocessors)
+
+
+def _tiling(queries: torch.Tensor, kv_heads: int) -> dict[str, Any]:
+    _, heads, dim = queries.shape
+    padded = max(power_of_two(dim), 16)
+    return {
+        "SCALE": math.log2(math.e) / math.sqrt(dim),
+        "KV_HEADS": kv_heads,
+        "GROUP": heads // kv_heads,
+        "DIM": dim,
+        "DIM_PADDED": padded,
+        "QUERIES": query_tile(heads // kv_heads),
+        # The key tile is part of the arithmetic: it may depend on the model, but never on the batch.
+        "KEYS": 64 if padded * queries.element_size() <= 256 else 16,
+        "PAGE": PAGE,
+        "CHUNK": CHUNK,
+        "num_warps": 4,
+        "num_stages": 3,
+    }
+
+
+def attention_reference(queries: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.Tensor:
+    out = torch.zeros_like(queries)
+    live = (batch.positions >= 0).nonzero()[:, 0]
+    if batch.partials is None:
+        runs = live.split(batch.slots[live].unique_consecutive(return_counts=True)[1].tolist())
+        pieces = [piece[None] for run in runs for piece in run.split(512)]
+    else:
+        at_once = max(_REFERENCE_KEYS // (max(int(batch.positions.max()), 0) + 1), 1)
+        pieces = [piece[:, None] for piece in live.split(at_once) if len(piece)]
+    for rows in pieces:
+        out[rows] = _attend_reference(queries[rows], cache, batch, rows)
+    return out
+
+
+def _attend_reference(queries: torch.Tensor, cache: LayerCache, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
+    """Attention for `rows`, `[sequences, tokens]`, in which each line belongs to one sequence."""
+    _, kv_heads, _, dim = cache.keys.shape
+    sequences, tokens = rows.shape
+    positions = batch.positions[rows]
+    span = torch.arange(int(positions.max()) + 1, device=queries.device)
+    # Padding repeats a sequence's last key, since what lies beyond it may be NaN.
+    at = torch.minimum(span, positions[:, -1:])
+    pages = batch.page_table[batch.slots[rows[:, :1]], at // PAGE].long()
+    heads = torch.arange(kv_heads, device=queries.device)[:, None]
+    index = ((pages[:, None] * kv_heads + heads) * PAGE + at[:, None] % PAGE).flatten()
+    keys, values = (x.view(-1, dim).index_select(0, index).view(sequences, kv_heads, -1, dim).float() for x in cache)
+
+    grouped = queries.view(sequences, tokens, kv_heads, -1, dim).transpose(1, 2).float()
+    visible = (span <= positions[:, None, :, None]).repeat_interleave(grouped.shape[3], dim=2)
+    out = functional.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, attn_mask=visible)
+    return out.reshape(grouped.shape).transpose(1, 2).flatten(2, 3).to(queries.dtype)
+
+
+@jit
+def _nothing(ROWS: tl.constexpr, DIM_PADDED: tl.constexpr):
+    """The partial result of no keys. Its top score is finite so that differences of tops are never NaN."""
+    top = tl.full([ROWS], -1e30, tl.float32)
+    return top, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, DIM_PADDED], tl.float32)
+
+
+@jit
+def _fold(top, total, weighted, next_top, next_total, next_weighted):
+    new_top = tl.maximum(top, next_top)
+    left, right = tl.exp2(top - new_top), tl.exp2(next_top - new_top)
+    return new_top, total * left + next_total * right, weighted * left[:, None] + next_weighted * right[:, None]
+
+
+@jit
+def _attend(
+    query, position, keys, values, pages, head, start, stop, SCALE: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr,
+):  # fmt: skip
+    """The partial result of the keys from `start` to `stop`, for a tile of queries."""
+    dims = tl.arange(0, query.shape[1])[None, :]
+    top, total, weighted = _nothing(query.shape[0], query.shape[1])
+    for first in range(start, stop, KEYS):
+        at = first + tl.arange(0, KEYS)
+        page = tl.load(pages + at // PAGE, mask=at < stop, other=0).to(tl.int64)
+        offsets = (((page * KV_HEADS + head) * PAGE + at % PAGE) * DIM)[:, None] + dims
+        present = (at < stop)[:, None] & (dims < DIM)
+        key = tl.load(keys + offsets, mask=present, other=0.0)
+        value = tl.load(values + offsets, mask=present, other=0.0)
+
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
+        scores = tl.where(at[None, :] <= position[:, None], scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, axis=1))
+        weights = tl.exp2(scores - new_top[:, None])
+        decay = tl.exp2(top - new_top)
+        # The compiler picks the order of a float sum. Adding 1 leaves a weight's fixed-point value in the
+        # mantissa, and integers sum the same in any order.
+        fixed = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
+        total = total * decay + tl.sum(fixed, axis=1).to(tl.float32) * 2.0**-23
+        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
+        top = new_top
+    return top, total, weighted
+
+
+@jit
+def _tile(positions, first, count, head, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, QUERIES: tl.constexpr):
+    """The row, query head and position of each query of a tile. Unused queries get position -1."""
+    index = tl.arange(0, QUERIES)
+    row = first + index // GROUP
+    position = tl.load(positions + row, mask=index < count * GROUP, other=-1)
+    return row.to(tl.int64), head * GROUP + index % GROUP, position
+
+
+@jit
+def _prefill(
+    queries, keys, values, page_table, table_width, slots, positions, work, out,
+    SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    piece, head = work + 2 * (tl.program_id(0) // KV_HEADS), tl.program_id(0) % KV_HEADS
+    first, count = tl.load(piece), tl.load(piece + 1)
+    row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
+    dims = tl.arange(0, DIM_PADDED)[None, :]
+    at = ((row * KV_HEADS * GROUP + query_head) * DIM)[:, None] + dims
+    used = (position >= 0)[:, None] & (dims < DIM)
+    query = tl.load(queries + at, mask=used, other=0.0)
+    pages = page_table + tl.load(slots + first) * table_width
+    length = tl.max(position) + 1
+
+    top, total, weighted = _nothing(QUERIES, DIM_PADDED)
+    for start in range(0, length, CHUNK):
+        stop = tl.minimum(start + CHUNK, length)
+        a, b, c = _attend(query, position, keys, values, pages, head, start, stop, SCALE, KV_HEADS, DIM, KEYS, PAGE)
+        top, total, weighted = _fold(top, total, weighted, a, b, c)
+    tl.store(out + at, weighted * tl.div_rn(1.0, tl.maximum(total, 1.0))[:, None], mask=used)
+
+
+@jit
+def _decode(
+    queries, keys, values, page_table, table_width, slots, positions, work, partial_starts, partials,
+    SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    for task in range(tl.program_id(0), tl.load(work) * KV_HEADS, tl.num_programs(0)):
+        piece, head = work + 4 * (task // KV_HEADS + 1), task % KV_HEADS
+        first, count, chunk = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
+        row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
+        pages = page_table + tl.load(slots + first) * table_width
+        start = chunk * CHUNK
+        used = position >= start
+        dims = tl.arange(0, DIM_PADDED)[None, :]
+        inside = used[:, None] & (dims < DIM)
+        query = tl.load(queries + ((row * KV_HEADS * GROUP + query_head) * DIM)[:, None] + dims, inside, other=0.0)
+        index = tl.load(partial_starts + row, mask=used, other=0).to(tl.int64) + chunk
+
+        stop = tl.minimum(start + CHUNK, tl.max(position) + 1)
+        top, total, weighted = _attend(
+            query, position, keys, values, pages, head, start, stop, SCALE, KV_HEADS, DIM, KEYS, PAGE
+        )
+        partial = partials + (index * KV_HEADS * GROUP + query_head) * (DIM + 4)
+        tl.store(partial[:, None] + dims, weighted, mask=inside)
+        tl.store(partial + DIM, top, mask=used)
+        tl.store(partial + DIM + 1, total, mask=used)
+
+
+@jit
+def _merge(
+    positions, partial_starts, partials, out,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    dims = tl.arange(0, DIM_PADDED)[None, :]
+    chunks = (tl.load(positions + row) + CHUNK) // CHUNK
+    first = tl.load(partial_starts + row).to(tl.int64)
+
+    top, total, weighted = _nothing(BLOCK, DIM_PADDED)
+    for base in range(0, chunks, 4):
+        for offset in tl.static_range(4):  # unrolled, so that four chunks' loads are in flight at once
+            partial = partials + ((first + base + offset) * HEADS + heads) * (DIM + 4)
+            used = heads < tl.where(base + offset < chunks, HEADS, 0)
+            a = tl.load(partial + DIM, mask=used, other=-1e30)
+            b = tl.load(partial + DIM + 1, mask=used, other=0.0)
+            c = tl.load(partial[:, None] + dims, mask=used[:, None] & (dims < DIM), other=0.0)
+            top, total, weighted = _fold(top, total, weighted, a, b, c)
+    result = weighted * tl.div_rn(1.0, tl.maximum(total, 1.0))[:, None]
+    tl.store(out + ((row * HEADS + heads) * DIM)[:, None] + dims, result, mask=(heads < HEADS)[:, None] & (dims < DIM))

@@ -1,0 +1,72 @@
+"""Log-softmax in two levels: each block of the vocabulary gives a top score and a mass, which are then combined."""
+
+from __future__ import annotations
+
+import torch
+
+from . import backend
+from .backend import cdiv, jit, power_of_two, tl
+
+BLOCK = 2048
+
+
+def logprobs(logits: torch.Tensor, tokens: torch.Tensor, temperature: float) -> torch.Tensor:
+    """`log_softmax(logits / temperature)` at one token per row, in fp32, with the bits that sampling reports."""
+    if not backend.use_triton(logits):
+        return logprobs_reference(logits, tokens, temperature)
+    rows, vocab = logits.shape
+    blocks = cdiv(vocab, BLOCK)
+    summaries = logits.new_empty(rows, 2, blocks, dtype=torch.float32)
+    out = logits.new_empty(rows, dtype=torch.float32)
+    backend.launch(_summarise_logits, (blocks, rows), logits, summaries, vocab, temperature, BLOCK=BLOCK)
+    backend.launch(
+        _pick, (rows,), logits, tokens, summaries, out, vocab, temperature, blocks, BLOCKS=power_of_two(blocks)
+    )
+    return out
+
+
+def logprobs_reference(logits: torch.Tensor, tokens: torch.Tensor, temperature: float | torch.Tensor) -> torch.Tensor:
+    return (logits.float() / temperature).log_softmax(dim=1).gather(1, tokens.long()[:, None])[:, 0]
+
+
+@jit
+def load_scaled(logits, ids, stop, temperature):
+    return tl.load(logits + ids, mask=ids < stop, other=float("-inf")).to(tl.float32) / temperature
+
+
+@jit
+def summarise(scores, summary, blocks):
+    """Store one block's top score at `summary`, and its mass relative to that top `blocks` further on."""
+    top = tl.maximum(tl.max(scores), -1e38)
+    mass = tl.sum(tl.exp(scores - top))
+    tl.store(summary, top)
+    tl.store(summary + blocks, mass)
+    return top, mass
+
+
+@jit
+def combine(summary, blocks, BLOCKS: tl.constexpr):
+    """A row's top score and the log of its whole mass, then the same two for each block, relative to that top."""
+    index = tl.arange(0, BLOCKS)
+    tops = tl.load(summary + index, mask=index < blocks, other=float("-inf"))
+    masses = tl.load(summary + blocks + index, mask=index < blocks, other=0.0)
+    top = tl.max(tops)
+    # Summed as integers, so that kernels with different layouts agree. A mass is at most BLOCK.
+    fixed = (masses * tl.exp(tops - top) * 2.0**40).to(tl.int64)
+    sound = tl.min((masses < float("inf")).to(tl.int32)) > 0
+    total = tl.where(sound, tl.sum(fixed).to(tl.float32) * 2.0**-40, float("nan"))
+    return top, tl.log(total), tops - top, tl.log(masses)
+
+
+@jit
+def _summarise_logits(logits, summaries, vocab, temperature, BLOCK: tl.constexpr):
+    block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
+    scores = load_scaled(logits + row * vocab, block * BLOCK + tl.arange(0, BLOCK), vocab, temperature)
+    summarise(scores, summaries + 2 * row * blocks + block, blocks)
+
+
+@jit
+def _pick(logits, tokens, summaries, out, vocab, temperature, blocks, BLOCKS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    top, log_mass, _, _ = combine(summaries + 2 * row * blocks, blocks, BLOCKS)
+    tl.store(out + row, load_scaled(logits + row * vocab, tl.load(tokens + row), vocab, temperature) - top - log_mass)

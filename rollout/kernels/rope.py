@@ -1,0 +1,119 @@
+"""Rotary embedding, fused with the per-head norm before it and the KV write after it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from . import backend
+from .backend import jit, power_of_two, tl
+from .norm import normalised
+from .paging import PAGE, Batch, LayerCache
+
+
+class HeadNorm(NamedTuple):
+    """Qwen3's RMS norm over each query and key head."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    eps: float
+
+
+def rope_and_cache(
+    qkv: torch.Tensor, cos_sin: torch.Tensor, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
+) -> torch.Tensor:
+    """Store the rotated keys and the values, and return the rotated queries, `[rows, heads, head_dim]`.
+
+    A row of `qkv` holds the query, key and value heads in turn. A row of `cos_sin` (fp32) holds one
+    position's cosines and then its sines.
+    """
+    if not backend.use_triton(qkv):
+        return rope_and_cache_reference(qkv, cos_sin, cache, batch, norm)
+    _, kv_heads, _, dim = cache.keys.shape
+    rows, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
+    queries = qkv.new_empty(rows, heads, dim)
+    backend.launch(
+        _rope_and_cache,
+        (rows, 2),
+        *(qkv, cos_sin, queries, cache.keys, cache.values),
+        *(batch.page_table, batch.page_table.stride(0), batch.slots, batch.positions),
+        *(norm or (None, None, 0.0)),
+        HEADS=heads,
+        HEADS_PADDED=power_of_two(heads),
+        KV_HEADS=kv_heads,
+        KV_HEADS_PADDED=power_of_two(kv_heads),
+        DIM=dim,
+        HALF_PADDED=power_of_two(dim // 2),
+        PAGE=PAGE,
+    )
+    return queries
+
+
+def rope_and_cache_reference(
+    qkv: torch.Tensor, cos_sin: torch.Tensor, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
+) -> torch.Tensor:
+    _, kv_heads, _, dim = cache.keys.shape
+    all_heads = qkv.view(len(qkv), -1, dim)
+    x, values = all_heads[:, :-kv_heads].float(), all_heads[:, -kv_heads:]
+    if norm:
+        x = torch.cat(
+            [normalised(x[:, :-kv_heads], norm.query, norm.eps), normalised(x[:, -kv_heads:], norm.key, norm.eps)], 1
+        )
+    cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
+    low, high = x.chunk(2, dim=-1)
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+
+    live = (batch.positions >= 0).nonzero()[:, 0]
+    positions = batch.positions[live]
+    pages = batch.page_table[batch.slots[live], positions // PAGE]
+    cache.keys[pages, :, positions % PAGE] = rotated[live, -kv_heads:]
+    cache.values[pages, :, positions % PAGE] = values[live]
+    return rotated[:, :-kv_heads].contiguous()
+
+
+@jit
+def _rotate(source, target, inside, columns, angles, weight, eps, DIM: tl.constexpr):
+    """Rotate a block of heads. `source` and `target` point at their first halves."""
+    half: tl.constexpr = DIM // 2
+    low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+    high = tl.load(source + half, mask=inside, other=0.0).to(tl.float32)
+    cos = tl.load(angles + columns, mask=columns < half)
+    sin = tl.load(angles + half + columns, mask=columns < half)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / DIM + eps)[:, None]
+        low = low * scale * tl.load(weight + columns, mask=columns < half).to(tl.float32)
+        high = high * scale * tl.load(weight + half + columns, mask=columns < half).to(tl.float32)
+    tl.store(target, low * cos - high * sin, mask=inside)
+    tl.store(target + half, high * cos + low * sin, mask=inside)
+
+
+@jit
+def _rope_and_cache(
+    qkv, cos_sin, queries, keys, values, page_table, table_width, slots, positions, query_norm, key_norm, eps,
+    HEADS: tl.constexpr, HEADS_PADDED: tl.constexpr, KV_HEADS: tl.constexpr, KV_HEADS_PADDED: tl.constexpr,
+    DIM: tl.constexpr, HALF_PADDED: tl.constexpr, PAGE: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + row)
+    slot = tl.load(slots + row)
+    if position < 0:
+        return
+    columns = tl.arange(0, HALF_PADDED)[None, :]
+    source = qkv + row * (HEADS + 2 * KV_HEADS) * DIM + columns
+    angles = cos_sin + position * DIM
+    if tl.program_id(1) == 0:
+        heads = tl.arange(0, HEADS_PADDED)[:, None]
+        is_query = (heads < HEADS) & (columns < DIM // 2)
+        target = queries + (row * HEADS + heads) * DIM + columns
+        _rotate(source + heads * DIM, target, is_query, columns, angles, query_norm, eps, DIM)
+    else:
+        kv_heads = tl.arange(0, KV_HEADS_PADDED)[:, None]
+        inside = (kv_heads < KV_HEADS) & (columns < DIM // 2)
+        page = tl.load(page_table + slot * table_width + position // PAGE).to(tl.int64)
+        at = ((page * KV_HEADS + kv_heads) * PAGE + position % PAGE) * DIM + columns
+        value = source + (HEADS + KV_HEADS + kv_heads) * DIM
+        low, high = tl.load(value, mask=inside), tl.load(value + DIM // 2, mask=inside)
+        _rotate(source + (HEADS + kv_heads) * DIM, keys + at, inside, columns, angles, key_norm, eps, DIM)
+        tl.store(values + at, low, mask=inside)
+        tl.store(values + at + DIM // 2, high, mask=inside)

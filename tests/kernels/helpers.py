@@ -1,0 +1,58 @@
+import numpy as np
+import torch
+
+from rollout.kernels.paging import CHUNK, PAGE, Batch, new_partials, plan_decode, plan_prefill
+from rollout.kernels.slots import new_slot_state
+
+
+def assert_close(actual, expected):
+    """Within two roundings of the output's type, relative to the largest element."""
+    tolerance = max(2 * torch.finfo(actual.dtype).eps, 1e-5) * expected.abs().max().item()
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=tolerance)
+
+
+def ints(values, device):
+    return torch.tensor(np.asarray(values), dtype=torch.int32, device=device)
+
+
+def prefill_batch(table, spans, group):
+    """`spans` holds a (slot, start, stop) for each sequence."""
+    slots = [slot for slot, start, stop in spans for _ in range(start, stop)]
+    positions = [at for _, start, stop in spans for at in range(start, stop)]
+    work = plan_prefill([stop - start for _, start, stop in spans], group)
+    return Batch(table, *(ints(x, table.device) for x in (slots, positions, work)))
+
+
+def decode_batch(table, slots, positions, heads, group, dim):
+    """A decode batch, and the order in which it puts the sequences."""
+    slots, positions = np.array(slots), np.array(positions)
+    ends = table.cpu().numpy()[slots, CHUNK // PAGE - 1 :: CHUNK // PAGE]
+    plan = plan_decode(ends, np.maximum(positions, 0) + 1, group)
+    partials = new_partials(ends.size, heads, dim, table.device).fill_(torch.nan)
+    arrays = (slots[plan.order], positions[plan.order], plan.work, plan.partial_starts)
+    return Batch(table, *(ints(x, table.device) for x in arrays), partials), plan.order
+
+
+def slot_state(rows, device, history=(1, 2, 3), prompt_length=2, bias=None, stop_ids=(), **settings):
+    """`rows` live sequences that differ only in their keys."""
+    state = new_slot_state(rows, len(history) + 8, device)
+    state.tokens[:, : len(history)] = ints(history, device)
+    state.key.copy_(torch.randint(-(2**63), 2**63 - 1, (rows,), generator=torch.Generator().manual_seed(1)))
+    bias = bias or {}
+    state.bias_ids[:, : len(bias)] = ints(list(bias), device)
+    state.bias_values[:, : len(bias)] = torch.tensor(list(bias.values()))
+    state.stop_ids[:, : len(stop_ids)] = ints(stop_ids, device)
+    values = {
+        "position": len(history) - 1,
+        "prompt_length": prompt_length,
+        "max_length": len(history) + 8,
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "repetition_penalty": 1.0,
+        "bias_count": len(bias),
+        "stop_count": len(stop_ids),
+        "shaped": int(bool(bias or settings.keys() - {"temperature", "min_length", "max_length"})),
+    }
+    for name, value in (values | settings).items():
+        getattr(state, name).fill_(value)
+    return state, torch.arange(rows, dtype=torch.int32, device=device)

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollout.kernels.attention import attention, attention_reference
+from rollout.kernels.paging import CHUNK, PAGE, LayerCache, plan_decode, query_tile
+
+from .helpers import assert_close, decode_batch, prefill_batch
+
+
+class Group:
+    """Sequences with a common prefix. Slots `i` and `size + i` hold the same one: with shared pages, and with its own."""
+
+    def __init__(self, device, dtype, heads, kv_heads, dim, prefix, lengths):
+        self.heads, self.group, self.dim, self.size = heads, heads // kv_heads, dim, len(lengths)
+        width = (max(lengths) // CHUNK + 1) * CHUNK // PAGE
+        self.queries = (2 * torch.randn(self.size, width * PAGE, heads, dim, device=device)).to(dtype)
+        self.kv = torch.randn(2, self.size, width * PAGE, kv_heads, dim, device=device).to(dtype)
+        self.kv[:, :, :prefix] = self.kv[:, :1, :prefix].clone()
+        for i, length in enumerate(lengths):
+            self.kv[:, i, length:] = torch.nan  # what an earlier user of the page may have left
+
+        self.table = torch.randperm(2 * self.size * width, device=device).view(-1, width).int()
+        pages = self.kv.new_empty(2, self.table.numel(), kv_heads, PAGE, dim)
+        pages[:, self.table] = self.kv.repeat(1, 2, 1, 1, 1).unflatten(2, (width, PAGE)).transpose(3, 4)
+        self.table[: self.size, : prefix // PAGE] = self.table[0, : prefix // PAGE].clone()
+        self.cache = LayerCache(*pages)
+
+    def prefill(self, spans, op=attention):
+        batch = prefill_batch(self.table, spans, self.group)
+        return op(self.queries[batch.slots % self.size, batch.positions], self.cache, batch)
+
+    def decode(self, slots, positions, op=attention):
+        batch, order = decode_batch(self.table, slots, positions, self.heads, self.group, self.dim)
+        self.pieces = int(batch.work[0, 0])
+        return op(self.queries[batch.slots % self.size, batch.positions], self.cache, batch)[np.argsort(order)]
+
+    def exact(self, i, position):
+        keys, values = self.kv[:, i, : position + 1].double().repeat_interleave(self.group, dim=2)
+        scores = torch.einsum("hd,thd->ht", self.queries[i, position].double(), keys) / self.dim**0.5
+        return torch.einsum("ht,thd->hd", scores.softmax(dim=1), values)
+
+
+@pytest.mark.parametrize("op", [attention, attention_reference])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 32), (1, 1, 80)])
+def test_prefill_and_decode_match_the_definition(triton_device, dtype, op, heads, kv_heads, dim):
+    lengths = [300, 290, 513]
+    group = Group(triton_device, dtype, heads, kv_heads, dim, prefix=280, lengths=lengths)
+    spans = [(0, 0, 3), (1, 245, 290), (2, 510, 513)]
+    expected = [group.exact(i, at) for i, start, stop in spans for at in range(start, stop)]
+    assert_close(group.prefill(spans, op), torch.stack(expected))
+
+    rows = [(2, 512), (3, 0), (0, 299), (4, 255), (1, 289), (5, 256)]
+    expected = [group.exact(slot % 3, at) for slot, at in rows]
+    assert_close(group.decode(*zip(*rows, strict=True), op), torch.stack(expected))
+
+
+def test_an_ended_row_does_not_disturb_those_that_share_with_it(triton_device):
+    group = Group(triton_device, torch.float32, 2, 1, 16, prefix=272, lengths=[280, 290])
+    assert_close(group.decode([0, 1], [-1, 289])[1], group.exact(1, 289))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(12, 2, 128), (32, 8, 128), (9, 3, 64), (4, 4, 96)])
+def test_prefill_decode_and_shared_decode_give_the_same_bits(dtype, heads, kv_heads, dim):
+    lengths = [1101, 1152, 1153, 1280, 1281, 1500, 2047, 2600] + [1200 + 7 * i for i in range(16)]
+    size = len(lengths)
+    group = Group("cuda", dtype, heads, kv_heads, dim, prefix=1100, lengths=lengths)
+    whole = [group.prefill([(i, 0, length)]) for i, length in enumerate(lengths)]
+    expected = torch.stack([out[-1] for out in whole])
+    assert_close(expected, torch.stack([group.exact(i, length - 1) for i, length in enumerate(lengths)]))
+    last = [length - 1 for length in lengths]
+
+    assert torch.equal(group.decode(range(size, 2 * size), last), expected)
+    unshared_pieces = group.pieces
+    assert torch.equal(group.decode(range(size), last), expected)
+    assert group.pieces < unshared_pieces / 3, "the prefix was not read once for its group"
+
+    for at in (0, 1, 63, 64, 255, 256, 700, 1100):
+        assert torch.equal(group.decode([7], [at])[0], whole[7][at])
+    chunks = [group.prefill([(3, 5, 9), (7, start, min(start + 333, 2600))])[4:] for start in range(0, 2600, 333)]
+    assert torch.equal(torch.cat(chunks), whole[7])
+
+
+@given(st.lists(st.lists(st.integers(0, 1), max_size=4), min_size=1, max_size=40), st.sampled_from([1, 6, 32]))
+def test_a_decode_plan_covers_each_chunk_once_and_reads_shared_ones_together(paths, group):
+    pages = {}
+    ends = np.full((len(paths), 5), -1)
+    for i, path in enumerate(paths):
+        ends[i, : len(path)] = [pages.setdefault(tuple(path[: c + 1]), len(pages)) for c in range(len(path))]
+    plan = plan_decode(ends, np.array([len(path) * CHUNK + 1 for path in paths]), group)
+
+    covered, most = [], query_tile(group) // group
+    for first, count, chunk, _ in plan.work[1:]:
+        members = plan.order[first : first + count]
+        assert count <= most
+        assert count == 1 or set(ends[members, chunk]) == {max(ends[members[0], chunk], 0)}
+        covered += [(i, chunk) for i in members]
+    assert sorted(covered) == [(i, chunk) for i, path in enumerate(paths) for chunk in range(len(path) + 1)]
+    assert plan.work[0, 0] == len(paths) + sum(-(-(ends == page).sum() // most) for page in pages.values())

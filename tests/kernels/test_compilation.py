@@ -1,0 +1,21 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(("capability", "precision"), [(90, "bfloat16"), (90, "float32"), (89, "float16")])
+def test_every_kernel_compiles_and_fits_in_shared_memory(capability, precision):
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_for_gpu", str(capability), precision]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    source = "".join(path.read_text() for path in (ROOT / "rollout/kernels").glob("*.py"))
+    launched = set(re.findall(r"backend\.launch\(\s*(\w+)", source))
+    assert {line.split()[0] for line in result.stdout.splitlines()} == launched

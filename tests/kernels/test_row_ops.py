@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+from rollout.kernels.activation import swiglu, swiglu_reference
+from rollout.kernels.linear import linear, linear_reference
+from rollout.kernels.logprobs import logprobs, logprobs_reference
+from rollout.kernels.norm import rms_norm, rms_norm_reference
+from rollout.kernels.paging import PAGE, LayerCache
+from rollout.kernels.rope import HeadNorm, rope_and_cache, rope_and_cache_reference
+
+from .helpers import assert_close, ints, prefill_batch
+
+
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_norm_matches_reference(triton_device, dtype, with_residual):
+    x, add = torch.randn(2, 5, 200, device=triton_device).to(dtype)
+    weight = torch.randn(200, device=triton_device).to(dtype)
+    add, expected_x = add if with_residual else None, x.clone()
+    assert_close(rms_norm(x, weight, 1e-5, add), rms_norm_reference(expected_x, weight, 1e-5, add))
+    assert torch.equal(x, expected_x)
+
+
+def test_swiglu_matches_reference(triton_device, dtype):
+    gate_up = (4 * torch.randn(3, 2 * 1100, device=triton_device)).to(dtype)
+    assert_close(swiglu(gate_up), swiglu_reference(gate_up))
+
+
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 77, 40), (17, 130, 264), (70, 64, 512), (1100, 300, 72)])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_linear_matches_reference(triton_device, dtype, rows, columns, depth, with_bias):
+    x, weight = (torch.randn(size, depth, device=triton_device).to(dtype) for size in (rows, columns))
+    bias = torch.randn(columns, device=triton_device).to(dtype) if with_bias else None
+    expected = linear_reference(x.double(), weight.double(), bias.double() if with_bias else None)
+    assert_close(linear(x, weight, bias), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("columns", "depth"), [(1536, 8960), (24576, 4096), (960, 576)])
+def test_linear_gives_a_row_the_same_bits_in_any_batch(dtype, columns, depth):
+    x, weight = (torch.randn(size, depth, device="cuda").to(dtype) for size in (2048, columns))
+    whole = linear(x, weight)
+    for rows in (1, 7, 16, 33, 64, 100, 200, 512):
+        assert torch.equal(linear(x[-rows:], weight), whole[-rows:]), rows
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(6, 2, 32, False), (3, 3, 80, True)])
+def test_rope_and_cache_matches_reference(triton_device, dtype, heads, kv_heads, dim, normed):
+    batch = prefill_batch(ints([[3, 1], [0, 2]], triton_device), [(0, 12, 20), (1, 0, 3)], heads // kv_heads)
+    batch.positions[-1] = -1
+    qkv = torch.randn(11, (heads + 2 * kv_heads) * dim, device=triton_device).to(dtype)
+    cos_sin = torch.randn(32, dim, device=triton_device)
+    norm = HeadNorm(*torch.randn(2, dim, device=triton_device).to(dtype), 1e-6) if normed else None
+    actual, expected = torch.zeros(2, 2, 4, kv_heads, PAGE, dim, device=triton_device, dtype=dtype)
+    queries = rope_and_cache(qkv, cos_sin, LayerCache(*actual), batch, norm)
+    assert_close(queries[:-1], rope_and_cache_reference(qkv, cos_sin, LayerCache(*expected), batch, norm)[:-1])
+    assert_close(actual, expected)
+    assert actual.any(dim=-1).sum() == 2 * 10 * kv_heads
+
+
+def test_logprobs_match_reference(triton_device, dtype):
+    logits = (5 * torch.randn(3, 5003, device=triton_device)).to(dtype)
+    tokens = ints([0, 2048, 5002], triton_device)
+    assert_close(logprobs(logits, tokens, 0.7), logprobs_reference(logits, tokens, 0.7))

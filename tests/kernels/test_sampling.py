@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from rollout.kernels.logprobs import logprobs
+from rollout.kernels.sampling import sample, sample_reference
+from rollout.kernels.slots import FAILED, Draws, advance, advance_reference, new_draws
+
+from .helpers import ints, slot_state
+
+VOCAB, LIMIT = 4200, 4150
+SETTINGS = {
+    "plain": {},
+    "greedy": {"temperature": 0.0},
+    "cold": {"temperature": 0.6},
+    "top_k": {"top_k": 5},
+    "top_p": {"top_p": 0.8, "temperature": 1.3},
+    "min_p": {"min_p": 0.1},
+    "all_filters": {"top_k": 40, "top_p": 0.9, "min_p": 0.01},
+    "top_k_beyond_vocabulary": {"top_k": 10_000},
+    "penalties": {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": -0.7, "bias": {7: 9.0}},
+    "greedy_with_bias": {"temperature": 0.0, "bias": {3000: 50.0, 4199: 99.0}},
+    "stop_held_back": {"min_length": 9, "stop_ids": [7, 2100]},
+}
+
+
+def draw(op, logits, state, slots):
+    scores = torch.full_like(logits, torch.nan, dtype=torch.float32)
+    return op(logits, state, slots, LIMIT, scores)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_kernel_draws_what_the_reference_draws(triton_device, dtype, name):
+    logits = (3 * torch.randn(4, VOCAB, device=triton_device)).to(dtype)
+    logits[:, [7, 9, 2100, 4160]] = 11.0
+    state, slots = slot_state(4, triton_device, history=(9, 7, 7, 2100, 7), **SETTINGS[name])
+    actual, expected = draw(sample, logits, state, slots), draw(sample_reference, logits, state, slots)
+    assert 0 <= actual.tokens.min() <= actual.tokens.max() < LIMIT
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("op", [sample, sample_reference])
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.0}, {"top_p": 0.5, "top_k": 3}])
+def test_bad_logits_fail_their_own_row_only(triton_device, op, settings):
+    logits = torch.randn(4, VOCAB, device=triton_device)
+    logits[0, 3000], logits[1, 5], logits[2] = torch.nan, torch.inf, -torch.inf
+    tokens = draw(op, logits, *slot_state(4, triton_device, **settings)).tokens
+    assert (tokens == FAILED).tolist() == [True, True, True, False]
+
+
+@pytest.mark.gpu
+def test_scoring_gives_the_bits_that_sampling_reported(dtype):
+    logits = (3 * torch.randn(300, 151_936, device="cuda")).to(dtype)
+    state, slots = slot_state(300, "cuda", temperature=0.7, top_p=0.9)
+    draws = sample(logits, state, slots, 151_000, torch.empty_like(logits, dtype=torch.float32))
+    assert torch.equal(logprobs(logits, draws.tokens, 0.7), draws.logprobs)
+
+
+@pytest.mark.parametrize("op", [advance, advance_reference])
+def test_advance_appends_and_ends_sequences(triton_device, op):
+    state, _ = slot_state(5, triton_device, stop_ids=[8])
+    state.max_length[1], state.position[0] = 4, -1
+    slots, counts = ints([4, 3, 2, 1, 0], triton_device), ints([1, 0, 0, 0, 0], triton_device)
+    floats = torch.arange(5.0, device=triton_device)
+    record = Draws(*(x.zero_() for x in new_draws(5, 2, device=triton_device)))
+    op(state, slots, Draws(ints([0, 8, FAILED, 6, 7], triton_device), -floats, floats), record, counts)
+    assert state.position.tolist() == [-1, -1, -1, -1, 3]
+    assert state.tokens[:, 3].tolist() == [0, 6, FAILED, 8, 0]
+    assert counts.tolist() == [2, 1, 1, 1, 0]
+    assert record.tokens[:, 0].tolist() == [0, 8, FAILED, 6, 0]
+    assert record.logprobs[:, 0].tolist() == [0, -1, -2, -3, 0]
+    assert record.sampler_logprobs[:, 0].tolist() == [0, 1, 2, 3, 0]
