@@ -1,0 +1,78 @@
+"""A rollout engine for RL trainers. Importing it touches neither torch, CUDA nor Ray: names load on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import (
+    ConfigError,
+    InvalidRequestError,
+    LoadError,
+    NotReadyError,
+    PlacementError,
+    RolloutError,
+    WeightSyncError,
+    WorkerDiedError,
+)
+
+if TYPE_CHECKING:
+    from .actor import RolloutActor
+    from .cluster import start_local_ray
+    from .engine.engine import Engine
+    from .engine.loaders import LoadContext
+    from .engine.outputs import Completion, RequestOutput, to_tensors
+    from .engine.params import SamplingParams
+    from .engine.worker import WorkerInfo
+    from .placement import Device
+    from .pool import RolloutPool
+    from .weight_sync.manifest import Shard
+    from .weight_sync.sender import UpdateReport
+
+_HOMES = {
+    "Completion": "engine.outputs",
+    "Device": "placement",
+    "Engine": "engine.engine",
+    "LoadContext": "engine.loaders",
+    "RequestOutput": "engine.outputs",
+    "RolloutActor": "actor",
+    "RolloutPool": "pool",
+    "SamplingParams": "engine.params",
+    "Shard": "weight_sync.manifest",
+    "UpdateReport": "weight_sync.sender",
+    "WorkerInfo": "engine.worker",
+    "start_local_ray": "cluster",
+    "to_tensors": "engine.outputs",
+}
+
+__all__ = [
+    "Completion",
+    "ConfigError",
+    "Device",
+    "Engine",
+    "InvalidRequestError",
+    "LoadContext",
+    "LoadError",
+    "NotReadyError",
+    "PlacementError",
+    "RequestOutput",
+    "RolloutActor",
+    "RolloutError",
+    "RolloutPool",
+    "SamplingParams",
+    "Shard",
+    "UpdateReport",
+    "WeightSyncError",
+    "WorkerDiedError",
+    "WorkerInfo",
+    "start_local_ray",
+    "to_tensors",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rollout' has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,11 +1,18 @@
+import functools
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
+import rollout
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
+
+# Lets Ray's workers import the package and these tests.
+_PATH = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
 
 def pytest_runtest_setup(item):
@@ -19,3 +26,56 @@ def triton_device(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr("rollout.kernels.backend.use_triton", lambda tensor: True)
     return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives a family's tiny model, and the folder that it is saved in."""
+
+    from .models import tiny_model
+
+    @functools.cache
+    def make(family="qwen2"):
+        model, folder = tiny_model(family), tmp_path_factory.mktemp(family)
+        model.save_pretrained(folder)
+        return model, folder
+
+    return make
+
+
+@pytest.fixture
+def model(checkpoint):
+    return checkpoint()[0]
+
+
+@pytest.fixture
+def folder(checkpoint):
+    return checkpoint()[1]
+
+
+@pytest.fixture
+def engine(folder, device):
+    with rollout.Engine(folder, device=device, max_num_seqs=16, kv_cache_bytes=1 << 24) as engine:
+        yield engine
+
+
+@pytest.fixture
+def several_steps(monkeypatch):
+    """Makes the CPU decode several steps per round trip, as the GPU does."""
+    from rollout.engine.sizing import DECODE_STEPS
+
+    monkeypatch.setitem(DECODE_STEPS, "cpu", DECODE_STEPS["cuda"])
+
+
+@pytest.fixture(scope="session")
+def local_ray():
+    import ray
+
+    rollout.start_local_ray(num_cpus=2, object_store_memory=1 << 28, runtime_env={"env_vars": {"PYTHONPATH": _PATH}})
+    yield ray
+    ray.shutdown()

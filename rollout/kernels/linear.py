@@ -10,7 +10,6 @@ import functools
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
 from . import backend
 from .backend import Chip, TensorDescriptor, cdiv, jit, tl
@@ -25,15 +24,28 @@ class Tiling(NamedTuple):
     tma: bool = False
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, out: torch.Tensor | None = None
+) -> torch.Tensor:
     """`x @ weight.T + bias`, for contiguous matrices."""
     if not backend.use_triton(x):
-        return linear_reference(x, weight, bias)
-    return tiled_linear(x, weight, bias, choose_tiling(len(x), len(weight), x.element_size(), backend.chip(x.device)))
+        return linear_reference(x, weight, bias, out)
+    tiling = choose_tiling(len(x), len(weight), x.element_size(), backend.chip(x.device))
+    return tiled_linear(x, weight, bias, tiling, out)
 
 
-def linear_reference(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    return functional.linear(x, weight, bias)
+def linear_reference(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+
+
+def compile_linear(weight: torch.Tensor, bias: torch.Tensor | None, most_rows: int) -> None:
+    """Compile every kernel that `linear` may pick for this weight."""
+    chip = backend.chip(weight.device)
+    sizes = range(16, most_rows + 16, 16)
+    for tiling in {choose_tiling(rows, len(weight), weight.element_size(), chip) for rows in sizes}:
+        tiled_linear(weight[:1], weight, bias, tiling)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -47,9 +59,11 @@ def choose_tiling(rows: int, columns: int, element_size: int, chip: Chip) -> Til
     return Tiling(128, 128, 64, 8, 3, chip.has_tma)
 
 
-def tiled_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, tiling: Tiling) -> torch.Tensor:
+def tiled_linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, tiling: Tiling, out: torch.Tensor | None = None
+) -> torch.Tensor:
     (rows, depth), columns = x.shape, len(weight)
-    out = x.new_empty(rows, columns)
+    out = x.new_empty(rows, columns) if out is None else out
     operands = (x, weight)
     if tiling.tma:
         operands = (

@@ -10,23 +10,22 @@ from .backend import cdiv, jit, power_of_two, tl
 BLOCK = 2048
 
 
-def logprobs(logits: torch.Tensor, tokens: torch.Tensor, temperature: float) -> torch.Tensor:
-    """`log_softmax(logits / temperature)` at one token per row, in fp32, with the bits that sampling reports."""
+def logprobs(logits: torch.Tensor, tokens: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
+    """`log_softmax(logits / temperature)` at `tokens`, `[rows, any]`, in fp32 and with the bits that sampling reports."""
     if not backend.use_triton(logits):
-        return logprobs_reference(logits, tokens, temperature)
+        return logprobs_reference(logits, tokens, temperatures)
     rows, vocab = logits.shape
     blocks = cdiv(vocab, BLOCK)
     summaries = logits.new_empty(rows, 2, blocks, dtype=torch.float32)
-    out = logits.new_empty(rows, dtype=torch.float32)
-    backend.launch(_summarise_logits, (blocks, rows), logits, summaries, vocab, temperature, BLOCK=BLOCK)
-    backend.launch(
-        _pick, (rows,), logits, tokens, summaries, out, vocab, temperature, blocks, BLOCKS=power_of_two(blocks)
-    )
+    out = logits.new_empty(tokens.shape, dtype=torch.float32)
+    shared = (logits, temperatures, summaries, vocab)
+    backend.launch(_summarise_logits, (blocks, rows), *shared, BLOCK=BLOCK)
+    backend.launch(_pick, (rows,), *shared, tokens, out, tokens.shape[1], blocks, BLOCKS=power_of_two(blocks))
     return out
 
 
-def logprobs_reference(logits: torch.Tensor, tokens: torch.Tensor, temperature: float | torch.Tensor) -> torch.Tensor:
-    return (logits.float() / temperature).log_softmax(dim=1).gather(1, tokens.long()[:, None])[:, 0]
+def logprobs_reference(logits: torch.Tensor, tokens: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
+    return (logits / temperatures[:, None]).log_softmax(dim=1).gather(1, tokens.long())
 
 
 @jit
@@ -59,14 +58,18 @@ def combine(summary, blocks, BLOCKS: tl.constexpr):
 
 
 @jit
-def _summarise_logits(logits, summaries, vocab, temperature, BLOCK: tl.constexpr):
+def _summarise_logits(logits, temperatures, summaries, vocab, BLOCK: tl.constexpr):
     block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
-    scores = load_scaled(logits + row * vocab, block * BLOCK + tl.arange(0, BLOCK), vocab, temperature)
+    scores = load_scaled(logits + row * vocab, block * BLOCK + tl.arange(0, BLOCK), vocab, tl.load(temperatures + row))
     summarise(scores, summaries + 2 * row * blocks + block, blocks)
 
 
-@jit
-def _pick(logits, tokens, summaries, out, vocab, temperature, blocks, BLOCKS: tl.constexpr):
+@jit(do_not_specialize=["count"])
+def _pick(logits, temperatures, summaries, vocab, tokens, out, count, blocks, BLOCKS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     top, log_mass, _, _ = combine(summaries + 2 * row * blocks, blocks, BLOCKS)
-    tl.store(out + row, load_scaled(logits + row * vocab, tl.load(tokens + row), vocab, temperature) - top - log_mass)
+    for first in range(0, count, 128):
+        at = first + tl.arange(0, 128)
+        ids = tl.load(tokens + row * count + at, mask=at < count, other=0)
+        scores = load_scaled(logits + row * vocab, ids, vocab, tl.load(temperatures + row))
+        tl.store(out + row * count + at, scores - top - log_mass, mask=at < count)

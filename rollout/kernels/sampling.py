@@ -54,7 +54,7 @@ def sample_reference(
     tokens[greedy] = scores[greedy].argmax(dim=1)
 
     drawn = relative[every_row, tokens] - log_masses.logsumexp(dim=1)
-    raw = logprobs_reference(logits, tokens, torch.where(temperature > 0, temperature, 1.0))
+    raw = logprobs_reference(logits, tokens[:, None], torch.where(greedy, 1.0, temperature[:, 0]))[:, 0]
     return Draws(torch.where((raw + drawn).isfinite(), tokens, FAILED).int(), raw, drawn.masked_fill(greedy, 0.0))
 
 
@@ -79,14 +79,18 @@ def _summarise_blocks(logits, scores, state, slots, summaries, vocab, limit, BLO
     logits, summary = logits + row * vocab, summaries + 4 * row * blocks + block
     top, mass = summarise(load_scaled(logits, ids, vocab, temperature), summary, blocks)
     if shaped | ((block + 1) * BLOCK > limit):
-        summarise(_load_scores(logits, scores + row * vocab, ids, limit, temperature, shaped), summary + 2 * blocks, blocks)
+        summarise(
+            _load_scores(logits, scores + row * vocab, ids, limit, temperature, shaped), summary + 2 * blocks, blocks
+        )
     else:
         tl.store(summary + 2 * blocks, top)
         tl.store(summary + 3 * blocks, mass)
 
 
 @jit
-def _draw(logits, scores, state, slots, summaries, vocab, limit, draws, blocks, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
+def _draw(
+    logits, scores, state, slots, summaries, vocab, limit, draws, blocks, BLOCK: tl.constexpr, BLOCKS: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row)
     position, key = tl.load(state.position + slot), tl.load(state.key + slot)

@@ -60,7 +60,7 @@ def call_every_op(dtype):
     state, slots = slot_state(4, "cpu")
     draws = sample(empty(4, 151_936), state, slots, 151_665, torch.empty(4, 151_936))
     advance(state, slots, draws, new_draws(4, 4, device="cpu"), slots)
-    logprobs(empty(4, 151_936), slots, 1.0)
+    logprobs(empty(4, 151_936), slots[:, None], state.temperature)
 
 
 if __name__ == "__main__":

@@ -59,5 +59,6 @@ def test_rope_and_cache_matches_reference(triton_device, dtype, heads, kv_heads,
 
 def test_logprobs_match_reference(triton_device, dtype):
     logits = (5 * torch.randn(3, 5003, device=triton_device)).to(dtype)
-    tokens = ints([0, 2048, 5002], triton_device)
-    assert_close(logprobs(logits, tokens, 0.7), logprobs_reference(logits, tokens, 0.7))
+    tokens = ints([[0, 9], [2048, 2047], [5002, 1]], triton_device)
+    temperatures = torch.tensor([0.7, 1.0, 2.0], device=triton_device)
+    assert_close(logprobs(logits, tokens, temperatures), logprobs_reference(logits, tokens, temperatures))

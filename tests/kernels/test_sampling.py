@@ -52,7 +52,7 @@ def test_scoring_gives_the_bits_that_sampling_reported(dtype):
     logits = (3 * torch.randn(300, 151_936, device="cuda")).to(dtype)
     state, slots = slot_state(300, "cuda", temperature=0.7, top_p=0.9)
     draws = sample(logits, state, slots, 151_000, torch.empty_like(logits, dtype=torch.float32))
-    assert torch.equal(logprobs(logits, draws.tokens, 0.7), draws.logprobs)
+    assert torch.equal(logprobs(logits, draws.tokens[:, None], state.temperature)[:, 0], draws.logprobs)
 
 
 @pytest.mark.parametrize("op", [advance, advance_reference])

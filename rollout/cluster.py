@@ -1,0 +1,71 @@
+"""Starting a Ray that keeps to itself, or joining the caller's."""
+
+import atexit
+import logging
+import os
+import shutil
+import site
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+from .errors import PlacementError
+from .weight_sync.transports import temporary_environment
+
+_STARTING = threading.RLock()
+
+
+def start_local_ray(**options: Any) -> Any:
+    """Like `ray.init`, but the new cluster listens on loopback only and contacts nothing outside.
+
+    By default Ray listens on every interface, and its head probes cloud metadata addresses even with usage
+    statistics off. The caller's environment is left as it was.
+    """
+    # The head skips its probes if its home has a cluster config, so it gets a home of its own that has one.
+    home, head_home = Path.home(), Path(tempfile.mkdtemp(prefix="rollout-ray-"))
+    atexit.register(shutil.rmtree, head_home, ignore_errors=True)
+    (head_home / "ray_bootstrap_config.yaml").write_text("{}")
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    environment = {
+        "HOME": str(head_home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    ensure_token_if_auth_enabled()  # in the real home, where other processes that join will look for it
+    if (token := home / ".ray" / "auth_token").exists():
+        environment["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
+    runtime_env = dict(options.pop("runtime_env", None) or {})
+    runtime_env["env_vars"] = {"HOME": str(home), **runtime_env.get("env_vars", {})}
+    options = {"include_dashboard": False, "logging_level": logging.WARNING, **options}
+
+    with _STARTING, temporary_environment(environment):
+        # This process read the variable when it imported Ray.
+        before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        try:
+            return ray.init("local", runtime_env=runtime_env, **options)
+        finally:
+            ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def ensure_ray(address: str | None = None) -> None:
+    """Keep the caller's Ray; else join the one at `address` or `RAY_ADDRESS`; else start a local one."""
+    with _STARTING:
+        if ray.is_initialized():
+            return
+        if not (address := address or os.environ.get("RAY_ADDRESS")) or address == "local":
+            start_local_ray()
+            return
+        try:
+            ray.init(address, logging_level=logging.WARNING)
+        except ConnectionError as error:
+            raise PlacementError(f"cannot reach the Ray cluster at {address}: {error}") from error

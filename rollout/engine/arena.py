@@ -1,0 +1,104 @@
+"""Memory whose addresses never change, even when it is given back, so that CUDA graphs stay valid."""
+
+import mmap
+import weakref
+from typing import Any
+
+import torch
+
+from ..errors import PlacementError
+
+
+class Arena:
+    """`bytes` is the whole of it, as a tensor. Its contents are undefined after `unmap`."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._memory = _GpuMemory(size, device) if device.type == "cuda" else _HostMemory(size)
+        self.bytes = self._memory.tensor()[:size]
+
+    def map(self) -> None:
+        self._memory.map()
+
+    def unmap(self) -> None:
+        """Give the memory back. No work that uses it may be in flight."""
+        self._memory.unmap()
+
+
+class _HostMemory:
+    def __init__(self, size: int) -> None:
+        try:
+            self._pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise PlacementError(f"cannot reserve {size / 2**30:.2f} GiB of host memory: {error}") from error
+
+    def tensor(self) -> torch.Tensor:
+        return torch.frombuffer(self._pages, dtype=torch.uint8)
+
+    def map(self) -> None:
+        """The kernel maps pages as they are touched."""
+
+    def unmap(self) -> None:
+        self._pages.madvise(mmap.MADV_DONTNEED)
+
+
+def _checked(status: Any, *values: Any) -> Any:
+    if status != 0:
+        raise PlacementError(f"the CUDA driver refused to map memory: {status.name}")
+    return values[0] if values else None
+
+
+class _GpuMemory:
+    """A reserved range of CUDA virtual memory. Tensors made from it keep it alive."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        from cuda.bindings import driver
+
+        torch.cuda.mem_get_info(device)  # makes the device's context exist
+        self._driver, self._device = driver, device
+        self._properties = driver.CUmemAllocationProp()
+        self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        self._properties.location.id = device.index
+        smallest = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        unit = _checked(*driver.cuMemGetAllocationGranularity(self._properties, smallest))
+        self._size = -(-size // unit) * unit
+        self._address = int(_checked(*driver.cuMemAddressReserve(self._size, 0, 0, 0)))
+        self._mapped = False
+        weakref.finalize(self, _free, driver, self._address, self._size).atexit = False  # type: ignore[misc]
+        self.map()
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {"shape": (self._size,), "typestr": "|u1", "data": (self._address, False), "version": 2}
+
+    def tensor(self) -> torch.Tensor:
+        return torch.as_tensor(self, device=self._device)
+
+    def map(self) -> None:
+        if self._mapped:
+            return
+        driver = self._driver
+        status, handle = driver.cuMemCreate(self._size, self._properties, 0)
+        if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            free = torch.cuda.mem_get_info(self._device)[0]
+            raise PlacementError(f"{self._device} has {free / 2**30:.2f} GiB free, not {self._size / 2**30:.2f}")
+        _checked(status)
+        try:
+            _checked(*driver.cuMemMap(self._address, self._size, 0, handle, 0))
+        finally:
+            driver.cuMemRelease(handle)  # from here on the mapping alone holds the memory
+        self._mapped = True
+        access = driver.CUmemAccessDesc()
+        access.location.type, access.location.id = self._properties.location.type, self._device.index
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        _checked(*driver.cuMemSetAccess(self._address, self._size, [access], 1))
+
+    def unmap(self) -> None:
+        if self._mapped:
+            self._mapped = False
+            _checked(*self._driver.cuMemUnmap(self._address, self._size))
+
+
+def _free(driver: Any, address: int, size: int) -> None:
+    driver.cuMemUnmap(address, size)  # fails harmlessly if it is unmapped already
+    driver.cuMemAddressFree(address, size)

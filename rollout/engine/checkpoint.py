@@ -1,0 +1,101 @@
+"""A model's files, config and tokenizer, from a folder or from the hub."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from ..errors import ConfigError
+from .options import Options
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Checkpoint:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision = name, revision
+
+    def file(self, name: str) -> Path | None:
+        """Where a file of the model is, after downloading it if need be; None if the model has no such file."""
+        if os.path.isdir(self.name):
+            path = Path(self.name, name)
+            return path if path.is_file() else None
+        if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1 or os.path.exists(self.name):
+            raise ConfigError(f"model {self.name!r} is not a folder")
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
+        except EntryNotFoundError:
+            return None
+        except Exception as error:
+            raise ConfigError(f"model {self.name!r} is no folder, and the hub did not give it: {error}") from error
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        path = self.file(name)
+        return _read_json(path) if path else None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, so that a BOM or UTF-16 is recognised
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} does not hold a JSON object")
+    return content
+
+
+def load_config(checkpoint: Checkpoint, given: Any) -> PreTrainedConfig:
+    """`given` may be a config, the place of one, a whole config as a mapping, or a mapping of overrides."""
+    if isinstance(given, PreTrainedConfig):
+        return given
+    if isinstance(given, str) and os.path.isfile(given):
+        values = _read_json(Path(given))
+    elif isinstance(given, Mapping) and "model_type" in given:
+        values = dict(given)
+    elif isinstance(given, str | Mapping | None):
+        home = Checkpoint(given) if isinstance(given, str) else checkpoint
+        if (stored := home.json("config.json")) is None:
+            raise ConfigError(f"found no config.json for {home.name!r}")
+        values = stored | (dict(given) if isinstance(given, Mapping) else {})
+    else:
+        raise ConfigError(f"config must be a transformers config, a path or a mapping, not a {type(given).__name__}")
+    if "model_type" not in values:
+        raise ConfigError(f"the config of {checkpoint.name!r} has no model_type")
+    try:
+        return AutoConfig.for_model(**values)
+    except Exception as error:
+        raise ConfigError(f"cannot use the config of {checkpoint.name!r}: {error!s:.300}") from error
+
+
+def load_tokenizer(checkpoint: Checkpoint, options: Options) -> PreTrainedTokenizerBase | None:
+    if isinstance(options.tokenizer, PreTrainedTokenizerBase):
+        return options.tokenizer
+    if not isinstance(options.tokenizer, str | None):
+        raise ConfigError(
+            f"tokenizer must be a tokenizer or the place of one, not a {type(options.tokenizer).__name__}"
+        )
+    home = Checkpoint(options.tokenizer) if options.tokenizer else checkpoint
+    # Given a config alone, transformers makes up a tokenizer with an empty vocabulary.
+    if not any(home.file(name) for name in _TOKENIZER_FILES):
+        if options.tokenizer:
+            raise ConfigError(f"found no tokenizer files in {home.name!r}")
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(
+            home.name, revision=home.revision, trust_remote_code=options.trust_remote_code
+        )
+    except Exception as error:
+        raise ConfigError(f"cannot load the tokenizer of {home.name!r}: {error}") from error
+
+
+def eos_token_ids(checkpoint: Checkpoint, config: PreTrainedConfig, tokenizer: Any) -> frozenset[int]:
+    """Every id that the config, the generation config or the tokenizer calls EOS."""
+    generation = checkpoint.json("generation_config.json") or {}
+    found = (config.eos_token_id, generation.get("eos_token_id"), getattr(tokenizer, "eos_token_id", None))
+    ids = (token for entry in found for token in (entry if isinstance(entry, list | tuple) else [entry]))
+    return frozenset(token for token in ids if token is not None and 0 <= token < config.vocab_size)

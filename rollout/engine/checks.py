@@ -1,0 +1,42 @@
+"""Checks of single values, whose messages name the value and the rule."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+def _plain(value: Any) -> Any:
+    """The number inside a NumPy scalar or a one-element tensor."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def integer(error: type[Exception], name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
+    value = _plain(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise error(f"{name} must be an integer from {low} to {high}, but is {value!r}")
+    return int(value)
+
+
+def real(error: type[Exception], name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
+    value = _plain(value)
+    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if not low <= number <= high or (above and number == low):
+        rule = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
+        raise error(f"{name} must be a number {rule}, but is {value!r}")
+    return number
+
+
+def boolean(error: type[Exception], name: str, value: Any) -> bool:
+    if not isinstance(value := _plain(value), bool):
+        raise error(f"{name} must be True or False, but is {value!r}")
+    return value
+
+
+def known(error: type[Exception], kind: str, names: Iterable[Any], choices: Collection[str]) -> None:
+    for name in names:
+        if not isinstance(name, str) or name not in choices:
+            near = difflib.get_close_matches(str(name), choices, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else f"known are {', '.join(choices)}"
+            raise error(f"unknown {kind} {name!r}; {hint}")

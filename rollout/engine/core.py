@@ -1,0 +1,158 @@
+"""The only loop. It owns the scheduler and the runner, and the world reaches it through ordered commands."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from ..errors import NotReadyError, RolloutError, WorkerDiedError
+from ..kernels.paging import PAGE
+from .ledger import Ledger
+from .messages import Abort, Add, Close, Command, Outcome, Pause, Resume
+from .runner import Decoded, Runner, Scored
+from .scheduler import Scheduler
+from .stream import Stream
+
+logger = logging.getLogger(__name__)
+
+STEP_TIMEOUT = 600.0
+"""Seconds after which a step that has not ended means that the device is stuck."""
+
+
+class Core:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        ledger: Ledger,
+        stream: Stream,
+        deliver: Callable[[list[Outcome]], None],
+        doubt: str | None,
+    ) -> None:
+        self.scheduler, self.runner = scheduler, runner
+        self._ledger, self._stream, self._deliver = ledger, stream, deliver
+        self.version, self.doubt = 0, doubt
+        self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
+        self._in_flight: Callable[[], Scored | Decoded] | None = None
+        self._pause: Pause | None = None
+        self._held: dict[tuple[str, int], None] = {}
+        self._busy_since: float | None = None
+        self._busy_seconds = 0.0
+        self._ended: RolloutError | None = None
+        self._thread = threading.Thread(target=self._run, name="rollout-core", daemon=True)
+        self._thread.start()
+
+    def post(self, commands: list[Command]) -> None:
+        self.check_alive()
+        self._commands.put(commands)
+
+    def check_alive(self) -> None:
+        if self._ended:
+            raise type(self._ended)(*self._ended.args) from self._ended.__cause__
+        if (since := self._busy_since) and time.monotonic() - since > STEP_TIMEOUT:
+            raise WorkerDiedError(f"a step on {self._stream.device} has not ended within {STEP_TIMEOUT:g} s")
+
+    def close(self) -> bool:
+        """Stop the loop, and say whether it has stopped."""
+        self._commands.put([Close()])
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=30)
+        return not self._thread.is_alive()
+
+    def stats(self) -> dict[str, float]:
+        scheduler, pages = self.scheduler, self.scheduler.pages
+        return {
+            "generated_tokens": self._ledger.generated_tokens,
+            "prefill_tokens": scheduler.prefilled_tokens,
+            "cached_tokens": scheduler.cached_tokens,
+            "finished_requests": self._ledger.finished_requests,
+            "running_sequences": len(scheduler.running),
+            "waiting_sequences": len(scheduler.waiting)
+            + sum(len(self._ledger.open.get(i, ())) for i in list(self._held)),
+            "preemptions": scheduler.preemptions,
+            "kv_used_tokens": (pages.size - pages.available) * PAGE,
+            "kv_capacity_tokens": pages.size * PAGE,
+            "cuda_graphs": len(self.runner.graphs),
+            "busy_seconds": self._busy_seconds,
+            "weight_version": self.version,
+        }
+
+    def _run(self) -> None:
+        try:
+            with self._stream.active():
+                while self._obey_commands():
+                    self._step()
+                self._stream.synchronize()
+            self._ended = NotReadyError("the engine has been closed")
+        except BaseException as error:
+            logger.exception("the engine's loop failed")
+            self._ended = WorkerDiedError(
+                f"the engine on {self._stream.device} failed: {type(error).__name__}: {error}"
+            )
+            self._ended.__cause__ = error
+        self._deliver([])  # wakes those who wait, so that they learn of the end
+
+    def _step(self) -> None:
+        """Launch the next step before recording the last, so that the device never waits for the host."""
+        self._busy_since = time.monotonic()
+        step = None if self._holds_still() else self.scheduler.schedule()
+        previous, self._in_flight = self._in_flight, self.runner.launch(step) if step else None
+        if previous:
+            self._ledger.record(previous(), self.version)
+        if step or previous:
+            self._busy_seconds += time.monotonic() - self._busy_since
+        self._busy_since = None
+        if outcomes := self._ledger.take_outcomes():
+            self._deliver(outcomes)
+        if self._pause and not self._has_work() and not self._pause.paused.done():
+            self._pause.paused.set_result(None)
+
+    def _holds_still(self) -> bool:
+        return self._pause is not None and self._pause.running != "wait"
+
+    def _has_work(self) -> bool:
+        queued = bool(self.scheduler.running or self.scheduler.waiting)
+        return self._in_flight is not None or (queued and not self._holds_still())
+
+    def _obey_commands(self) -> bool:
+        commands = [] if self._has_work() else self._commands.get()
+        for _ in range(self._commands.qsize()):
+            commands = commands + self._commands.get()
+        for command in commands:
+            match command:
+                case Add(request):
+                    self._ledger.add(request)
+                    self._held[request.id] = None
+                    self._release_held()
+                case Abort(request_id):
+                    self._ledger.end(request_id)
+                case Pause(running):
+                    self._pause = command
+                    for request_id in list(self._ledger.open) if running == "abort" else ():
+                        self._ledger.end(request_id)
+                case Resume(version, doubt):
+                    self._resume(version, doubt)
+                case Close():
+                    return False
+        return True
+
+    def _resume(self, version: int | None, doubt: str | None) -> None:
+        self._pause = None
+        if version is not None:
+            self.version, self.doubt = version, None
+            self.scheduler.weights_changed()
+        elif doubt:
+            self.doubt = doubt
+            self._held = dict.fromkeys(self._ledger.open)
+        self._release_held()
+
+    def _release_held(self) -> None:
+        if self._pause:
+            return
+        for request_id in self._held:
+            if self.doubt:
+                self._ledger.end(request_id, NotReadyError(self.doubt))
+            for sequence in self._ledger.open.get(request_id, ()):
+                self.scheduler.add(sequence)
+        self._held = {}

@@ -1,0 +1,141 @@
+"""Gives jobs to replicas, and holds their futures until they are answered."""
+
+import asyncio
+import contextlib
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, InvalidStateError
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..errors import RolloutError
+from ..weight_sync.deadline import Replica
+from .jobs import Job, require_queue_room
+from .link import Link
+from .messages import Abort, Add, Command, Outcome, Request
+
+
+class RequestFuture(Future):
+    """A request under way. It can be awaited. Cancelling it ends the request and discards what it had."""
+
+    def __init__(self, abort: Callable[[], None] = lambda: None, owner: Any = None) -> None:
+        super().__init__()
+        self._abort = abort
+        self._owner = owner  # an engine must not be collected while somebody waits for it
+        self.add_done_callback(RequestFuture._let_go)
+
+    def abort(self) -> None:
+        """End the request soon. The result is what exists by then, with `finish_reason="abort"` where it was cut."""
+        self._abort()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return asyncio.wrap_future(self).__await__()
+
+    def _let_go(self: Any) -> None:
+        if self.cancelled():
+            self._abort()
+            self.set_running_or_notify_cancel()  # what wakes `concurrent.futures.wait`
+        self._abort, self._owner = lambda: None, None
+
+
+class _Pending(NamedTuple):
+    job: Job
+    link: Link
+    future: RequestFuture
+
+    @property
+    def cost(self) -> int:
+        return len(self.job.prompt) + len(self.job.starts) * (self.job.max_length - len(self.job.prompt))
+
+
+class Dispatcher:
+    def __init__(self, replicas: list[Replica], handle: str) -> None:
+        self._handle = handle
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+        self._pending: dict[int, _Pending] = {}
+        self._samples = 0
+        self._homes: dict[bytes, Link] = {}
+        self._guests: Counter[bytes] = Counter()
+        self.links = [Link(replica, handle, self._settle, self._fail) for replica in replicas]
+        self._load = dict.fromkeys(self.links, 0)
+
+    def dispatch(self, jobs: list[Job], owner: Any) -> list[RequestFuture]:
+        """Queue all jobs, or none. Equal prompts go to one replica, and new ones to the one with the least to do."""
+        with self._lock:
+            if not (alive := [link for link in self.links if not link.failure]):
+                raise _copy(self.links[0].failure)
+            require_queue_room(self._samples + sum(len(job.starts) for job in jobs))
+            futures, adds = [], {link: list[Command]() for link in alive}
+            for job in jobs:
+                if not job.starts:
+                    futures.append(RequestFuture())
+                    futures[-1].set_result(job.finish([]))
+                    continue
+                if self._homes.get(job.digest) not in adds:
+                    self._homes[job.digest] = min(alive, key=self._load.__getitem__)
+                link, request_id = self._homes[job.digest], (self._handle, next(self._numbers))
+                futures.append(RequestFuture(partial(link.send, [Abort(request_id)], 0), owner))
+                pending = self._pending[request_id[1]] = _Pending(job, link, futures[-1])
+                self._count(pending, 1)
+                adds[link].append(
+                    Add(Request(request_id, job.prompt, job.params, job.max_length, job.starts, job.scoring))
+                )
+            for link, commands in adds.items():
+                if commands:
+                    link.send(commands, len(commands))
+            return futures
+
+    def refuse_to_block_a_link(self) -> None:
+        if any(threading.current_thread() is link.collector for link in self.links):
+            raise RolloutError("a future's callback must not wait for the engine that runs it; use submit there")
+
+    def close(self, error: RolloutError) -> list[Future]:
+        """Fail what is pending, and take leave of the replicas."""
+        with self._lock:
+            aborts = [Abort((self._handle, number)) for number in self._pending]
+            alive = [link for link in self.links if not link.failure]
+            for link in self.links:
+                link.failure = error
+        for link in self.links:
+            link.fail(error)
+        return [link.replica.call("leave", self._handle, aborts) for link in alive]
+
+    def _count(self, pending: _Pending, sign: int) -> None:
+        digest = pending.job.digest
+        self._load[pending.link] += sign * pending.cost
+        self._samples += sign * len(pending.job.starts)
+        self._guests[digest] += sign
+        if not self._guests[digest]:
+            del self._guests[digest], self._homes[digest]
+
+    def _settle(self, outcome: Outcome) -> None:
+        with self._lock:
+            if (pending := self._pending.pop(outcome.id[1], None)) is None:
+                return
+            self._count(pending, -1)
+        with contextlib.suppress(InvalidStateError):  # it was cancelled
+            try:
+                if isinstance(outcome.result, RolloutError):
+                    raise outcome.result
+                result = pending.job.finish(outcome.result)
+            except Exception as error:
+                pending.future.set_exception(error)
+            else:
+                pending.future.set_result(result)
+
+    def _fail(self, link: Link) -> None:
+        with self._lock:
+            numbers = [number for number, pending in self._pending.items() if pending.link is link]
+        for number in numbers:
+            self._settle(Outcome((self._handle, number), _copy(link.failure)))
+
+
+def _copy(error: RolloutError | None) -> RolloutError:
+    """An exception that is raised again and again keeps every frame that it has passed through."""
+    assert error is not None
+    fresh = type(error)(*error.args)
+    fresh.__cause__ = error.__cause__
+    return fresh

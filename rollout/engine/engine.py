@@ -1,0 +1,68 @@
+"""The engine in the caller's own process."""
+
+import os
+import weakref
+from typing import Any
+
+import torch
+
+from ..errors import NotReadyError, PlacementError
+from .frontend import Connection, Frontend
+from .options import Options
+from .worker import Worker
+
+
+class Engine(Frontend):
+    """A model on one device of this process, with no Ray. docs/api.md lists the options.
+
+    `model` is a hub name or a folder. `device="auto"` is the current CUDA device, or else the CPU.
+    """
+
+    def __init__(self, model: str | os.PathLike, *, device: str | torch.device = "auto", **options: Any) -> None:
+        parsed, place = Options.parse(model, options), own_device(device)
+        self._hold(Worker(parsed, place))
+
+    @classmethod
+    def _around(cls, worker: Worker) -> "Engine":
+        engine = cls.__new__(cls)
+        engine._hold(worker)
+        return engine
+
+    def _hold(self, worker: Worker) -> None:
+        self._parts: tuple[Worker, Connection] | None = (worker, Connection([worker]))
+        self._finalizer = weakref.finalize(self, _close, *self._parts)
+
+    def _connection(self) -> Connection:
+        if (parts := self._parts) is None:
+            raise NotReadyError("the engine has been closed")
+        return parts[1]
+
+    def close(self) -> None:
+        self._parts = None
+        self._finalizer()
+
+
+def _close(worker: Worker, connection: Connection) -> None:
+    try:
+        connection.close()
+    finally:
+        worker.close()
+
+
+def own_device(device: Any) -> torch.device:
+    """The device that this process means, with its index filled in."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        parsed = torch.device(device) if isinstance(device, str | torch.device) else None
+    except RuntimeError:
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise PlacementError(f"device must be 'auto', 'cpu', 'cuda', 'cuda:N' or a torch.device, but is {device!r}")
+    if parsed.type == "cpu":
+        return torch.device("cpu")
+    if (parsed.index or 0) >= (count := torch.cuda.device_count()):
+        raise PlacementError(f"device {str(device)!r} does not exist: this process sees {count} CUDA devices")
+    if parsed.index is None:  # asking for the current device would initialise CUDA
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    return parsed

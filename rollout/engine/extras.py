@@ -1,0 +1,58 @@
+"""What few requests ask of a decode step: the likeliest tokens, and the ids that survived truncation.
+
+They are read off between replays of the graph, for those rows alone, so that other batches pay nothing.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from ..kernels.logprobs import logprobs
+from .scheduler import Seat
+from .stream import Stream
+
+
+class Extra(NamedTuple):
+    """One row's extras, with an entry per step."""
+
+    top: list[tuple[np.ndarray, np.ndarray]]
+    kept: list[np.ndarray]
+
+
+class Extras:
+    def __init__(self, seats: list[Seat], stream: Stream) -> None:
+        self._stream = stream
+        params = [seat.sequence.request.params for seat in seats]
+        self._top_groups = []
+        for count in {own.top_logprobs for own in params} - {0}:
+            rows = [row for row, own in enumerate(params) if own.top_logprobs == count]
+            temperatures = stream.upload([params[row].temperature or 1.0 for row in rows], np.float32)
+            self._top_groups.append((count, rows, stream.upload(rows), temperatures))
+        self._kept_rows = [row for row, own in enumerate(params) if own.return_kept_ids]
+        self._top: list = []
+        self._kept: list = []
+
+    def read_step(self, logits: torch.Tensor, scores: torch.Tensor) -> None:
+        for count, rows, index, temperatures in self._top_groups:
+            own = logits.index_select(0, index)
+            ids = own.topk(count).indices.int()
+            self._top.append((rows, self._stream.download(ids, logprobs(own, ids, temperatures))))
+        if self._kept_rows:
+            kept = scores.index_select(0, self._stream.upload(self._kept_rows)) > -torch.inf
+            bits = functional.pad(kept, (0, -kept.shape[1] % 64)).view(len(kept), -1, 8)
+            places = self._stream.upload(1 << np.arange(8), np.uint8)
+            self._kept.append(self._stream.download((bits * places).sum(dim=2, dtype=torch.uint8)))
+
+    def result(self) -> dict[int, Extra]:
+        extras: dict[int, Extra] = {}
+        for rows, wait in self._top:
+            for row, ids, values in zip(rows, *wait(), strict=True):
+                extras.setdefault(row, Extra([], [])).top.append((ids.copy(), values.copy()))
+        for wait in self._kept:
+            for row, words in zip(self._kept_rows, wait()[0].view(np.uint64), strict=True):
+                used = np.flatnonzero(words)
+                word, bit = np.divmod(np.flatnonzero(np.unpackbits(words[used].view(np.uint8), bitorder="little")), 64)
+                extras.setdefault(row, Extra([], [])).kept.append((used[word] * 64 + bit).astype(np.int32))
+        return extras

@@ -1,0 +1,111 @@
+"""The requests that the core owes an answer: turns results into samples, and ends each request exactly once."""
+
+from array import array
+from typing import Any
+
+import numpy as np
+
+from ..errors import RolloutError
+from ..kernels.slots import FAILED
+from .messages import Outcome, Request
+from .runner import Decoded, Scored
+from .scheduler import Scheduler, Sequence
+from .stops import find_stop
+
+_NOT_FINITE = "the model gave NaN or infinite logits"
+
+
+class Ledger:
+    def __init__(self, scheduler: Scheduler, tokenizer: Any, eos_ids: frozenset[int]) -> None:
+        self._scheduler, self._tokenizer, self._eos_ids = scheduler, tokenizer, eos_ids
+        self.open: dict[tuple[str, int], list[Sequence]] = {}
+        self._unfinished: dict[tuple[str, int], int] = {}
+        self._outcomes: list[Outcome] = []
+        self.generated_tokens = self.finished_requests = 0
+
+    def add(self, request: Request) -> None:
+        stop_ids = frozenset(request.params.stop_token_ids).union(() if request.params.ignore_eos else self._eos_ids)
+        self.open[request.id] = [
+            Sequence(request, key, request.prompt + tokens, stop_ids) for key, tokens in request.starts
+        ]
+        self._unfinished[request.id] = len(request.starts)
+
+    def end(self, request_id: tuple[str, int], error: RolloutError | None = None) -> None:
+        """Answer a request with an error, or with its samples as they are. Does nothing if it has been answered."""
+        if (sequences := self.open.pop(request_id, None)) is None:
+            return
+        del self._unfinished[request_id]
+        for sequence in sequences:
+            self._scheduler.remove(sequence)
+            sequence.sample.finish_reason = sequence.sample.finish_reason or "abort"
+        self._outcomes.append(Outcome(request_id, error or [sequence.sample for sequence in sequences]))
+        self.finished_requests += 1
+
+    def take_outcomes(self) -> list[Outcome]:
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def record(self, result: Scored | Decoded, version: int) -> None:
+        if isinstance(result, Scored):
+            self._record_scores(result)
+        else:
+            self._record_tokens(result, array("q", [version]))
+
+    def _record_scores(self, result: Scored) -> None:
+        for (seat, start, stop), values in result.spans:
+            sequence = seat.sequence
+            if sequence.seat is not seat:
+                continue
+            if np.isnan(values).any():
+                self.end(sequence.request.id, RolloutError(_NOT_FINITE))
+                continue
+            sequence.sample.logprobs[start:] = array("f", values.tobytes())
+            if stop == len(sequence.tokens) - 1:
+                self._finish(sequence, "length")
+
+    def _record_tokens(self, result: Decoded, version: array) -> None:
+        columns = (result.counts, result.tokens, result.logprobs, result.sampler_logprobs)
+        rows = zip(result.seats, *(column.tolist() for column in columns), strict=True)
+        for row, (seat, count, tokens, logprobs, sampler_logprobs) in enumerate(rows):
+            sequence = seat.sequence
+            if sequence.seat is not seat:
+                continue
+            request, sample, before = sequence.request, sequence.sample, len(sequence.tokens)
+            failed = tokens[count - 1] == FAILED
+            sequence.tokens.extend(tokens[: count - failed])
+            stop_string = self._cut_at_stop_string(sequence, before) if request.params.stop else None
+            count = len(sequence.tokens) - before
+            sample.tokens.extend(tokens[:count])
+            sample.logprobs.extend(logprobs[:count])
+            sample.sampler_logprobs.extend(sampler_logprobs[:count])
+            sample.versions.extend(version * count)
+            if extra := result.extras.get(row):
+                sample.top += extra.top[:count]
+                sample.kept += extra.kept[:count]
+            self.generated_tokens += count
+            self._scheduler.recorded(seat)
+
+            if failed and stop_string is None:
+                cause = f"{_NOT_FINITE} at position {len(sequence.tokens) - 1}, or every token was excluded"
+                self.end(request.id, RolloutError(cause))
+            elif tokens[count - 1] in sequence.stop_ids:
+                self._finish(sequence, "stop", tokens[count - 1])
+            elif stop_string is not None:
+                self._finish(sequence, "stop", stop_string)
+            elif len(sequence.tokens) == request.max_length:
+                self._finish(sequence, "length")
+
+    def _cut_at_stop_string(self, sequence: Sequence, before: int) -> str | None:
+        first, params = len(sequence.request.prompt), sequence.request.params
+        found = find_stop(self._tokenizer, params.stop, sequence.tokens, first, max(before, first + params.min_tokens))
+        if found is None:
+            return None
+        del sequence.tokens[found[0] :]
+        return found[1]
+
+    def _finish(self, sequence: Sequence, reason: str, stop_reason: int | str | None = None) -> None:
+        sequence.sample.finish_reason, sequence.sample.stop_reason = reason, stop_reason
+        self._scheduler.remove(sequence)
+        self._unfinished[sequence.request.id] -= 1
+        if not self._unfinished[sequence.request.id]:
+            self.end(sequence.request.id)

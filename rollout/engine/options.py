@@ -1,0 +1,76 @@
+"""The options that `Engine`, `RolloutActor` and `RolloutPool` share."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import ConfigError
+from . import checks
+
+DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """docs/api.md gives each option's meaning."""
+
+    model: str
+    loader: str | Callable[..., Any] = "auto"
+    loader_options: Mapping[str, Any] | None = None
+    config: Any = None
+    tokenizer: Any = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    dtype: str | torch.dtype = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 512
+    max_prefill_tokens: int | None = None
+    gpu_memory_utilization: float | None = None
+    kv_cache_bytes: int | None = None
+    seed: int | None = None
+
+    @classmethod
+    def parse(cls, model: Any, given: Mapping[str, Any]) -> "Options":
+        checks.known(ConfigError, "option", given, cls.__dataclass_fields__)
+        if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+            raise ConfigError(f"model must be a hub name or a folder, but is {model!r:.80}")
+        values = {name: value for name, value in given.items() if value is not None}
+        for name, low, high in (
+            ("max_model_len", 2, 2**31 - 1),
+            ("max_num_seqs", 1, 16_384),
+            ("max_prefill_tokens", 1, 65_536),
+            ("kv_cache_bytes", 1, 2**63 - 1),
+            ("seed", -(2**63), 2**64 - 1),
+        ):
+            if name in values:
+                value = values[name]
+                whole = int(value) if isinstance(value, float) and value.is_integer() else value  # such as 8e9
+                values[name] = checks.integer(ConfigError, name, whole, low, high)
+        if (name := "gpu_memory_utilization") in values:
+            values[name] = checks.real(ConfigError, name, values[name], 0, 1, above=True)
+        for name in ("config", "tokenizer"):
+            if isinstance(values.get(name), str | os.PathLike):
+                values[name] = _anchored(values[name])
+
+        options = cls(model=_anchored(model), **values)
+        checks.boolean(ConfigError, "trust_remote_code", options.trust_remote_code)
+        if options.dtype not in DTYPES.values():
+            checks.known(ConfigError, "dtype", [options.dtype], ["auto", *DTYPES])
+        if not (isinstance(options.loader, str) or callable(options.loader)):
+            raise ConfigError(f"loader must be a name or a callable, but is a {type(options.loader).__name__}")
+        if not isinstance(options.loader_options, Mapping | None):
+            raise ConfigError(f"loader_options must be a mapping, but is a {type(options.loader_options).__name__}")
+        return options
+
+
+def _anchored(name: str | os.PathLike) -> str:
+    """A path that exists here is made absolute, since a worker may run in another directory."""
+    path = os.path.expanduser(os.fspath(name))
+    return os.path.abspath(path) if os.path.exists(path) else path

@@ -1,0 +1,124 @@
+"""How to sample."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..errors import InvalidRequestError
+from ..kernels.slots import MAX_BIASED_IDS
+from . import checks
+
+MAX_N = 16_384
+MAX_TOP_LOGPROBS = 1024
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 256
+MIN_TEMPERATURE = 1e-20
+
+_integer = partial(checks.integer, InvalidRequestError)
+_real = partial(checks.real, InvalidRequestError)
+_boolean = partial(checks.boolean, InvalidRequestError)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The settings of a request, with vLLM's names. The defaults sample from the model's own distribution.
+
+    docs/sampling.md gives each field's meaning and limits.
+    """
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    top_logprobs: int = 0
+    return_kept_ids: bool = False
+
+    def __new__(cls, *_: Any, **fields: Any) -> "SamplingParams":
+        checks.known(InvalidRequestError, "sampling parameter", fields, cls.__dataclass_fields__)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        max_tokens = None if self.max_tokens is None else _integer("max_tokens", self.max_tokens, 1, 2**63 - 1)
+        checked = {
+            "n": _integer("n", self.n, 1, MAX_N),
+            "max_tokens": max_tokens,
+            "min_tokens": _integer("min_tokens", self.min_tokens, 0, max_tokens or 2**31 - 1),
+            "temperature": check_temperature(self.temperature),
+            "top_p": _real("top_p", self.top_p, 0, 1, above=True),
+            "top_k": _integer("top_k", self.top_k, -1),
+            "min_p": _real("min_p", self.min_p, 0, 1),
+            "repetition_penalty": _real("repetition_penalty", self.repetition_penalty, 1e-3, 1e3),
+            "presence_penalty": _real("presence_penalty", self.presence_penalty, -1e3, 1e3),
+            "frequency_penalty": _real("frequency_penalty", self.frequency_penalty, -1e3, 1e3),
+            "logit_bias": _check_bias(self.logit_bias),
+            "stop": _check_stops(self.stop),
+            "stop_token_ids": tuple(
+                _integer("an entry of stop_token_ids", token, 0)
+                for token in _entries("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS)
+            ),
+            "ignore_eos": _boolean("ignore_eos", self.ignore_eos),
+            "seed": None if self.seed is None else _integer("seed", self.seed, -(2**63), 2**64 - 1),
+            "top_logprobs": _integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
+            "return_kept_ids": _boolean("return_kept_ids", self.return_kept_ids),
+        }
+        self.__dict__.update(checked)
+        if self.return_kept_ids and not truncates(self):
+            raise InvalidRequestError("return_kept_ids needs top_k, top_p or min_p: without them every id is kept")
+
+
+def truncates(params: SamplingParams) -> bool:
+    return params.top_k > 0 or params.top_p < 1 or params.min_p > 0
+
+
+def penalises(params: SamplingParams) -> bool:
+    return params.repetition_penalty != 1 or params.presence_penalty != 0 or params.frequency_penalty != 0
+
+
+def check_temperature(value: Any) -> float:
+    temperature = _real("temperature", value, 0, 1e6)
+    if 0 < temperature < MIN_TEMPERATURE:
+        raise InvalidRequestError(f"temperature must be 0 (greedy) or at least {MIN_TEMPERATURE:g}, but is {value!r}")
+    return temperature
+
+
+def _entries(name: str, values: Any, most: int) -> list[Any]:
+    if values is None:
+        return []
+    if not isinstance(values, Iterable) or isinstance(values, str | bytes):
+        raise InvalidRequestError(f"{name} must be a list, but is {values!r}")
+    if len(entries := list(values)) > most:
+        raise InvalidRequestError(f"{name} has {len(entries)} entries, and the limit is {most}")
+    return entries
+
+
+def _check_stops(stop: Any) -> tuple[str, ...]:
+    stops = _entries("stop", [stop] if isinstance(stop, str) else stop, MAX_STOP_STRINGS)
+    for text in stops:
+        if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_LENGTH:
+            raise InvalidRequestError(f"stop must hold strings of 1 to {MAX_STOP_LENGTH} characters, not {text!r:.60}")
+    return tuple(stops)
+
+
+def _check_bias(bias: Any) -> dict[int, float] | None:
+    if bias is not None and not isinstance(bias, Mapping):
+        raise InvalidRequestError(f"logit_bias must map token ids to numbers, but is a {type(bias).__name__}")
+    checked = {}
+    for key in _entries("logit_bias", bias, MAX_BIASED_IDS):
+        # JSON turns keys into strings.
+        token = _integer("a key of logit_bias", int(key) if isinstance(key, str) and key.isdecimal() else key, 0)
+        checked[token] = _real(f"logit_bias[{token}]", bias[key], -math.inf, 1e9)
+    return checked or None

@@ -1,0 +1,177 @@
+"""Runs scheduled steps on the device. Launching never waits: it returns a function that waits for the result."""
+
+import bisect
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..kernels.linear import compile_linear
+from ..kernels.logprobs import logprobs
+from ..kernels.paging import PAGE, Batch, LayerCache, new_partials, plan_decode, plan_prefill
+from ..kernels.sampling import sample
+from ..kernels.slots import advance, new_draws
+from .arena import Arena
+from .extras import Extra, Extras
+from .models.decoder import Decoder
+from .scheduler import Decode, Limits, Prefill, Seat, Span
+from .seating import Seating
+from .sizing import logit_rows, page_bytes
+from .stream import Stream
+
+
+class Scored(NamedTuple):
+    """The result of a prefill: for spans that are scored, the logprob of each token's successor."""
+
+    spans: list[tuple[Span, np.ndarray]]
+
+
+class Decoded(NamedTuple):
+    """The result of a decode. Row `i` is `seats[i]`, and has `counts[i]` tokens."""
+
+    seats: list[Seat]
+    counts: np.ndarray
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    sampler_logprobs: np.ndarray
+    extras: dict[int, Extra]
+
+
+class Runner:
+    def __init__(self, model: Decoder, dtype: torch.dtype, limits: Limits, token_limit: int, stream: Stream) -> None:
+        """Ids from `token_limit` on are never sampled."""
+        spec, device = model.spec, stream.device
+        self._model, self._limits, self._token_limit, self._stream = model, limits, token_limit, stream
+        self._group = spec.heads // spec.kv_heads
+        self.kv_arena = Arena(limits.pages * page_bytes(spec, dtype), device)
+        pages = self.kv_arena.bytes.view(dtype).view(spec.layers, 2, limits.pages, spec.kv_heads, PAGE, spec.head_dim)
+        self._cache = [LayerCache(*layer) for layer in pages]
+        self._seating = Seating(limits, stream)
+
+        # A decode step reads and writes nothing else, so that a graph of it can be replayed.
+        self._slots = torch.full((limits.slots,), self._seating.empty_slot, dtype=torch.int32, device=device)
+        self._partial_starts, self._counts = torch.zeros_like(self._slots), torch.zeros_like(self._slots)
+        self._work = self._slots.new_zeros(limits.decode_chunks + 1, 4)
+        self._partials = new_partials(limits.decode_chunks, spec.heads, spec.head_dim, device)
+        self._logits = torch.empty(logit_rows(limits.slots), spec.vocab_size, dtype=dtype, device=device)
+        self._scores = torch.empty(limits.slots, spec.vocab_size, dtype=torch.float32, device=device)
+        self._record = new_draws(limits.slots, limits.decode_steps, device=device)
+
+        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        if device.type == "cuda":
+            self._compile_prefill()
+            self._capture_decode()
+
+    def launch(self, step: Prefill | Decode) -> Callable[[], Scored | Decoded]:
+        return self._prefill(step.spans) if isinstance(step, Prefill) else self._decode(step.seats, step.steps)
+
+    def _prefill(self, spans: list[Span]) -> Callable[[], Scored]:
+        self._seating.sync([span.seat for span in spans])
+        lengths = [stop - start for _, start, stop in spans]
+        hidden = self._forward(
+            np.concatenate([seat.sequence.tokens[start:stop] for seat, start, stop in spans]),
+            np.repeat([span.seat.slot for span in spans], lengths),
+            np.concatenate([np.arange(start, stop) for _, start, stop in spans]),
+            lengths,
+            kv_only=not any(span.seat.sequence.request.scoring for span in spans),
+        )
+        firsts = itertools.accumulate(lengths, initial=0)
+        scored = [
+            (span, first) for span, first in zip(spans, firsts, strict=False) if span.seat.sequence.request.scoring
+        ]
+        wait = self._stream.download(*([self._score(hidden, scored)] if scored else []))
+
+        def result() -> Scored:
+            values = wait()
+            ends = np.cumsum([span.stop - span.start for span, _ in scored])
+            return Scored(
+                list(zip((span for span, _ in scored), np.split(values[0], ends), strict=False)) if scored else []
+            )
+
+        return result
+
+    def _forward(
+        self, tokens: np.ndarray, slots: np.ndarray, positions: np.ndarray, lengths: list[int], kv_only: bool
+    ) -> torch.Tensor:
+        upload = self._stream.upload
+        batch = Batch(
+            self._seating.page_table, upload(slots), upload(positions), upload(plan_prefill(lengths, self._group))
+        )
+        return self._model.forward(upload(tokens), self._cache, batch, kv_only)
+
+    def _score(self, hidden: torch.Tensor, scored: list[tuple[Span, int]]) -> torch.Tensor:
+        """Logprobs of the given spans' next tokens, with only as many logits at once as the decode buffer holds."""
+        rows = np.concatenate([first + np.arange(stop - start) for (_, start, stop), first in scored])
+        targets = np.concatenate([seat.sequence.tokens[start + 1 : stop + 1] for (seat, start, stop), _ in scored])
+        temperatures = np.repeat(
+            [span.seat.sequence.request.params.temperature or 1.0 for span, _ in scored],
+            [span.stop - span.start for span, _ in scored],
+        )
+        upload, parts = self._stream.upload, []
+        for first in range(0, len(rows), len(self._logits)):
+            part = slice(first, first + len(self._logits))
+            logits = self._model.logits(hidden.index_select(0, upload(rows[part])), self._logits[: len(rows[part])])
+            parts.append(logprobs(logits, upload(targets[part, None]), upload(temperatures[part], np.float32)))
+        return torch.cat(parts)[:, 0]
+
+    def _decode(self, seats: list[Seat], steps: int) -> Callable[[], Decoded]:
+        self._seating.sync(seats)
+        slots = np.array([seat.slot for seat in seats], dtype=np.int32)
+        plan = plan_decode(self._seating.chunk_ends(slots), np.array([seat.computed for seat in seats]), self._group)
+        seats = [seats[i] for i in plan.order.tolist()]
+        sizes = list(self.graphs) or [len(seats)]
+        rows = sizes[bisect.bisect_left(sizes, len(seats))]
+        padded = np.full(rows, self._seating.empty_slot, dtype=np.int32)
+        padded[: len(seats)] = slots[plan.order]
+        self._stream.upload_into(self._slots, padded)
+        self._stream.upload_into(self._work, plan.work)
+        self._stream.upload_into(self._partial_starts, plan.partial_starts)
+        self._counts.zero_()
+
+        extras = Extras(seats, self._stream)
+        for _ in range(steps):
+            if self.graphs:
+                self.graphs[rows].replay()
+            else:
+                self._decode_step(rows)
+            extras.read_step(self._logits, self._scores)
+        wait = self._stream.download(*(tensor[: len(seats)] for tensor in (self._counts, *self._record)))
+        return lambda: Decoded(seats, *wait(), extras.result())  # type: ignore[call-arg, arg-type]
+
+    def _decode_step(self, rows: int) -> None:
+        state, slots = self._seating.state, self._slots[:rows]
+        positions = state.position.index_select(0, slots)
+        # A row that has ended reads some token or other, and writes nothing.
+        tokens = state.tokens[slots, positions].clamp_(min=0)
+        batch = Batch(self._seating.page_table, slots, positions, self._work, self._partial_starts, self._partials)
+        logits = self._model.logits(self._model.forward(tokens, self._cache, batch), self._logits[:rows])
+        draws = sample(logits, state, slots, self._token_limit, self._scores[:rows])
+        advance(state, slots, draws, self._record, self._counts)
+
+    def _compile_prefill(self) -> None:
+        """Compile now all that prefill and scoring can launch, so that no request waits for the compiler."""
+        for weight, bias in self._model.projections():
+            compile_linear(weight, bias, self._limits.prefill_tokens)
+        compile_linear(self._model.head, None, len(self._logits))
+        self._forward(np.zeros(1), np.array([self._seating.empty_slot]), np.array([-1]), [1], kv_only=False)
+        logprobs(self._logits[:1], self._counts[:1, None], self._scores[0, :1])
+
+    def _capture_decode(self) -> None:
+        most = self._limits.slots
+        sizes = sorted(
+            {min(size, most) for size in (1, 4, 8, 16, 32, 48, *range(64, 512, 32), *range(512, most, 128), most)}
+        )
+        pool = torch.cuda.graph_pool_handle()
+        graphs = {}
+        for rows in reversed(sizes):  # the largest first, so that the others fit in its memory
+            self._decode_step(rows)
+            graphs[rows] = torch.cuda.CUDAGraph()
+            graphs[rows].capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                self._decode_step(rows)
+            finally:
+                graphs[rows].capture_end()
+        self.graphs = dict(sorted(graphs.items()))
+        self._stream.synchronize()

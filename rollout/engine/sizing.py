@@ -1,0 +1,96 @@
+"""How much of everything an engine gets, worked out before anything is allocated."""
+
+import logging
+
+import torch
+
+from ..errors import ConfigError, PlacementError
+from ..kernels.paging import CHUNK, PAGE
+from .models.spec import ModelSpec
+from .options import Options
+from .scheduler import Limits
+
+logger = logging.getLogger(__name__)
+
+GIB = 2**30
+PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}
+DECODE_STEPS = {"cuda": 4, "cpu": 1}
+"""Steps per round trip to the host. More would hide more of the host's work, and notice ended rows later."""
+_CPU_CACHE_BYTES = 2 * GIB
+_CHUNKS_PER_ROW = 32
+"""On average. With longer sequences than that, fewer decode at once."""
+_RUNTIME_BYTES = GIB
+"""The CUDA context, the graphs and a bucket of weights."""
+
+
+def page_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
+    return 2 * spec.layers * spec.kv_heads * PAGE * spec.head_dim * dtype.itemsize
+
+
+def logit_rows(slots: int) -> int:
+    """Scoring goes through the same buffer as decoding, and would crawl through a tiny one."""
+    return max(slots, 128)
+
+
+def plan_limits(
+    spec: ModelSpec, dtype: torch.dtype, weight_bytes: int, device: torch.device, options: Options
+) -> Limits:
+    length = options.max_model_len or spec.context_limit
+    if length > spec.context_limit:
+        raise ConfigError(
+            f"max_model_len={length} is beyond the model's max_position_embeddings={spec.context_limit}; "
+            "to go further, override that with config={...}"
+        )
+    chunks = -(-length // CHUNK)
+    limits = Limits(
+        pages=options.max_num_seqs * -(-length // PAGE),
+        slots=options.max_num_seqs,
+        max_length=length,
+        prefill_tokens=options.max_prefill_tokens or PREFILL_TOKENS[device.type],
+        decode_steps=DECODE_STEPS[device.type],
+        decode_chunks=max(options.max_num_seqs * min(chunks, _CHUNKS_PER_ROW), chunks),
+    )
+    page = page_bytes(spec, dtype)
+    if device.type == "cuda":
+        room = _gpu_cache_bytes(weight_bytes + _working_bytes(spec, dtype, limits), device, options)
+    else:
+        room = options.kv_cache_bytes or max(_CPU_CACHE_BYTES, -(-(options.max_model_len or 0) // PAGE) * page)
+    # Beyond what all slots can fill, pages only lengthen the prefix cache's memory.
+    pages = room // page if options.kv_cache_bytes else min(room // page, 2 * limits.pages)
+
+    if pages * PAGE < (options.max_model_len or PAGE):
+        raise ConfigError(
+            f"a KV cache of {room} bytes holds {pages * PAGE} tokens, but one sequence may need "
+            f"{options.max_model_len or PAGE}; raise kv_cache_bytes or gpu_memory_utilization, or lower max_model_len"
+        )
+    logger.info("the KV cache holds %d tokens", pages * PAGE)
+    return limits._replace(pages=pages, max_length=min(length, pages * PAGE))
+
+
+def _working_bytes(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> int:
+    """All but weights and KV. It is reckoned, since a measurement would count other processes' allocations."""
+    per_token = 3 * spec.mlp_size + 4 * spec.hidden_size + (3 * spec.heads + 2 * spec.kv_heads) * spec.head_dim
+    activations = (limits.prefill_tokens + 2 * limits.slots) * per_token * dtype.itemsize
+    logits = logit_rows(limits.slots) * spec.vocab_size * (dtype.itemsize + 4)
+    partials = limits.decode_chunks * spec.heads * (spec.head_dim + 4) * 4
+    tables = limits.max_length * (5 * limits.slots + 4 * spec.head_dim)
+    return activations + logits + partials + tables + _RUNTIME_BYTES
+
+
+def _gpu_cache_bytes(fixed: int, device: torch.device, options: Options) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    if options.kv_cache_bytes:
+        wanted, basis = fixed + options.kv_cache_bytes, f"kv_cache_bytes={options.kv_cache_bytes}"
+    elif options.gpu_memory_utilization:
+        wanted = int(options.gpu_memory_utilization * total)
+        basis = f"gpu_memory_utilization={options.gpu_memory_utilization:g}"
+    else:
+        wanted, basis = int(0.9 * free), "the default, 90% of the free memory,"
+    state = f"{device} has {free / GIB:.1f} of {total / GIB:.1f} GiB free"
+    if wanted > free + _RUNTIME_BYTES // 2:  # the context is among both what is wanted and what is in use
+        raise PlacementError(f"{basis} needs {wanted / GIB:.1f} GiB in all, but {state}")
+    if wanted <= fixed:
+        raise PlacementError(
+            f"weights and working memory take {fixed / GIB:.1f} GiB, but {basis} allows {wanted / GIB:.1f}; {state}"
+        )
+    return wanted - fixed

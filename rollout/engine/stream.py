@@ -1,0 +1,56 @@
+"""The device's queue of work, and transfers that do not wait for it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class Stream:
+    """A CUDA stream of the engine's own; on the CPU, work simply runs as it is issued."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if self._stream:  # a loader may hand over tensors that the caller is still computing
+            self._stream.wait_stream(torch.cuda.current_stream(device))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Issue work here, whatever modes the calling thread is in."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            if self._stream:
+                stack.enter_context(torch.cuda.device(self.device))
+                stack.enter_context(torch.cuda.stream(self._stream))
+            yield
+
+    def synchronize(self) -> None:
+        if self._stream:
+            self._stream.synchronize()
+
+    def upload(self, values: Any, dtype: Any = np.int32) -> torch.Tensor:
+        return self._staged(np.asarray(values, dtype=dtype)).to(self.device, non_blocking=True)
+
+    def upload_into(self, target: torch.Tensor, values: np.ndarray) -> None:
+        target[: len(values)].copy_(self._staged(values), non_blocking=True)
+
+    def _staged(self, values: np.ndarray) -> torch.Tensor:
+        host = torch.from_numpy(values)
+        return host.pin_memory() if self._stream else host
+
+    def download(self, *tensors: torch.Tensor) -> Callable[[], list[np.ndarray]]:
+        """Copy the tensors as they will be when the work issued so far is done. The result waits for that."""
+        copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+        done = self._stream.record_event() if self._stream else None
+
+        def wait() -> list[np.ndarray]:
+            if done:
+                done.synchronize()
+            return [copy.numpy() for copy in copies]
+
+        return wait

@@ -1,0 +1,53 @@
+"""Lets the ranks of a trainer take a step together, and get the same result or the same error.
+
+They meet in their group's store and not in a collective, so a rank that never comes costs the others
+a timeout and leaves the group itself usable.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from torch import distributed as dist
+
+from .. import errors
+from .deadline import Deadline
+
+
+def together(group: dist.ProcessGroup | None, step: Callable[[], Any], deadline: Deadline) -> list[Any]:
+    """Every rank's result of `step`, which must fit in JSON. If any raises a `RolloutError`, all do."""
+    if group is None or group.size() == 1:
+        return [step()]
+    failure = None
+    try:
+        own = {"value": step()}
+    except errors.RolloutError as error:
+        failure, own = error, {"error": type(error).__name__, "message": str(error)}
+    reports = _exchange(group, own, deadline)
+    for rank, report in enumerate(reports):
+        if "error" in report:
+            raise getattr(errors, report["error"])(f"{report['message']} (on trainer rank {rank})") from failure
+    return [report["value"] for report in reports]
+
+
+def _exchange(group: dist.ProcessGroup, own: dict[str, Any], deadline: Deadline) -> list[dict[str, Any]]:
+    store = dist.PrefixStore("rollout", group.get_group_store())
+    meeting = int(store.compare_set("meeting", "", "0"))
+    keys = [f"{meeting}/{rank}" for rank in range(group.size())]
+    verdict_key = f"{meeting}/absent"
+    store.set(keys[group.rank()], json.dumps(own))
+    # A rank that failed by running out of time still has to be heard.
+    grace = Deadline(deadline.left + 2)
+    grace.poll(lambda: store.check(keys) or store.check([verdict_key]) or grace.left < 0.5, "the other ranks")
+
+    # The first rank to get here decides for all, and closes the meeting to latecomers.
+    seen = [] if store.check(keys) else [rank for rank, key in enumerate(keys) if not store.check([key])]
+    absent = json.loads(store.compare_set(verdict_key, "", json.dumps(seen)))
+    store.compare_set("meeting", str(meeting), str(meeting + 1))
+    if absent:
+        raise TimeoutError(f"timed out waiting for trainer ranks {absent}, which must make the same call")
+    reports = [json.loads(store.get(key)) for key in keys]
+    # Everybody came to this meeting, so nobody still reads the last one.
+    store.delete_key(f"{meeting - 1}/{group.rank()}")
+    store.delete_key(f"{meeting - 1}/absent")
+    return reports

@@ -1,0 +1,146 @@
+"""Private, disposable process groups that carry buckets from a trainer to workers."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+from torch import distributed as dist
+
+from .deadline import Deadline, in_thread
+
+# By default NCCL's watchdog ends the whole process when a peer fails. A group reads these as it is built.
+_SURVIVE_FAILURES = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+_ENVIRONMENT_LOCK = threading.Lock()
+
+
+class Endpoint(NamedTuple):
+    """What decides how a process can be reached."""
+
+    gpu: str | None
+    nccl_host: str | None
+    """NCCL takes two processes with different `NCCL_HOSTID`s to be on different hosts, even on one GPU."""
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Endpoint":
+        return cls(gpu_uuid(device), os.environ.get("NCCL_HOSTID"))
+
+
+def gpu_uuid(device: torch.device) -> str | None:
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+
+
+def choose_transports(sender: Endpoint, receivers: list[Endpoint]) -> list[str]:
+    """NCCL between GPUs. It refuses a GPU twice in a group, so a second user of one gets gloo, as the CPU does."""
+    taken, chosen = {sender}, []
+    for receiver in receivers:
+        chosen.append("nccl" if sender.gpu and receiver.gpu and receiver not in taken else "gloo")
+        taken.add(receiver)
+    return chosen
+
+
+class Invitation(NamedTuple):
+    """How to join a channel. The sender is rank 0."""
+
+    id: str
+    transport: str
+    host: str
+    port: int
+    rank: int
+    size: int
+
+
+def open_store(host: str) -> dist.TCPStore:
+    """A store on a free port of `host` alone. Left to itself, it would listen on every interface."""
+    listener = socket.create_server((host, 0), family=_family(host))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def _own_address_towards(host: str, port: int) -> str:
+    with socket.socket(_family(host), socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))  # looks up the route, and sends nothing
+        return probe.getsockname()[0]
+
+
+class Channel:
+    """One end of a broadcast group. After any failure it must be closed, and a new one made."""
+
+    def __init__(self, invitation: Invitation, device: torch.device, store: dist.Store | None = None) -> None:
+        self.invitation = invitation
+        self.device = device if invitation.transport == "nccl" else torch.device("cpu")
+        self._store = store
+        self._group: Any = None
+        self._last_work: Any = None
+
+    def connect(self, deadline: Deadline, watch: Callable[[], None]) -> None:
+        # Joining blocks in C++ until all ranks have come, so it is left to a thread that can be abandoned.
+        joining = in_thread(self._join, timedelta(seconds=deadline.left + 1))
+        deadline.poll(joining.done, f"the {self.invitation.transport} group to form", watch)
+        joining.result()
+        # NCCL connects lazily, and blocks the host while it does.
+        greeting = in_thread(self.broadcast, torch.zeros(1, device=self.device), deadline, watch)
+        deadline.poll(greeting.done, f"a first {self.invitation.transport} broadcast", watch)
+        greeting.result()
+
+    def _join(self, timeout: timedelta) -> None:
+        _, transport, host, port, rank, size = self.invitation
+        self._store = self._store or dist.TCPStore(host, port, is_master=False, timeout=timeout)
+        self._store.set_timeout(timeout)
+        if transport == "gloo":
+            options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=_own_address_towards(host, port))]
+            options._timeout = timeout
+            self._group = dist.ProcessGroupGloo(self._store, rank, size, options)
+        else:
+            with _ENVIRONMENT_LOCK, temporary_environment(_SURVIVE_FAILURES), torch.cuda.device(self.device):
+                self._group = dist.ProcessGroupNCCL(self._store, rank, size, dist.ProcessGroupNCCL.Options())
+
+    def broadcast(self, data: torch.Tensor, deadline: Deadline, watch: Callable[[], None]) -> None:
+        self.start(data, deadline)
+        self.finish(deadline, watch)
+
+    def start(self, data: torch.Tensor, deadline: Deadline) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = 0, timedelta(seconds=deadline.left + 1)
+        self._last_work = self._group.broadcast([data], options)
+
+    def finish(self, deadline: Deadline, watch: Callable[[], None]) -> None:
+        deadline.poll(self._last_work.is_completed, f"a {self.invitation.transport} broadcast", watch)
+        self._last_work.wait()
+        self._last_work = None
+
+    def close(self) -> None:
+        # A gloo group's destructor waits for unfinished work, and aborting NCCL waits for its kernels.
+        closing = in_thread(_dispose, [self._group, self._last_work, self._store], self.invitation.transport)
+        self._group = self._last_work = self._store = None
+        futures.wait([closing], timeout=2)
+
+
+def _dispose(parts: list[Any], transport: str) -> None:
+    if transport == "nccl" and parts[0] is not None:
+        parts[0].abort()
+    parts.clear()
+
+
+@contextmanager
+def temporary_environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

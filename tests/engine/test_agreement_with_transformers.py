@@ -1,0 +1,88 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from rollout import Engine, SamplingParams
+
+from ..models import (
+    FAMILIES,
+    SMOL,
+    assert_matches_oracle,
+    cache_bytes,
+    fixed,
+    oracle_errors,
+    oracle_logprobs,
+    random_prompts,
+    tiny_model,
+    tokens_of,
+)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logprobs_match_through_chunking_preemption_and_cache_hits(checkpoint, family, device, several_steps):
+    model, folder = checkpoint(family)
+    prompts = random_prompts(1, 16, 17, 40, 290)
+    params = [fixed(45, n=3, temperature=temperature) for temperature in (1.0, 0.0, 0.7, 1.0, 1.3)]
+    with Engine(folder, device=device, max_prefill_tokens=37, kv_cache_bytes=cache_bytes(model.config, 480)) as engine:
+        first = engine.generate(prompts, params)
+        assert engine.stats()["preemptions"] > 0
+        before = engine.stats()["cached_tokens"]
+        again = engine.generate([prompts[-1]], params[-1])
+        assert engine.stats()["cached_tokens"] - before >= 3 * 288
+        assert engine.stats()["kv_used_tokens"] == 0
+    assert_matches_oracle(model, first + again)
+    assert tokens_of(again) == tokens_of(first[-1:])
+    assert {len(tokens) for group in tokens_of(first) for tokens in group} == {45}
+
+
+def test_the_engine_runs_on_the_triton_kernels(checkpoint, triton_device, several_steps):
+    model, folder = checkpoint("qwen3")
+    prompts = random_prompts(3, 260)
+    with Engine(folder, device=triton_device, max_num_seqs=4, kv_cache_bytes=1 << 22) as engine:
+        outputs = engine.generate(prompts, [fixed(2, top_k=5, top_logprobs=2), fixed(5, n=2)])
+    assert_matches_oracle(model, outputs)
+
+
+def test_samples_of_one_prompt_share_its_prefill_and_its_pages(model, folder, device):
+    (prompt,) = random_prompts(321)
+    # Without sharing, this cache would hold one sample.
+    with Engine(folder, device=device, kv_cache_bytes=cache_bytes(model.config, 640)) as engine:
+        outputs = engine.generate([prompt, prompt], fixed(10, n=4))
+        stats = engine.stats()
+    assert (stats["prefill_tokens"], stats["preemptions"]) == (320, 0)
+    assert_matches_oracle(model, outputs)
+
+
+def test_greedy_output_of_a_real_checkpoint_equals_that_of_transformers(device):
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    chats = [[{"role": "user", "content": text}] for text in ("What is 2 + 3?", "Write a haiku about rain.")]
+    with Engine(SMOL, device=device, dtype="float32", max_num_seqs=4) as engine:
+        outputs = engine.generate([*chats, "The capital of France is"], SamplingParams(temperature=0, max_tokens=32))
+    for output in outputs:
+        prompt = torch.tensor([output.prompt_token_ids])
+        expected = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=32)
+        assert output.outputs[0].token_ids == expected[0, prompt.shape[1] :].tolist()
+    assert "Paris" in outputs[-1].outputs[0].text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", SMOL])
+def test_half_precision_is_about_as_close_to_fp32_as_transformers_own(family, dtype, tmp_path):
+    source = AutoModelForCausalLM.from_pretrained(SMOL) if family == SMOL else tiny_model(family)
+    source.to(dtype).save_pretrained(tmp_path)
+    exact, stock = (AutoModelForCausalLM.from_pretrained(tmp_path, dtype=d).cuda() for d in (torch.float32, dtype))
+    with Engine(tmp_path, max_num_seqs=16, kv_cache_bytes=1 << 29) as engine:
+        outputs = engine.generate(random_prompts(5, 60, 300, 600), fixed(128, n=4))
+    ours = oracle_errors(exact, outputs)
+
+    for output in outputs:
+        for completion in output.outputs:
+            ids = output.prompt_token_ids + completion.token_ids
+            completion.logprobs = oracle_logprobs(stock, ids)[-128:].tolist()
+    theirs = oracle_errors(exact, outputs)
+    print(
+        f"\n{family} {dtype}: mean error {ours.mean():.5f} / {theirs.mean():.5f}, max {ours.max():.4f} / {theirs.max():.4f}"
+    )
+    assert ours.mean() <= 1.5 * theirs.mean()
+    assert ours.max() <= 1.5 * theirs.max()

@@ -1,0 +1,69 @@
+import gc
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rollout import Engine
+
+from ..models import assert_matches_oracle, fixed
+
+UNTOUCHED = """
+import os, random, sys
+import rollout
+assert "torch" not in sys.modules and "ray" not in sys.modules
+import numpy, psutil, torch
+
+def state():
+    generators = random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    flags = torch.is_grad_enabled(), torch.get_num_threads(), torch.get_default_dtype(), torch.distributed.is_initialized()
+    return dict(os.environ), generators, flags
+
+Engine = rollout.Engine
+assert not torch.cuda.is_initialized()
+before = state()
+with Engine(sys.argv[1], loader="dummy", max_num_seqs=4) as engine:
+    engine.generate([[5, 6]], {"max_tokens": 4})
+    assert not psutil.Process().children() and not psutil.Process().net_connections()
+assert state() == before
+assert "ray" not in sys.modules
+unclosed = Engine(sys.argv[1], max_num_seqs=4)
+unclosed.submit([5], {"n": 500})
+"""
+
+
+def test_the_process_is_left_as_it_was_found_and_exits_quietly(folder):
+    command = [sys.executable, "-c", UNTOUCHED, str(folder)]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_the_caller_s_torch_modes_do_not_leak_in(model, folder, device):
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16), Engine(folder, device=device, max_num_seqs=4) as engine:
+        engine.update_weights(model)
+        outputs = engine.generate([[5, 6]], fixed(4))
+    assert_matches_oracle(model, outputs)
+
+
+def test_a_dropped_engine_finishes_its_requests_and_then_stops(folder):
+    engine = Engine(folder, device="cpu")
+    thread, future = engine._parts[0].core._thread, engine.submit([5], fixed(50))
+    del engine
+    gc.collect()
+    assert len(future.result().outputs[0].token_ids) == 50
+    thread.join(timeout=60)
+    assert not thread.is_alive()
+
+
+@pytest.mark.gpu
+def test_graphs_outlive_the_unmapping_of_their_memory_and_closing_frees_it(model, folder):
+    with Engine(folder, max_num_seqs=4, kv_cache_bytes=2 << 30) as engine:
+        worker = engine._parts[0]
+        for arena in (worker.weights.arena, worker.core.runner.kv_arena):
+            arena.unmap()
+            arena.map()
+        engine.update_weights(model)
+        assert_matches_oracle(model, engine.generate([[5, 6]], fixed(9)))
+    assert not worker.core.runner.kv_arena._memory._mapped

@@ -1,0 +1,92 @@
+"""Tiny checkpoints, and transformers' forward pass as the oracle."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rollout import SamplingParams
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB, EOS = 320, 2
+FAMILIES = {
+    "llama": {"model_type": "llama", "num_key_value_heads": 4},
+    "llama_biased": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama3": {
+        "model_type": "llama",
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 5e5,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "rope_theta": 1e6},
+    "qwen3": {"model_type": "qwen3", "head_dim": 48, "num_attention_heads": 6},
+}
+
+
+def tiny_model(family="qwen2", seed=0, **overrides):
+    """Large weights, and norms and biases that are not neutral: flat logits would hide faults."""
+    sizes = {
+        "vocab_size": VOCAB,
+        "hidden_size": 96,
+        "intermediate_size": 160,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.2,
+        "eos_token_id": EOS,
+    }
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes | FAMILIES[family] | overrides))
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def random_prompts(*lengths, seed=0, vocab=VOCAB):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(3, vocab, (length,), generator=generator).tolist() for length in lengths]
+
+
+def fixed(tokens, **settings):
+    """Parameters for exactly this many seeded tokens."""
+    return SamplingParams(**{"max_tokens": tokens, "ignore_eos": True, "seed": 0} | settings)
+
+
+def cache_bytes(config, tokens, element_size=4):
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return tokens * 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim * element_size
+
+
+@torch.no_grad()
+def oracle_logits(model, ids):
+    return model(torch.tensor([ids], device=model.device)).logits[0].float().cpu()
+
+
+def oracle_logprobs(model, ids, temperature=1.0):
+    """The logprob of every token but the first."""
+    logprobs = (oracle_logits(model, ids)[:-1] / (temperature or 1.0)).log_softmax(dim=1)
+    return logprobs.gather(1, torch.tensor(ids)[1:, None])[:, 0]
+
+
+def oracle_errors(model, outputs):
+    errors = []
+    for output in outputs:
+        prompt = output.prompt_token_ids
+        for completion in output.outputs:
+            expected = oracle_logprobs(model, prompt + completion.token_ids, output.params.temperature)
+            errors.append((torch.tensor(completion.logprobs) - expected[len(prompt) - 1 :]).abs())
+    return torch.cat(errors)
+
+
+def assert_matches_oracle(model, outputs):
+    assert oracle_errors(model, outputs).max() <= 1e-4
+
+
+def tokens_of(outputs):
+    return [[completion.token_ids for completion in output.outputs] for output in outputs]
