@@ -14,7 +14,9 @@ HERE = Path(__file__).parent
 WORKLOADS = json.loads((HERE / "workloads.json").read_text())
 
 
-def requests_for(groups: list[dict], vocab_size: int, sampling: dict) -> tuple[list[list[int]], list[rollout.SamplingParams]]:
+def requests_for(
+    groups: list[dict], vocab_size: int, sampling: dict
+) -> tuple[list[list[int]], list[rollout.SamplingParams]]:
     """A request per sample. Prompts are drawn afresh, so that no run profits from the cache of the last."""
     rng, prompts, params = np.random.default_rng(), [], []
     for group in groups:
@@ -41,7 +43,7 @@ def main() -> None:
     parser.add_argument("shape", help="a folder under shapes/, or any folder with a config.json")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--ways", nargs="+", choices=["generate", "submit"], default=["generate"])
-    parser.add_argument("--sampling", type=json.loads, default={}, help='more sampling parameters, as JSON')
+    parser.add_argument("--sampling", type=json.loads, default={}, help="more sampling parameters, as JSON")
     parser.add_argument("--runs", type=int, default=1)
     args = parser.parse_args()
     folder = HERE / "shapes" / args.shape if (HERE / "shapes" / args.shape).is_dir() else Path(args.shape)
@@ -51,12 +53,19 @@ def main() -> None:
     start = time.perf_counter()
     options = {"loader": "dummy", "max_model_len": 8192, "max_num_seqs": 512, "gpu_memory_utilization": 0.92}
     with rollout.RolloutPool(folder, devices=["cuda:0" if torch.cuda.is_available() else "cpu"], **options) as pool:
-        print(f"{folder.name}: ready in {time.perf_counter() - start:.1f} s, KV cache of {pool.stats()['kv_capacity_tokens']} tokens")
-        time_run(pool, *requests_for([{"prompt_len": 64, "output_lens": [8] * 4}], vocab_size, args.sampling), "generate")
+        print(
+            f"{folder.name}: ready in {time.perf_counter() - start:.1f} s, KV cache of {pool.stats()['kv_capacity_tokens']} tokens"
+        )
+        time_run(
+            pool, *requests_for([{"prompt_len": 64, "output_lens": [8] * 4}], vocab_size, args.sampling), "generate"
+        )
         for name in args.workloads:
             tokens = sum(sum(group["output_lens"]) for group in WORKLOADS[name])
             for way in args.ways:
-                times = [time_run(pool, *requests_for(WORKLOADS[name], vocab_size, args.sampling), way) for _ in range(args.runs)]
+                times = [
+                    time_run(pool, *requests_for(WORKLOADS[name], vocab_size, args.sampling), way)
+                    for _ in range(args.runs)
+                ]
                 runs = " ".join(f"{seconds:.2f}" for seconds in times)
                 print(f"{name:12} {way:8} {runs} s  {tokens / min(times):8.0f} tokens/s", flush=True)
 

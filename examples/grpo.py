@@ -71,15 +71,22 @@ def train(pool: rollout.RolloutPool, trainer: ray.actor.ActorHandle, args: argpa
         prompts, answers = zip(*(new_problem(rng) for _ in range(PROMPTS)), strict=True)
         start = time.perf_counter()
         groups = pool.generate(prompts, rollout.SamplingParams(n=SAMPLES, max_tokens=MAX_TOKENS))
-        speed = sum(len(sample.token_ids) for group in groups for sample in group.outputs) / (time.perf_counter() - start)
+        speed = sum(len(sample.token_ids) for group in groups for sample in group.outputs) / (
+            time.perf_counter() - start
+        )
 
-        rewards = [[reward(sample, answer) for sample in group.outputs] for group, answer in zip(groups, answers, strict=True)]
+        rewards = [
+            [reward(sample, answer) for sample in group.outputs] for group, answer in zip(groups, answers, strict=True)
+        ]
         gap = ray.get(trainer.step.remote(groups, rewards))
         report = None if args.no_update else ray.get(trainer.sync.remote())
 
         history.append(mean(map(mean, rewards)))
         sync = f"{report.seconds:.2f} s ({report.transport})" if report else "off"
-        print(f"step {step:3}  reward {history[-1]:.3f}  {speed:6.0f} tokens/s  logprob gap {gap:.1e}  sync {sync}", flush=True)
+        print(
+            f"step {step:3}  reward {history[-1]:.3f}  {speed:6.0f} tokens/s  logprob gap {gap:.1e}  sync {sync}",
+            flush=True,
+        )
     return history
 
 

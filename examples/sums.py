@@ -55,6 +55,8 @@ def model_from(args: argparse.Namespace) -> Iterator[tuple[str, float]]:
     )
     torch.manual_seed(args.seed)
     with tempfile.TemporaryDirectory() as folder:
-        PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="<eos>", chat_template=template).save_pretrained(folder)
+        PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="<eos>", chat_template=template).save_pretrained(
+            folder
+        )
         LlamaForCausalLM(config).save_pretrained(folder)
         yield folder, 1e-2

@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 import torch
 
-from rollout import ConfigError, Engine, InvalidRequestError, NotReadyError, PlacementError, RolloutError, SamplingParams
+from rollout import (
+    ConfigError,
+    Engine,
+    InvalidRequestError,
+    NotReadyError,
+    PlacementError,
+    RolloutError,
+    SamplingParams,
+)
 
 from ..models import VOCAB, assert_matches_oracle, cache_bytes, fixed, random_prompts, tokens_of
 
@@ -77,7 +85,13 @@ def test_sampling_params_refuse_an_unknown_field():
 def test_ids_may_come_in_any_container(engine):
     ids = [[5, 6, 7], [8, 9, 10]]
     expected = tokens_of(engine.generate(ids, fixed(4)))
-    forms = [np.array(ids), torch.tensor(ids), tuple(map(tuple, ids)), map(np.array, ids), [list(torch.tensor(x)) for x in ids]]
+    forms = [
+        np.array(ids),
+        torch.tensor(ids),
+        tuple(map(tuple, ids)),
+        map(np.array, ids),
+        [list(torch.tensor(x)) for x in ids],
+    ]
     for prompts in forms:
         assert tokens_of(engine.generate(prompts, fixed(np.int64(4), temperature=torch.tensor(1.0)))) == expected
     for single in (ids[0], np.array(ids[0]), torch.tensor(ids[0])):

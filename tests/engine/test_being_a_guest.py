@@ -41,7 +41,11 @@ def test_the_process_is_left_as_it_was_found_and_exits_quietly(folder):
 
 
 def test_the_caller_s_torch_modes_do_not_leak_in(model, folder, device):
-    with torch.inference_mode(), torch.autocast(device, torch.bfloat16), Engine(folder, device=device, max_num_seqs=4) as engine:
+    with (
+        torch.inference_mode(),
+        torch.autocast(device, torch.bfloat16),
+        Engine(folder, device=device, max_num_seqs=4) as engine,
+    ):
         engine.update_weights(model)
         outputs = engine.generate([[5, 6]], fixed(4))
     assert_matches_oracle(model, outputs)

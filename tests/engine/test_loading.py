@@ -104,6 +104,9 @@ def test_the_mapper_keeps_its_own_rank_s_slices(model, rank):
         mapper.write(*weights.manifest.identify(item))
     mapper.coverage.require_all()
     attention = model.model.layers[0].self_attn
-    parts = (attention.q_proj.weight.chunk(4)[rank], *(x.weight.chunk(2)[rank // 2] for x in (attention.k_proj, attention.v_proj)))
+    parts = (
+        attention.q_proj.weight.chunk(4)[rank],
+        *(x.weight.chunk(2)[rank // 2] for x in (attention.k_proj, attention.v_proj)),
+    )
     assert torch.equal(weights.stored["0.qkv"], torch.cat(parts))
     assert torch.equal(weights.stored["0.output"], attention.o_proj.weight.chunk(4, dim=1)[rank])

@@ -26,7 +26,12 @@ class Scheduling(RuleBasedStateMachine):
         self.epoch, self.epochs, self.on_device = 0, {}, {}
         self.live, self.in_flight = [], None
 
-    @rule(stem=st.integers(0, 1), length=st.integers(1, 60), new=st.integers(1, 20), keys=st.lists(st.integers(0, 1), max_size=3))
+    @rule(
+        stem=st.integers(0, 1),
+        length=st.integers(1, 60),
+        new=st.integers(1, 20),
+        keys=st.lists(st.integers(0, 1), max_size=3),
+    )
     def add(self, stem, length, new, keys):
         prompt = array("i", [stem] * length)
         for key in keys:

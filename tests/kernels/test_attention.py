@@ -76,7 +76,8 @@ def test_prefill_decode_and_shared_decode_give_the_same_bits(dtype, heads, kv_he
     assert torch.equal(group.decode(range(size, 2 * size), last), expected)
     unshared_pieces = group.pieces
     assert torch.equal(group.decode(range(size), last), expected)
-    assert group.pieces < unshared_pieces / 3, "the prefix was not read once for its group"
+    tiles = -(-size // (query_tile(group.group) // group.group))
+    assert unshared_pieces - group.pieces == 1100 // CHUNK * (size - tiles), "the prefix was not read once per tile"
 
     for at in (0, 1, 63, 64, 255, 256, 700, 1100):
         assert torch.equal(group.decode([7], [at])[0], whole[7][at])

@@ -38,7 +38,10 @@ def test_an_update_gives_what_a_fresh_engine_gives_and_moves_nothing(engine, for
     new.save_pretrained(tmp_path)
     with Engine(tmp_path, device=device, max_num_seqs=16) as fresh:
         for ours, theirs in zip(outputs, fresh.generate(PROMPTS, fixed(8)), strict=True):
-            assert (ours.outputs[0].token_ids, ours.outputs[0].logprobs) == (theirs.outputs[0].token_ids, theirs.outputs[0].logprobs)
+            assert (ours.outputs[0].token_ids, ours.outputs[0].logprobs) == (
+                theirs.outputs[0].token_ids,
+                theirs.outputs[0].logprobs,
+            )
 
 
 def test_a_version_is_only_a_label(engine):

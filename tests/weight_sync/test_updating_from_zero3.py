@@ -18,7 +18,9 @@ def ranks(local_ray, tmp_path_factory):
     """Two ranks. On a GPU they share it with the worker, so NCCL is told that each has a host of its own."""
     store = str(tmp_path_factory.mktemp("trainer") / "store")
     actors = [
-        Zero3Rank.options(runtime_env={"env_vars": {"NCCL_HOSTID": f"trainer-{rank}", "NCCL_IB_DISABLE": "1"}}).remote(rank, 2, store)
+        Zero3Rank.options(runtime_env={"env_vars": {"NCCL_HOSTID": f"trainer-{rank}", "NCCL_IB_DISABLE": "1"}}).remote(
+            rank, 2, store
+        )
         for rank in range(2)
     ]
     yield actors
@@ -57,7 +59,9 @@ def test_the_pool_follows_the_trainer_step_by_step(ranks, pool, folder):
     with Engine(folder, loader=lambda context: model.state_dict(), max_num_seqs=8) as fresh:
         for ours, theirs in zip(outputs, fresh.generate(PROMPTS, fixed(8, n=2)), strict=True):
             assert [sample.token_ids for sample in ours.outputs] == [sample.token_ids for sample in theirs.outputs]
-            assert not ON_GPU or [sample.logprobs for sample in ours.outputs] == [sample.logprobs for sample in theirs.outputs]
+            assert not ON_GPU or [sample.logprobs for sample in ours.outputs] == [
+                sample.logprobs for sample in theirs.outputs
+            ]
 
 
 def test_each_rank_may_feed_an_engine_of_its_own(ranks, folder):

@@ -1,0 +1,106 @@
+"""Text in and text out, with a real tokenizer on a tiny model whose head has more rows than it has tokens."""
+
+from array import array
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from rollout import Engine, InvalidRequestError, SamplingParams
+from rollout.engine.stops import decode, find_stop
+
+from ..models import SMOL, fixed, tiny_model
+
+TEMPLATE = (
+    "{{ bos_token }}{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
+    "{% for message in messages %}[{{ message.role }}] {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% if enable_thinking %}<think>{% endif %}{% endif %}"
+)
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Héllo {{ 1 + 1 }} 你好"}]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMOL, chat_template=TEMPLATE, add_bos_token=True)
+
+
+@pytest.fixture(scope="module")
+def engine(tokenizer, tmp_path_factory):
+    from rollout.engine.sizing import DECODE_STEPS
+
+    folder = tmp_path_factory.mktemp("text")
+    tiny_model(vocab_size=2 * len(tokenizer), hidden_size=32).save_pretrained(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(DECODE_STEPS, "cpu", 4)
+        engine = Engine(folder, tokenizer=tokenizer, max_num_seqs=8)
+    with engine:
+        yield engine
+
+
+def test_a_string_is_encoded_with_one_bos(engine, tokenizer):
+    expected = tokenizer.encode("Hello")
+    assert expected[0] == tokenizer.bos_token_id
+    for prompts in ("Hello", ["Hello"], [tokenizer.bos_token + "Hello"]):
+        assert [output.prompt_token_ids for output in engine.generate(prompts, fixed(1))] == [expected]
+    with pytest.raises(InvalidRequestError, match="prompt 0: .*Unicode"):
+        engine.generate("\ud800")
+
+
+def test_a_chat_gives_exactly_the_template_s_ids(engine, tokenizer):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
+    for arguments in ({}, {"tools": tools, "enable_thinking": True}, {"add_generation_prompt": False}):
+        expected = tokenizer.apply_chat_template(CHAT, **{"add_generation_prompt": True} | arguments)["input_ids"]
+        for prompts in (CHAT, [CHAT]):
+            (output,) = engine.generate(prompts, fixed(1), chat_template_kwargs=arguments)
+            assert output.prompt_token_ids == expected
+        assert engine.submit(CHAT, fixed(1), chat_template_kwargs=arguments).result().prompt_token_ids == expected
+    with pytest.raises(InvalidRequestError, match="prompt 1: chat message 0 .*'role'"):
+        engine.generate([CHAT, [{"content": "no role"}]])
+
+
+def test_ids_beyond_the_tokenizer_are_never_sampled(engine, tokenizer):
+    (output,) = engine.generate("Hello", fixed(20, n=4, temperature=5.0, logit_bias={len(tokenizer): 99}))
+    (plain,) = engine.generate("Hello", fixed(20, n=4, temperature=5.0))
+    for sample in output.outputs + plain.outputs:
+        assert max(sample.token_ids) < len(tokenizer)
+        assert sample.text == decode(tokenizer, sample.token_ids)
+        assert sample.sampler_logprobs[0] - sample.logprobs[0] == pytest.approx(0.693, abs=0.05)
+
+
+def test_text_leaves_out_a_final_eos(engine, tokenizer):
+    params = SamplingParams(min_tokens=3, logit_bias={tokenizer.eos_token_id: 99})
+    (sample,) = engine.generate("Hello", params)[0].outputs
+    assert sample.token_ids[3:] == [tokenizer.eos_token_id]
+    assert sample.text == decode(tokenizer, sample.token_ids[:3])
+
+
+def test_a_stop_string_may_span_tokens_and_end_inside_one(engine, tokenizer):
+    (free,) = engine.generate("Hello", fixed(30))[0].outputs
+    pieces = [decode(tokenizer, [token]) for token in free.token_ids]
+    for last in [at for at in range(5, 14) if len(pieces[at]) > 2]:
+        stop = pieces[last - 2][-1:] + pieces[last - 1] + pieces[last][:2]
+        (sample,) = engine.generate("Hello", fixed(30, stop=["never there", stop]))[0].outputs
+        assert (sample.finish_reason, sample.stop_reason) == ("stop", stop)
+        assert (sample.token_ids, sample.text) == (free.token_ids[: last + 1], "".join(pieces[: last + 1]))
+        assert len(sample.logprobs) == len(sample.weight_versions) == last + 1
+    assert engine.generate("Hello", fixed(30, stop=stop, min_tokens=20))[0].outputs[0].finish_reason == "length"
+    assert engine.generate("Hello", fixed(30, stop="Hello"))[0].outputs[0].token_ids == free.token_ids
+
+
+def test_a_stop_string_is_found_across_a_resume(engine, tokenizer):
+    (output,) = engine.generate("Hello", fixed(4))
+    stop = decode(tokenizer, output.outputs[0].token_ids[1:])
+    (cut,) = engine.generate("Hello", fixed(2))
+    cut.params, cut.outputs[0].finish_reason = fixed(30, stop=stop), "abort"
+    (sample,) = engine.resume(cut).result().outputs
+    assert (sample.token_ids, sample.stop_reason) == (output.outputs[0].token_ids, stop)
+
+
+@settings(deadline=None, derandomize=True, max_examples=300)
+@given(st.text("ab 好🙂\n", min_size=1, max_size=30), st.text("ab 好🙂\n", min_size=1, max_size=3), st.integers(1, 4))
+def test_looking_at_the_end_alone_finds_what_decoding_everything_finds(tokenizer, text, stop, steps):
+    ids = array("i", tokenizer.encode(text, add_special_tokens=False))
+    expected = next(((n, stop) for n in range(1, len(ids) + 1) if stop in decode(tokenizer, ids[:n])), None)
+    found = (find_stop(tokenizer, [stop], ids[: new + steps], 0, new) for new in range(0, len(ids), steps))
+    assert next(filter(None, found), None) == expected

@@ -1,0 +1,59 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from statistics import mean
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+ON_GPU = torch.cuda.is_available()
+
+
+def run(example, *arguments):
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, ROOT / "examples" / example, "--tiny", *arguments]
+    environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def column(output, label):
+    return [float(value) for value in re.findall(rf"^step.* {label} +([-+.e\d]+)", output, re.MULTILINE)]
+
+
+def rise(output):
+    rewards = column(output, "reward")
+    return mean(rewards[-3:]) - mean(rewards[:3])
+
+
+def test_grpo_learns_through_its_updates(tmp_path):
+    output = run("grpo.py", "--plot", tmp_path / "reward.png")
+    assert rise(output) > 0.15
+    assert max(column(output, "gap")) < (0.05 if ON_GPU else 1e-4)  # on a GPU the trainer runs in bf16
+    assert output.count("(nccl)" if ON_GPU else "(gloo)") == 12
+    assert (tmp_path / "reward.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_grpo_does_not_learn_without_them(tmp_path):
+    output = run("grpo.py", "--no-update", "--plot", tmp_path / "reward.png")
+    assert abs(rise(output)) < 0.08
+    assert column(output, "gap")[-1] > 0.1
+
+
+@pytest.mark.parametrize("arguments", [(), ("--partial",)])
+def test_async_rl_learns_from_samples_of_older_versions(arguments):
+    output = run("async_rl.py", "--steps", "20", *arguments)
+    assert rise(output) > 0.15
+    assert max(column(output, "lag")) > 0
+    assert (max(column(output, "carried")) > 0) == bool(arguments)
+
+
+def test_tool_use_trains_on_exactly_the_sampled_tokens():
+    output = run("tool_use.py", "--steps", "4")
+    assert sum(column(output, "calls")) > 0
+    assert max(column(output, "gap")) < 1e-4
+    assert column(output, "rate")[-1] > 0.7

@@ -1,0 +1,252 @@
+"""What an RL loop asks of generation, on an `Engine` and on a `RolloutPool` alike."""
+
+import asyncio
+import dataclasses
+import pickle
+import signal
+import threading
+import time
+
+import pytest
+import torch
+
+from rollout import Engine, InvalidRequestError, RolloutError, RolloutPool, to_tensors
+
+from .models import assert_matches_oracle, fixed, oracle_logprobs, random_prompts, tiny_model, tokens_of
+
+ON_GPU = torch.cuda.is_available()
+PROMPT, OTHER = random_prompts(40, 21)
+LONG = 900
+
+
+@pytest.fixture(scope="module", params=["engine", "pool"])
+def shared(request, checkpoint):
+    if request.param == "pool":
+        request.getfixturevalue("local_ray")
+    kind = {"engine": Engine, "pool": RolloutPool}[request.param]
+    with kind(checkpoint()[1], max_num_seqs=64, max_prefill_tokens=300, kv_cache_bytes=1 << 26) as front:
+        yield front
+
+
+@pytest.fixture
+def front(shared, model):
+    shared.update_weights(model, version=0, running="abort")
+    return shared
+
+
+def wait_for(condition):
+    for _ in range(60_000):
+        if condition():
+            return
+        time.sleep(0.001)
+    raise AssertionError("it never happened")
+
+
+def under_way(front, prompt, params):
+    """A request that has some of its tokens."""
+    before = front.stats()["generated_tokens"]
+    future = front.submit(prompt, params)
+    wait_for(lambda: front.stats()["generated_tokens"] > before)
+    return future
+
+
+def is_idle(front):
+    stats = front.stats()
+    return stats["kv_used_tokens"] == stats["running_sequences"] == stats["waiting_sequences"] == 0
+
+
+def assert_same_samples(actual, expected):
+    assert tokens_of([actual]) == tokens_of([expected])
+    for ours, theirs in zip(actual.outputs, expected.outputs, strict=True):
+        assert (ours.index, ours.finish_reason, ours.stop_reason) == (
+            theirs.index,
+            theirs.finish_reason,
+            theirs.stop_reason,
+        )
+        for name in ("logprobs", "sampler_logprobs"):
+            assert getattr(ours, name) == pytest.approx(getattr(theirs, name), rel=0, abs=0 if ON_GPU else 1e-4)
+
+
+def test_thousands_of_submits_are_awaited_together_and_share_like_one_call(front):
+    async def main():
+        return await asyncio.gather(*(front.submit(PROMPT[:33], fixed(3, seed=seed)) for seed in range(2000)))
+
+    before = front.stats()["prefill_tokens"]
+    outputs = asyncio.run(main())
+    assert front.stats()["prefill_tokens"] - before == 32
+    assert tokens_of(outputs) == tokens_of(
+        front.generate([PROMPT[:33]] * 2000, [fixed(3, seed=s) for s in range(2000)])
+    )
+
+
+def test_awaiting_leaves_the_loop_free_and_a_cancelled_task_frees_its_pages(front, model):
+    async def main():
+        task = asyncio.ensure_future(under_way(front, PROMPT, fixed(LONG, n=4096)))
+        await asyncio.sleep(0.01)
+        assert not task.done()
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    before = front.stats()["generated_tokens"]
+    asyncio.run(main())
+    wait_for(lambda: is_idle(front))
+    assert front.stats()["generated_tokens"] - before < 4096 * LONG / 4
+    assert_matches_oracle(model, front.generate([PROMPT], fixed(4)))
+
+
+def test_ctrl_c_frees_the_pages_and_leaves_the_engine_usable(front, model):
+    before = front.stats()["generated_tokens"]
+
+    def interrupt():
+        wait_for(lambda: front.stats()["generated_tokens"] > before)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        front.generate([PROMPT, OTHER], fixed(LONG, n=4096))
+    wait_for(lambda: is_idle(front))
+    assert front.stats()["generated_tokens"] - before < 4096 * LONG / 4
+    assert_matches_oracle(model, front.generate([PROMPT], fixed(4)))
+
+
+def test_an_aborted_and_resumed_request_equals_the_uninterrupted_one(front, folder):
+    params = fixed(LONG, n=2, seed=None, top_p=0.9, frequency_penalty=0.05, repetition_penalty=1.1, top_logprobs=2)
+    future = under_way(front, PROMPT, params)
+    future.abort()
+    partial = pickle.loads(pickle.dumps(future.result()))
+    assert {sample.finish_reason for sample in partial.outputs} == {"abort"}
+    assert 0 < len(partial.outputs[0].token_ids) < LONG
+
+    whole = front.submit(PROMPT, dataclasses.replace(params, seed=partial.seed)).result()
+    resumed = front.resume(partial).result()
+    assert_same_samples(resumed, whole)
+    assert len(resumed.outputs[0].top_logprobs) == LONG
+    assert resumed.outputs[0].logprobs[: len(partial.outputs[0].logprobs)] == partial.outputs[0].logprobs
+    assert front.resume(resumed).result() == resumed
+    with Engine(folder, max_num_seqs=2) as another:
+        assert_same_samples(another.resume(partial).result(), whole)
+    with pytest.raises(InvalidRequestError, match="RequestOutput"):
+        front.resume(partial.outputs[0])
+
+
+def test_an_update_that_waits_finishes_earlier_requests_and_queues_later_ones(front, model):
+    new, later = tiny_model(seed=1), []
+
+    def source():
+        later.append(front.submit(PROMPT, fixed(5)))
+        yield from new.named_parameters()
+
+    earlier = front.submit(PROMPT, fixed(100, n=2))
+    front.update_weights(source(), running="wait")
+    for future, version, weights in ((earlier, 0, model), (later[0], 1, new)):
+        assert {v for sample in future.result().outputs for v in sample.weight_versions} == {version}
+        assert_matches_oracle(weights, [future.result()])
+
+
+def test_an_update_that_keeps_labels_each_token_and_shares_no_old_page(front, model):
+    new = tiny_model(seed=1)
+    future = under_way(front, PROMPT, fixed(LONG))
+    front.update_weights(new, running="keep")
+    assert_matches_oracle(new, front.generate([PROMPT], fixed(5)))
+
+    (sample,) = future.result().outputs
+    old = sample.weight_versions.count(0)
+    assert 0 < old < LONG
+    assert sample.weight_versions == [0] * old + [1] * (LONG - old)
+    ids = torch.tensor([PROMPT + sample.token_ids])
+    with torch.no_grad():  # the new weights go on from the old weights' keys and values
+        first = model(ids[:, : len(PROMPT) + old - 1], use_cache=True)
+        second = new(ids[:, len(PROMPT) + old - 1 : -1], past_key_values=first.past_key_values)
+    logits = torch.cat([first.logits, second.logits], dim=1)[0, len(PROMPT) - 1 :]
+    expected = logits.log_softmax(-1).gather(1, ids[0, len(PROMPT) :, None])[:, 0]
+    assert sample.logprobs == pytest.approx(expected.tolist(), rel=0, abs=1e-4)
+    assert_matches_oracle(new, front.generate([ids[0].tolist()], fixed(5)))
+
+
+def test_an_update_that_aborts_leaves_samples_that_resume_under_the_new_version(front):
+    new = tiny_model(seed=1)
+    future = under_way(front, PROMPT, fixed(LONG))
+    front.update_weights(new, running="abort")
+    (cut,) = future.result().outputs
+    assert (cut.finish_reason, set(cut.weight_versions)) == ("abort", {0})
+
+    (sample,), old = front.resume(future.result()).result().outputs, len(cut.token_ids)
+    assert sample.weight_versions == [0] * old + [1] * (LONG - old)
+    assert sample.logprobs[:old] == cut.logprobs
+    expected = oracle_logprobs(new, PROMPT + sample.token_ids)[old - LONG :]
+    assert sample.logprobs[old:] == pytest.approx(expected.tolist(), rel=0, abs=1e-4)
+
+
+def test_a_later_turn_prefills_only_what_is_new(front, model):
+    ids = list(PROMPT)
+    for turn in range(3):
+        before = front.stats()["prefill_tokens"]
+        (output,) = front.generate([ids], fixed(70))
+        assert (
+            turn == 0 or front.stats()["prefill_tokens"] - before < len(OTHER) + 16
+        )  # a page is cached once it is full
+        assert_matches_oracle(model, [output])
+        ids += output.outputs[0].token_ids + OTHER
+
+
+def test_score_gives_the_logprob_of_every_token_but_the_first(front, model):
+    sequences = random_prompts(2, 1024, 77)
+    for temperature in (1.0, 0.6):
+        for ids, scores in zip(sequences, front.score(sequences, temperature=temperature), strict=True):
+            assert scores == pytest.approx(
+                oracle_logprobs(model, ids, temperature).tolist(), rel=0, abs=1e-4 / temperature
+            )
+    assert front.score([[7]]) == [[]]
+    with pytest.raises(InvalidRequestError, match="sequence 1: it has 1025 tokens, and the limit is 1024"):
+        front.score([[7], [7] * 1025])
+    with pytest.raises(InvalidRequestError, match="temperature"):
+        front.score([[7]], temperature=float("nan"))
+    assert is_idle(front)
+
+
+def test_to_tensors_lines_up_with_the_model_s_logits(front, model):
+    outputs = front.generate([PROMPT, OTHER, PROMPT], [fixed(3, n=2), fixed(30), fixed(5)])
+    batch = to_tensors(outputs, pad_token_id=1)
+    assert batch["group_ids"].tolist() == [0, 0, 1, 0]
+    assert batch["attention_mask"].sum(1).tolist() == [43, 43, 51, 45]
+    assert batch["completion_mask"].sum(1).tolist() == [3, 3, 30, 5]
+    assert batch["input_ids"][3].tolist() == PROMPT + outputs[2].outputs[0].token_ids + [1] * 6
+    with torch.no_grad():
+        logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits[:, :-1]
+    expected = (
+        logits.log_softmax(-1).gather(-1, batch["input_ids"][:, 1:, None])[..., 0] * batch["completion_mask"][:, 1:]
+    )
+    torch.testing.assert_close(batch["logprobs"][:, 1:], expected, rtol=0, atol=1e-4)
+    assert to_tensors([])["input_ids"].shape == (0, 0)
+
+
+def test_stats_are_flat_numbers_and_only_progress_prints(front, capfd):
+    before = front.stats()
+    capfd.readouterr()
+    front.generate([PROMPT], fixed(5, n=2))
+    assert capfd.readouterr() == ("", "")
+    stats = front.stats()
+    assert all(type(value) in (int, float) for value in stats.values())
+    changes = {name: stats[name] - before[name] for name in ("generated_tokens", "cached_tokens", "finished_requests")}
+    assert changes == {"generated_tokens": 10, "cached_tokens": 32, "finished_requests": 1}
+    assert min(stats[name] for name in ("tokens_per_second", "cache_hit_rate", "last_update_seconds")) > 0
+
+    front.generate([PROMPT, OTHER], fixed(2), progress=True)
+    assert "2/2" in capfd.readouterr().err
+
+
+def test_a_callback_that_would_deadlock_gets_an_error(front):
+    caught = []
+
+    def callback(_):
+        try:
+            front.generate([PROMPT], fixed(1))
+        except RolloutError as error:
+            caught.append(str(error))
+
+    future = front.submit(PROMPT, fixed(LONG, n=256))
+    future.add_done_callback(callback)
+    future.abort()
+    wait_for(lambda: caught)
+    assert "callback" in caught[0]
