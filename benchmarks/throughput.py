@@ -53,9 +53,8 @@ def main() -> None:
     start = time.perf_counter()
     options = {"loader": "dummy", "max_model_len": 8192, "max_num_seqs": 512, "gpu_memory_utilization": 0.92}
     with rollout.RolloutPool(folder, devices=["cuda:0" if torch.cuda.is_available() else "cpu"], **options) as pool:
-        print(
-            f"{folder.name}: ready in {time.perf_counter() - start:.1f} s, KV cache of {pool.stats()['kv_capacity_tokens']} tokens"
-        )
+        tokens = pool.stats()["kv_capacity_tokens"]
+        print(f"{folder.name}: ready in {time.perf_counter() - start:.1f} s, KV cache of {tokens} tokens")
         time_run(
             pool, *requests_for([{"prompt_len": 64, "output_lens": [8] * 4}], vocab_size, args.sampling), "generate"
         )

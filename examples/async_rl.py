@@ -36,8 +36,7 @@ class Rollouts:
     async def take(self) -> list[Group]:
         self.top_up()
         while len(done := [future for future in self.flying if future.done()]) < GROUPS:
-            waiting = [asyncio.wrap_future(future) for future in self.flying if future not in done]
-            await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(self.flying.keys() - done, return_when=asyncio.FIRST_COMPLETED)
         return [(future.result(), self.flying.pop(future)) for future in done[:GROUPS]]
 
     async def pause(self) -> list[Group]:
@@ -78,9 +77,7 @@ async def train(pool: rollout.RolloutPool, name: str, learning_rate: float, args
 
         versions = [v for output, _ in groups for sample in output.outputs for v in sample.weight_versions]
         cut = sum(sample.finish_reason == "abort" for output, _ in carried for sample in output.outputs)
-        print(
-            f"step {step:3}  reward {score:.3f}  mean lag {step - 1 - mean(versions):.2f} versions  carried {cut} samples"
-        )
+        print(f"step {step:3}  reward {score:.3f}  lag {step - 1 - mean(versions):.2f} versions  carried {cut} samples")
     await rollouts.pause()
 
 

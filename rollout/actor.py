@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-import functools
 import gc
 import os
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ray
@@ -16,8 +17,10 @@ from ray.util.metrics import Gauge
 
 from .engine import stats
 from .engine.engine import Engine
+from .engine.frontend import gather
 from .engine.options import Options
 from .engine.outputs import RequestOutput
+from .engine.prompts import as_batch
 from .engine.worker import Worker, WorkerInfo
 from .errors import LoadError, PlacementError, RolloutError
 from .placement import occupy, own_node, resolve
@@ -26,7 +29,7 @@ from .weight_sync.deadline import in_thread
 _METRICS_SECONDS = 2
 
 
-@ray.remote(num_cpus=0, max_concurrency=10_000)
+@ray.remote(num_cpus=0, max_concurrency=10_000)  # type: ignore[call-overload]
 class RolloutActor:
     """One replica, for trainers that manage actors themselves: `RolloutActor.options(num_gpus=1).remote(model)`.
 
@@ -44,11 +47,14 @@ class RolloutActor:
         """Wait until the model is loaded, and raise any start-up error."""
         await self._started()
 
-    async def generate(self, prompts: Any, params: Any = None, **arguments: Any) -> list[RequestOutput]:
-        return await self._ask("generate", prompts, params, **arguments)
+    async def generate(
+        self, prompts: Any, params: Any = None, *, chat_template_kwargs: Any = None, progress: bool = False
+    ) -> list[RequestOutput]:
+        start = partial((await self._own_engine())._start_prompts, as_batch(prompts), params, chat_template_kwargs)
+        return await _run(start, "prompt", progress)
 
     async def score(self, sequences: Any, *, temperature: float = 1.0) -> list[list[float]]:
-        return await self._ask("score", sequences, temperature=temperature)
+        return await _run(partial((await self._own_engine())._start_scoring, sequences, temperature), "sequence")
 
     async def workers(self) -> list[WorkerInfo]:
         return [(await self._started()).info]
@@ -63,13 +69,21 @@ class RolloutActor:
     async def _started(self) -> Worker:
         return await asyncio.wrap_future(self._worker)
 
-    async def _ask(self, method: str, *args: Any, **arguments: Any) -> Any:
+    async def _own_engine(self) -> Engine:
         worker = await self._started()
         if not hasattr(self, "_engine"):
             self._engine = Engine._around(worker)
-        return await asyncio.wrap_future(
-            in_thread(functools.partial(getattr(self._engine, method), *args, **arguments))
-        )
+        return self._engine
+
+
+async def _run(start: Callable[[], list[Any]], kind: str, progress: bool = False) -> list[Any]:
+    """Start requests and wait for them off the event loop. `ray.cancel` ends them."""
+    starting = in_thread(start)
+    try:
+        return await asyncio.wrap_future(in_thread(lambda: gather(starting.result(), kind, progress)))
+    except asyncio.CancelledError:
+        in_thread(lambda: [future.cancel() for future in starting.result()])
+        raise
 
 
 def _start(model: Any, devices: Any, tensor_parallel_size: int, options: dict[str, Any]) -> Worker:

@@ -8,6 +8,9 @@ import site
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +55,27 @@ def start_local_ray(**options: Any) -> Any:
         # This process read the variable when it imported Ray.
         before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
-            return ray.init("local", runtime_env=runtime_env, **options)
+            return _on_a_lasting_thread(partial(ray.init, "local", runtime_env=runtime_env, **options))
         finally:
             ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def _on_a_lasting_thread(start: Callable[[], Any]) -> Any:
+    """Linux kills Ray's processes when the thread that started them ends."""
+    if threading.current_thread() is threading.main_thread():
+        return start()
+    started: Future = Future()
+
+    def run() -> None:
+        try:
+            started.set_result(start())
+        except BaseException as error:
+            started.set_exception(error)
+        else:
+            threading.Event().wait()
+
+    threading.Thread(target=run, name="rollout-ray", daemon=True).start()
+    return started.result()
 
 
 def ensure_ray(address: str | None = None) -> None:

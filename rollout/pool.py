@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from typing import Any, Self
 
@@ -15,7 +15,8 @@ from ray.exceptions import ActorHandleNotFoundError
 from .actor import RolloutActor
 from .cluster import ensure_ray
 from .engine import checks
-from .engine.frontend import Connection, Frontend
+from .engine.connection import Connection
+from .engine.frontend import Frontend
 from .engine.options import Options
 from .errors import ConfigError, NotReadyError, PlacementError, WorkerDiedError
 from .placement import SCHEDULING_SECONDS, Device, on_node, own_node, resolve
@@ -54,9 +55,11 @@ class RolloutPool(Frontend):
         places = resolve(devices, tensor_parallel_size)
         if not places and not ray.cluster_resources().get("GPU"):
             places = [Device("cpu", own_node())]
+        actor_class: Any = RolloutActor
+        wanted: Sequence[Device | None] = places if places else [None]
         actors = [
-            RolloutActor.options(**_ray_options(place, places, share)).remote(model, devices=place, _pickled=pickled)  # type: ignore[attr-defined]
-            for place in places or [None]
+            actor_class.options(**_ray_options(place, places, share)).remote(model, devices=place, _pickled=pickled)
+            for place in wanted
         ]
         self._hold(actors, owned=True, deadline=deadline)
 
@@ -72,14 +75,15 @@ class RolloutPool(Frontend):
 
     def _hold(self, actors: list[Any], owned: bool, deadline: Deadline) -> None:
         self._lock, self._closed = threading.Lock(), False
-        self._actors, self._copied = actors, None
+        self._actors = actors
+        self._copied: tuple[str, bytes] | None = None
         try:
             _await_start(actors, deadline)
             self._open()
         except BaseException:
-            _kill(actors if owned else [], started=False)
+            _kill(actors if owned else [])
             raise
-        self._stop = weakref.finalize(self, _kill, actors if owned else [])
+        self._stop: Callable[[], Any] = weakref.finalize(self, _stop, actors if owned else [], self._own)
 
     def _open(self) -> None:
         self._own = Connection(
@@ -87,7 +91,7 @@ class RolloutPool(Frontend):
         )
         self._leave = weakref.finalize(self, self._own.close)
 
-    def _connection(self) -> Connection:
+    def _open_connection(self) -> Connection:
         with self._lock:
             if self._closed:
                 raise NotReadyError("the pool has been closed")
@@ -113,7 +117,7 @@ class RolloutPool(Frontend):
 
     def __setstate__(self, state: tuple[str, bytes]) -> None:
         self._lock, self._closed, self._copied = threading.Lock(), False, state
-        self._stop = weakref.finalize(self, _kill, [])
+        self._stop = lambda: None
 
 
 def _ray_options(place: Device | None, places: list[Device], share: float) -> dict[str, Any]:
@@ -140,9 +144,14 @@ def _await_start(actors: list[Any], deadline: Deadline) -> None:
         raise WorkerDiedError(f"{error} (start_timeout)") from None
 
 
-def _kill(actors: list[Any], started: bool = True) -> None:
-    # Killing does not wait, so the workers first give back their memory, which the caller may want at once.
-    futures.wait([RemoteReplica(actor).call("close") for actor in actors if started], timeout=10)
+def _stop(actors: list[Any], connection: Connection) -> None:
+    if not connection.forked:
+        # Killing does not wait, so the workers first give back their memory, which the caller may want at once.
+        futures.wait([RemoteReplica(actor).call("close") for actor in actors], timeout=10)
+        _kill(actors)
+
+
+def _kill(actors: list[Any]) -> None:
     for actor in actors if ray.is_initialized() else ():
         with contextlib.suppress(ActorHandleNotFoundError):  # it went with an earlier Ray
             ray.kill(actor)

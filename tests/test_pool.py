@@ -24,6 +24,7 @@ from rollout import (
 from rollout.weight_sync.buckets import BUCKET_BYTES
 
 from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
+from .waiting import wait_for
 
 PROMPTS = random_prompts(40, 7, 20, 33)
 
@@ -126,6 +127,18 @@ def test_a_pickled_copy_drives_the_same_replicas_with_samples_of_its_own(pool):
     assert_matches_oracle(new, pool.generate(PROMPTS, fixed(4)))
 
 
+def test_replicas_on_different_versions_serve_nothing_until_a_full_update(pool, model):
+    with RolloutPool.from_actors(pool._actors[:1]) as half:
+        half.update_weights(tiny_model(seed=1))
+    with RolloutPool.from_actors(pool._actors) as both:
+        with pytest.raises(NotReadyError, match=r"versions \[0, 1\]"):
+            both.generate(PROMPTS)
+        with pytest.raises(WeightSyncError, match="only a full update"):
+            both.update_weights({}, partial=True)
+        both.update_weights(model)
+        assert_matches_oracle(model, both.generate(PROMPTS, fixed(4)))
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -187,6 +200,11 @@ def test_an_actor_serves_alone_or_in_a_pool_and_its_death_is_an_error(local_ray,
     with RolloutPool.from_actors([actor]) as pool:
         pool.update_weights(new)
     assert_matches_oracle(new, ray.get(actor.generate.remote(PROMPTS, fixed(4))))
+
+    cancelled = actor.generate.remote([[5]], fixed(1000, n=4096))
+    wait_for(lambda: ray.get(actor.stats.remote())["running_sequences"])
+    ray.cancel(cancelled)
+    wait_for(lambda: not ray.get(actor.stats.remote())["running_sequences"])
 
     with RolloutPool.from_actors([actor]) as pool:
         future = pool.submit([5], fixed(1000, n=256))

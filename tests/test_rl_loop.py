@@ -5,7 +5,6 @@ import dataclasses
 import pickle
 import signal
 import threading
-import time
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ import torch
 from rollout import Engine, InvalidRequestError, RolloutError, RolloutPool, to_tensors
 
 from .models import assert_matches_oracle, fixed, oracle_logprobs, random_prompts, tiny_model, tokens_of
+from .waiting import wait_for
 
 ON_GPU = torch.cuda.is_available()
 PROMPT, OTHER = random_prompts(40, 21)
@@ -32,14 +32,6 @@ def shared(request, checkpoint):
 def front(shared, model):
     shared.update_weights(model, version=0, running="abort")
     return shared
-
-
-def wait_for(condition):
-    for _ in range(60_000):
-        if condition():
-            return
-        time.sleep(0.001)
-    raise AssertionError("it never happened")
 
 
 def under_way(front, prompt, params):
@@ -250,3 +242,20 @@ def test_a_callback_that_would_deadlock_gets_an_error(front):
     future.abort()
     wait_for(lambda: caught)
     assert "callback" in caught[0]
+
+
+def test_asyncio_wait_picks_the_first_groups_and_the_rest_can_be_aborted(front):
+    async def main():
+        short, long = front.submit(PROMPT, fixed(2)), front.submit(OTHER, fixed(LONG, n=256))
+        assert await asyncio.wait([short, long], return_when=asyncio.FIRST_COMPLETED) == ({short}, {long})
+        long.abort()
+        return await long
+
+    assert asyncio.run(main()).outputs[-1].finish_reason == "abort"
+
+
+def test_an_update_that_aborts_does_not_cut_a_score_short(front):
+    new, sequences = tiny_model(seed=1), random_prompts(*[LONG] * 16)
+    scoring = front._start_scoring(sequences, 1.0)
+    front.update_weights(new, running="abort")
+    assert {len(future.result()) for future in scoring} == {LONG - 1}

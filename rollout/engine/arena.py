@@ -64,7 +64,7 @@ class _GpuMemory:
         self._size = -(-size // unit) * unit
         self._address = int(_checked(*driver.cuMemAddressReserve(self._size, 0, 0, 0)))
         self._mapped = False
-        weakref.finalize(self, _free, driver, self._address, self._size).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _free, driver, self._address, self._size).atexit = False
         self.map()
 
     @property

@@ -34,6 +34,13 @@ def boolean(error: type[Exception], name: str, value: Any) -> bool:
     return value
 
 
+def text(error: type[Exception], name: str, value: str) -> None:
+    try:
+        value.encode()
+    except UnicodeEncodeError as cause:
+        raise error(f"{name} is not valid Unicode: {cause}") from None
+
+
 def known(error: type[Exception], kind: str, names: Iterable[Any], choices: Collection[str]) -> None:
     for name in names:
         if not isinstance(name, str) or name not in choices:

@@ -54,11 +54,17 @@ class Core:
             raise WorkerDiedError(f"a step on {self._stream.device} has not ended within {STEP_TIMEOUT:g} s")
 
     def close(self) -> bool:
-        """Stop the loop, and say whether it has stopped."""
+        """Stop the loop and free what it ran on. Says whether it has stopped."""
         self._commands.put([Close()])
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout=30)
-        return not self._thread.is_alive()
+        if self._thread.is_alive():
+            return False
+        if hasattr(self, "runner"):
+            self.runner.kv_arena.unmap()
+            del self.runner
+        self._in_flight = None
+        return True
 
     def stats(self) -> dict[str, float]:
         scheduler, pages = self.scheduler, self.scheduler.pages
@@ -129,8 +135,8 @@ class Core:
                     self._ledger.end(request_id)
                 case Pause(running):
                     self._pause = command
-                    for request_id in list(self._ledger.open) if running == "abort" else ():
-                        self._ledger.end(request_id)
+                    if running == "abort":
+                        self._ledger.abort_generation()
                 case Resume(version, doubt):
                     self._resume(version, doubt)
                 case Close():

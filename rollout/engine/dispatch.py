@@ -1,43 +1,18 @@
 """Gives jobs to replicas, and holds their futures until they are answered."""
 
-import asyncio
 import contextlib
-import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any, NamedTuple
 
 from ..errors import RolloutError
 from ..weight_sync.deadline import Replica
+from .future import RequestFuture
 from .jobs import Job, require_queue_room
 from .link import Link
 from .messages import Abort, Add, Command, Outcome, Request
-
-
-class RequestFuture(Future):
-    """A request under way. It can be awaited. Cancelling it ends the request and discards what it had."""
-
-    def __init__(self, abort: Callable[[], None] = lambda: None, owner: Any = None) -> None:
-        super().__init__()
-        self._abort = abort
-        self._owner = owner  # an engine must not be collected while somebody waits for it
-        self.add_done_callback(RequestFuture._let_go)
-
-    def abort(self) -> None:
-        """End the request soon. The result is what exists by then, with `finish_reason="abort"` where it was cut."""
-        self._abort()
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        return asyncio.wrap_future(self).__await__()
-
-    def _let_go(self: Any) -> None:
-        if self.cancelled():
-            self._abort()
-            self.set_running_or_notify_cancel()  # what wakes `concurrent.futures.wait`
-        self._abort, self._owner = lambda: None, None
 
 
 class _Pending(NamedTuple):
@@ -54,7 +29,7 @@ class Dispatcher:
     def __init__(self, replicas: list[Replica], handle: str) -> None:
         self._handle = handle
         self._lock = threading.RLock()
-        self._numbers = itertools.count()
+        self._next_number = 0
         self._pending: dict[int, _Pending] = {}
         self._samples = 0
         self._homes: dict[bytes, Link] = {}
@@ -68,25 +43,32 @@ class Dispatcher:
             if not (alive := [link for link in self.links if not link.failure]):
                 raise _copy(self.links[0].failure)
             require_queue_room(self._samples + sum(len(job.starts) for job in jobs))
-            futures, adds = [], {link: list[Command]() for link in alive}
-            for job in jobs:
-                if not job.starts:
-                    futures.append(RequestFuture())
-                    futures[-1].set_result(job.finish([]))
-                    continue
-                if self._homes.get(job.digest) not in adds:
-                    self._homes[job.digest] = min(alive, key=self._load.__getitem__)
-                link, request_id = self._homes[job.digest], (self._handle, next(self._numbers))
-                futures.append(RequestFuture(partial(link.send, [Abort(request_id)], 0), owner))
-                pending = self._pending[request_id[1]] = _Pending(job, link, futures[-1])
-                self._count(pending, 1)
-                adds[link].append(
-                    Add(Request(request_id, job.prompt, job.params, job.max_length, job.starts, job.scoring))
-                )
+            first, adds = self._next_number, {link: list[Command]() for link in alive}
+            try:
+                futures = [self._assign(job, adds, owner) for job in jobs]
+            except BaseException:  # Ctrl-C
+                for number in range(first, self._next_number):
+                    self._forget(number)
+                raise
             for link, commands in adds.items():
                 if commands:
                     link.send(commands, len(commands))
             return futures
+
+    def _assign(self, job: Job, adds: dict[Link, list[Command]], owner: Any) -> RequestFuture:
+        if not job.starts:
+            future = RequestFuture()
+            future.set_result(job.finish([]))
+            return future
+        if self._homes.get(job.digest) not in adds:
+            self._homes[job.digest] = min(adds, key=self._load.__getitem__)
+        link, request_id = self._homes[job.digest], (self._handle, self._next_number)
+        self._next_number += 1
+        pending = _Pending(job, link, RequestFuture(partial(link.send, [Abort(request_id)], 0), owner))
+        self._count(pending, 1)
+        self._pending[request_id[1]] = pending
+        adds[link].append(Add(Request(request_id, job.prompt, job.params, job.max_length, job.starts, job.scoring)))
+        return pending.future
 
     def refuse_to_block_a_link(self) -> None:
         if any(threading.current_thread() is link.collector for link in self.links):
@@ -111,11 +93,15 @@ class Dispatcher:
         if not self._guests[digest]:
             del self._guests[digest], self._homes[digest]
 
-    def _settle(self, outcome: Outcome) -> None:
+    def _forget(self, number: int) -> _Pending | None:
         with self._lock:
-            if (pending := self._pending.pop(outcome.id[1], None)) is None:
-                return
-            self._count(pending, -1)
+            if pending := self._pending.pop(number, None):
+                self._count(pending, -1)
+            return pending
+
+    def _settle(self, outcome: Outcome) -> None:
+        if (pending := self._forget(outcome.id[1])) is None:
+            return
         with contextlib.suppress(InvalidStateError):  # it was cancelled
             try:
                 if isinstance(outcome.result, RolloutError):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..errors import NotReadyError, PlacementError
-from .frontend import Connection, Frontend
+from .connection import Connection
+from .frontend import Frontend
 from .options import Options
 from .worker import Worker
 
@@ -32,7 +33,7 @@ class Engine(Frontend):
         self._parts: tuple[Worker, Connection] | None = (worker, Connection([worker]))
         self._finalizer = weakref.finalize(self, _close, *self._parts)
 
-    def _connection(self) -> Connection:
+    def _open_connection(self) -> Connection:
         if (parts := self._parts) is None:
             raise NotReadyError("the engine has been closed")
         return parts[1]
@@ -43,6 +44,8 @@ class Engine(Frontend):
 
 
 def _close(worker: Worker, connection: Connection) -> None:
+    if connection.forked:
+        return
     try:
         connection.close()
     finally:

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from ..kernels.logprobs import logprobs
+from ..kernels.shaping import Scores
 from .scheduler import Seat
 from .stream import Stream
 
@@ -34,13 +35,14 @@ class Extras:
         self._top: list = []
         self._kept: list = []
 
-    def read_step(self, logits: torch.Tensor, scores: torch.Tensor) -> None:
+    def read_step(self, logits: torch.Tensor, scores: Scores) -> None:
         for count, rows, index, temperatures in self._top_groups:
             own = logits.index_select(0, index)
             ids = own.topk(count).indices.int()
             self._top.append((rows, self._stream.download(ids, logprobs(own, ids, temperatures))))
         if self._kept_rows:
-            kept = scores.index_select(0, self._stream.upload(self._kept_rows)) > -torch.inf
+            values, cutoffs = (x.index_select(0, self._stream.upload(self._kept_rows)) for x in scores)
+            kept = values >= cutoffs[:, None]
             bits = functional.pad(kept, (0, -kept.shape[1] % 64)).view(len(kept), -1, 8)
             places = self._stream.upload(1 << np.arange(8), np.uint8)
             self._kept.append(self._stream.download((bits * places).sum(dim=2, dtype=torch.uint8)))

@@ -125,6 +125,8 @@ class Jobs:
             params = SamplingParams(**(params or {}))
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"params must be SamplingParams or a mapping, not a {type(params).__name__}")
+        if type(params) is not SamplingParams:  # a worker may be unable to import the subclass
+            params = SamplingParams(**{name: getattr(params, name) for name in SamplingParams.__dataclass_fields__})
         vocab_size = self._model.vocab_size
         for name in ("stop_token_ids", "logit_bias"):
             if (highest := max(getattr(params, name) or [0])) >= vocab_size:

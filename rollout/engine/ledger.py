@@ -41,6 +41,12 @@ class Ledger:
         self._outcomes.append(Outcome(request_id, error or [sequence.sample for sequence in sequences]))
         self.finished_requests += 1
 
+    def abort_generation(self) -> None:
+        """Scoring is spared, since half a score is no result."""
+        for request_id, sequences in list(self.open.items()):
+            if not sequences[0].request.scoring:
+                self.end(request_id)
+
     def take_outcomes(self) -> list[Outcome]:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes

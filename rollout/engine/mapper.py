@@ -22,6 +22,8 @@ class Part(NamedTuple):
 class Layout(NamedTuple):
     stored: dict[str, list[Part]]
     """Each stored tensor, as the parts that are stacked along its first dimension."""
+    interleaved: frozenset[str]
+    """The stored tensors whose parts alternate row by row instead."""
     tied: dict[str, str]
 
     def sizes(self, dtype: torch.dtype) -> list[int]:
@@ -41,8 +43,11 @@ class Weights:
         for (key, parts), memory in zip(layout.stored.items(), self.arena.bytes.split(sizes), strict=True):
             heights = [part.kept.shape[0] for part in parts]
             shape = (sum(heights), *parts[0].kept.shape[1:])
-            self.stored[key] = memory.view(dtype)[: math.prod(shape)].view(shape)
-            for part, view in zip(parts, self.stored[key].split(heights), strict=True):
+            whole = self.stored[key] = memory.view(dtype)[: math.prod(shape)].view(shape)
+            views = (
+                whole.unflatten(0, (-1, len(parts))).unbind(1) if key in layout.interleaved else whole.split(heights)
+            )
+            for part, view in zip(parts, views, strict=True):
                 self._targets[part.name] = (part.kept, view)
         shapes = {part.name: part.shape for parts in layout.stored.values() for part in parts}
         self.manifest = Manifest(shapes, layout.tied, dtype)

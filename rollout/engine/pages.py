@@ -40,7 +40,7 @@ class PagePool:
         return len(self._free) + len(self._idle)
 
     def acquire(self, tokens: array, reusable: int, spare: int) -> Holding | None:
-        """Pages for `tokens`, of which the first `reusable` may come from the cache; None unless `spare` would remain."""
+        """Pages for `tokens`, the first `reusable` from the cache if it has them; None unless `spare` would remain."""
         holding = Holding(self._root)
         for start in range(0, reusable - PAGE + 1, PAGE):
             if (hit := self._trie.get((holding.node, tokens[start : start + PAGE].tobytes()))) is None:

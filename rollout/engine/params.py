@@ -110,11 +110,14 @@ def _check_stops(stop: Any) -> tuple[str, ...]:
     for text in stops:
         if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_LENGTH:
             raise InvalidRequestError(f"stop must hold strings of 1 to {MAX_STOP_LENGTH} characters, not {text!r:.60}")
-    return tuple(stops)
+        checks.text(InvalidRequestError, "a stop string", text)
+    return tuple(map(str, stops))
 
 
 def _check_bias(bias: Any) -> dict[int, float] | None:
-    if bias is not None and not isinstance(bias, Mapping):
+    if bias is None:
+        return None
+    if not isinstance(bias, Mapping):
         raise InvalidRequestError(f"logit_bias must map token ids to numbers, but is a {type(bias).__name__}")
     checked = {}
     for key in _entries("logit_bias", bias, MAX_BIASED_IDS):

@@ -1,5 +1,7 @@
 """From prompts as users bring them to checked token ids."""
 
+import copy
+import functools
 import numbers
 import threading
 from array import array
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InvalidRequestError
+from . import checks
 
 
 def as_batch(prompts: Any) -> list[Any]:
@@ -33,7 +36,7 @@ def _is_message(value: Any) -> bool:
 
 class Encoder:
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._shared_tokenizer, self._vocab_size = tokenizer, vocab_size
         self._lock = threading.Lock()  # encoding changes the settings of a fast tokenizer
 
     def encode(self, prompt: Any, template_kwargs: Mapping[str, Any] | None = None) -> array:
@@ -70,24 +73,23 @@ class Encoder:
         except (TypeError, OverflowError):
             return False
 
-    def _require_tokenizer(self) -> Any:
-        if self._tokenizer is None:
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        """A private copy: truncation that the trainer asks of its own would otherwise cut our prompts too."""
+        if self._shared_tokenizer is None:
             raise InvalidRequestError("the model has no tokenizer; pass token ids, or give the tokenizer= option")
-        return self._tokenizer
+        return copy.deepcopy(self._shared_tokenizer)
 
     def _encode_text(self, text: str) -> list[int]:
-        tokenizer = self._require_tokenizer()
+        tokenizer = self._tokenizer
         # Text that came out of a chat template already has its BOS.
         has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"it is not valid Unicode: {error}") from error
+        checks.text(InvalidRequestError, "the text", text)
         with self._lock:
             return tokenizer.encode(text, add_special_tokens=not has_bos, verbose=False)
 
     def _encode_chat(self, messages: list[Any], template_kwargs: Mapping[str, Any] | None) -> list[int]:
-        tokenizer = self._require_tokenizer()
+        tokenizer = self._tokenizer
         if not isinstance(template_kwargs, Mapping | None):
             raise InvalidRequestError(f"chat_template_kwargs must be a mapping, not a {type(template_kwargs).__name__}")
         for at, message in enumerate(messages):

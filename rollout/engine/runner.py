@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..kernels.linear import compile_linear
 from ..kernels.logprobs import logprobs
 from ..kernels.paging import PAGE, Batch, LayerCache, new_partials, plan_decode, plan_prefill
 from ..kernels.sampling import sample
+from ..kernels.shaping import new_scores
 from ..kernels.slots import advance, new_draws
 from .arena import Arena
 from .extras import Extra, Extras
@@ -56,7 +56,7 @@ class Runner:
         self._work = self._slots.new_zeros(limits.decode_chunks + 1, 4)
         self._partials = new_partials(limits.decode_chunks, spec.heads, spec.head_dim, device)
         self._logits = torch.empty(logit_rows(limits.slots), spec.vocab_size, dtype=dtype, device=device)
-        self._scores = torch.empty(limits.slots, spec.vocab_size, dtype=torch.float32, device=device)
+        self._scores = new_scores(limits.slots, spec.vocab_size, device)
         self._record = new_draws(limits.slots, limits.decode_steps, device=device)
 
         self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
@@ -119,7 +119,9 @@ class Runner:
     def _decode(self, seats: list[Seat], steps: int) -> Callable[[], Decoded]:
         self._seating.sync(seats)
         slots = np.array([seat.slot for seat in seats], dtype=np.int32)
-        plan = plan_decode(self._seating.chunk_ends(slots), np.array([seat.computed for seat in seats]), self._group)
+        plan = plan_decode(
+            slots, self._seating.chunk_ends(slots), np.array([seat.computed for seat in seats]), self._group
+        )
         seats = [seats[i] for i in plan.order.tolist()]
         sizes = list(self.graphs) or [len(seats)]
         rows = sizes[bisect.bisect_left(sizes, len(seats))]
@@ -147,16 +149,14 @@ class Runner:
         tokens = state.tokens[slots, positions].clamp_(min=0)
         batch = Batch(self._seating.page_table, slots, positions, self._work, self._partial_starts, self._partials)
         logits = self._model.logits(self._model.forward(tokens, self._cache, batch), self._logits[:rows])
-        draws = sample(logits, state, slots, self._token_limit, self._scores[:rows])
+        draws = sample(logits, state, slots, self._token_limit, self._scores)
         advance(state, slots, draws, self._record, self._counts)
 
     def _compile_prefill(self) -> None:
         """Compile now all that prefill and scoring can launch, so that no request waits for the compiler."""
-        for weight, bias in self._model.projections():
-            compile_linear(weight, bias, self._limits.prefill_tokens)
-        compile_linear(self._model.head, None, len(self._logits))
+        self._model.compile_products(self._limits.prefill_tokens, len(self._logits))
         self._forward(np.zeros(1), np.array([self._seating.empty_slot]), np.array([-1]), [1], kv_only=False)
-        logprobs(self._logits[:1], self._counts[:1, None], self._scores[0, :1])
+        logprobs(self._logits[:1], self._counts[:1, None], self._scores.cutoffs[:1])
 
     def _capture_decode(self) -> None:
         most = self._limits.slots

@@ -1,4 +1,4 @@
-"""The worker's side of a weight update: one transaction at a time, which ends by its deadline whatever the trainer does."""
+"""The worker's side of a weight update: one transaction at a time, ended by its deadline whatever the trainer does."""
 
 import threading
 import time

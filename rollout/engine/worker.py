@@ -143,7 +143,6 @@ class Worker:
     def close(self) -> None:
         self._updates.close()
         if self.core.close():
-            self.core.runner.kv_arena.unmap()
             self.weights.arena.unmap()
 
     def _deliver(self, outcomes: list[Outcome]) -> None:

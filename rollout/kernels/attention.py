@@ -15,8 +15,8 @@ import torch
 from torch.nn import functional
 
 from . import backend
-from .backend import jit, power_of_two, tl
-from .paging import CHUNK, PAGE, Batch, LayerCache, query_tile
+from .backend import follow, jit, power_of_two, tl
+from .paging import CHUNK, PAGE, Batch, LayerCache, most_narrow_rows, query_tiles
 
 _REFERENCE_KEYS = 1 << 16
 """The most keys that the reference gathers at once."""
@@ -29,13 +29,31 @@ def attention(queries: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.T
     rows, heads, dim = queries.shape
     kv_heads = cache.keys.shape[1]
     out = torch.empty_like(queries)
-    shared = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.slots, batch.positions, batch.work)
+    shared = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.positions, batch.work)
     meta = _tiling(queries, kv_heads)
+    narrow, wide = query_tiles(heads // kv_heads)
     if batch.partials is None:
-        backend.launch(_prefill, (len(batch.work) * kv_heads,), *shared, out, **meta)
+        backend.launch(
+            _prefill, (len(batch.work) * kv_heads,), *shared, batch.slots, out, **meta, QUERIES=wide, num_stages=2
+        )
         return out
-    programs = _decode_programs(rows, kv_heads, backend.chip(queries.device))
-    backend.launch(_decode, (programs,), *shared, batch.partial_starts, batch.partials, **meta)
+    # A graph fixes the grid but not the amount of work, so the programs loop over the pieces.
+    chip = backend.chip(queries.device)
+    shared += (batch.partial_starts, batch.partials)
+    if rows > most_narrow_rows(heads // kv_heads):
+        backend.launch(
+            _decode,
+            (TUNE["wp"] * chip.multiprocessors,),
+            *shared,
+            **meta,
+            QUERIES=wide,
+            WIDE=True,
+            num_stages=TUNE["ws"] if chip.hopper else 2,
+        )
+    programs = max(TUNE["np"] * rows * kv_heads, TUNE["nm"] * chip.multiprocessors)
+    backend.launch(
+        _decode, (programs,), *shared, **meta, QUERIES=narrow, WIDE=False, num_stages=TUNE["ns"], num_warps=TUNE["nw"]
+    )
     backend.launch(
         _merge,
         (rows, backend.cdiv(heads, 4)),
@@ -49,9 +67,7 @@ def attention(queries: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.T
     return out
 
 
-def _decode_programs(rows: int, kv_heads: int, chip: backend.Chip) -> int:
-    """A graph fixes the grid but not the amount of work, so this many programs loop over the pieces."""
-    return max(4 * rows * kv_heads, 2 * chip.multiprocessors)
+TUNE = dict(wp=2, ws=5, np=4, nm=2, ns=2, nw=4)
 
 
 def _tiling(queries: torch.Tensor, kv_heads: int) -> dict[str, Any]:
@@ -63,13 +79,10 @@ def _tiling(queries: torch.Tensor, kv_heads: int) -> dict[str, Any]:
         "GROUP": heads // kv_heads,
         "DIM": dim,
         "DIM_PADDED": padded,
-        "QUERIES": query_tile(heads // kv_heads),
         # The key tile is part of the arithmetic: it may depend on the model, but never on the batch.
         "KEYS": 64 if padded * queries.element_size() <= 256 else 16,
         "PAGE": PAGE,
         "CHUNK": CHUNK,
-        "num_warps": 4,
-        "num_stages": 3,
     }
 
 
@@ -161,10 +174,11 @@ def _tile(positions, first, count, head, KV_HEADS: tl.constexpr, GROUP: tl.const
 
 @jit
 def _prefill(
-    queries, keys, values, page_table, table_width, slots, positions, work, out,
+    queries, keys, values, page_table, table_width, positions, work, slots, out,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    follow(CHAINED)
     piece, head = work + 2 * (tl.program_id(0) // KV_HEADS), tl.program_id(0) % KV_HEADS
     first, count = tl.load(piece), tl.load(piece + 1)
     row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
@@ -185,23 +199,31 @@ def _prefill(
 
 @jit
 def _decode(
-    queries, keys, values, page_table, table_width, slots, positions, work, partial_starts, partials,
+    queries, keys, values, page_table, table_width, positions, work, partial_starts, partials,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr,
+    QUERIES: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    for task in range(tl.program_id(0), tl.load(work) * KV_HEADS, tl.num_programs(0)):
+    follow(CHAINED)
+    begin = 0 if WIDE else tl.load(work)
+    end = tl.load(work if WIDE else work + 1)
+    for task in range(begin * KV_HEADS + tl.program_id(0), end * KV_HEADS, tl.num_programs(0)):
         piece, head = work + 4 * (task // KV_HEADS + 1), task % KV_HEADS
         first, count, chunk = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
+        pages = page_table + tl.load(piece + 3) * table_width
         row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
-        pages = page_table + tl.load(slots + first) * table_width
-        start = chunk * CHUNK
-        used = position >= start
+        real = tl.arange(0, QUERIES) < count * GROUP
         dims = tl.arange(0, DIM_PADDED)[None, :]
-        inside = used[:, None] & (dims < DIM)
-        query = tl.load(queries + ((row * KV_HEADS * GROUP + query_head) * DIM)[:, None] + dims, inside, other=0.0)
-        index = tl.load(partial_starts + row, mask=used, other=0).to(tl.int64) + chunk
+        at = ((row * KV_HEADS * GROUP + query_head) * DIM)[:, None] + dims
+        query = tl.load(queries + at, mask=real[:, None] & (dims < DIM), other=0.0)
+        index = tl.load(partial_starts + row, mask=real, other=0).to(tl.int64) + chunk
 
-        stop = tl.minimum(start + CHUNK, tl.max(position) + 1)
+        # Only a full chunk is ever shared.
+        start = chunk * CHUNK
+        stop = start + CHUNK
+        if not WIDE:
+            stop = tl.where(count > 1, stop, tl.minimum(stop, tl.load(positions + first) + 1))
+        used = position >= start
+        inside = used[:, None] & (dims < DIM)
         top, total, weighted = _attend(
             query, position, keys, values, pages, head, start, stop, SCALE, KV_HEADS, DIM, KEYS, PAGE
         )
@@ -214,8 +236,9 @@ def _decode(
 @jit
 def _merge(
     positions, partial_starts, partials, out,
-    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr, CHUNK: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     dims = tl.arange(0, DIM_PADDED)[None, :]
@@ -223,8 +246,8 @@ def _merge(
     first = tl.load(partial_starts + row).to(tl.int64)
 
     top, total, weighted = _nothing(BLOCK, DIM_PADDED)
-    for base in range(0, chunks, 4):
-        for offset in tl.static_range(4):  # unrolled, so that four chunks' loads are in flight at once
+    for base in range(0, chunks, 8):
+        for offset in tl.static_range(8):  # unrolled, so that eight chunks' loads are in flight at once
             partial = partials + ((first + base + offset) * HEADS + heads) * (DIM + 4)
             used = heads < tl.where(base + offset < chunks, HEADS, 0)
             a = tl.load(partial + DIM, mask=used, other=-1e30)

@@ -1,5 +1,7 @@
 """The one place that knows whether Triton exists, and how a kernel is launched."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ except ImportError:  # Triton has Linux wheels only; elsewhere the references ru
         return fn or jit
 
 
-__all__ = ["Chip", "TensorDescriptor", "cdiv", "chip", "jit", "launch", "power_of_two", "tl", "use_triton"]
+__all__ = ["Chip", "TensorDescriptor", "cdiv", "chip", "follow", "jit", "launch", "power_of_two", "tl", "use_triton"]
 
 
 class Chip(NamedTuple):
@@ -24,17 +26,18 @@ class Chip(NamedTuple):
 
     multiprocessors: int
     shared_memory: int
-    has_tma: bool
+    hopper: bool
+    """Whether it has the tensor copy engine and dependent launches, as Hopper and later do."""
 
 
-H100 = Chip(multiprocessors=132, shared_memory=232_448, has_tma=True)
+H100 = Chip(multiprocessors=132, shared_memory=232_448, hopper=True)
 
 
 @functools.cache
 def chip(device: torch.device) -> Chip:
     if device.type != "cuda":  # Triton's interpreter
         return H100
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Chip(found.multi_processor_count, found.shared_memory_per_block_optin, found.major >= 9)
 
 
@@ -42,9 +45,26 @@ def use_triton(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
+def chains_launches() -> bool:
+    return torch.cuda.is_initialized() and chip(torch.device("cuda", torch.cuda.current_device())).hopper
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
-    """Run a kernel without contraction, so that its roundings are the ones that its source shows."""
-    kernel[grid](*args, enable_fp_fusion=False, **meta)
+    kernel[grid](*args, **meta, **launch_options())
+
+
+def launch_options() -> dict[str, bool]:
+    """Contraction is off, so that a kernel's roundings are the ones that its source shows."""
+    chained = chains_launches()
+    return {"enable_fp_fusion": False, "launch_pdl": chained, "CHAINED": chained}
+
+
+@jit
+def follow(CHAINED: tl.constexpr):
+    """Wait for the kernel before, and let the one after be set up. Every kernel calls it before it touches memory."""
+    if CHAINED:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 def cdiv(a: int, b: int) -> int:

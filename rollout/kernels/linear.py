@@ -7,12 +7,15 @@ decides which program takes it, so it can be chosen freely for speed.
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from . import backend
-from .backend import Chip, TensorDescriptor, cdiv, jit, tl
+from .activation import swiglu, swiglu_reference
+from .backend import Chip, TensorDescriptor, cdiv, follow, jit, tl
+
+PREFETCH = 0
 
 
 class Tiling(NamedTuple):
@@ -21,86 +24,139 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-    tma: bool = False
+    tma: bool = True
+    persistent: bool = False
+    """One program per multiprocessor, which loads its next tile while it stores the last."""
+
+
+# The fastest of 140 tilings on an H100, over the layers of 1.5B and 8B models at 4 to 4,096 rows.
+# Each shape has a deep pipeline for when all its tiles run at once, and a variant for when they take turns.
+_FEW_ROWS = (Tiling(16, 32, 256, 4, 9, tma=False), Tiling(16, 64, 256, 4, 5))
+_MANY_ROWS = {
+    Tiling(64, 16, 256, 4, 5): Tiling(64, 64, 64, 4, 4),
+    Tiling(64, 32, 256, 4, 4): Tiling(64, 64, 64, 4, 4),
+    Tiling(64, 64, 128, 4, 6): Tiling(64, 64, 64, 4, 4),
+    Tiling(64, 128, 64, 4, 9): Tiling(64, 128, 64, 4, 3),
+    Tiling(128, 128, 64, 4, 6): Tiling(128, 128, 64, 4, 5, persistent=True),
+    Tiling(128, 256, 64, 8, 3, persistent=True): Tiling(128, 256, 64, 8, 3, persistent=True),
+}
 
 
 def linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, out: torch.Tensor | None = None
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    gated: bool = False,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`x @ weight.T + bias`, for contiguous matrices."""
+    """`x @ weight.T + bias`, for contiguous matrices; if `gated`, the `swiglu` of that."""
     if not backend.use_triton(x):
-        return linear_reference(x, weight, bias, out)
+        return linear_reference(x, weight, bias, gated, out)
     tiling = choose_tiling(len(x), len(weight), x.element_size(), backend.chip(x.device))
-    return tiled_linear(x, weight, bias, tiling, out)
+    return tiled_linear(tiling, x, weight, bias, gated, out)
 
 
 def linear_reference(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, out: torch.Tensor | None = None
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    gated: bool = False,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+    product = torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+    return swiglu_reference(product) if gated else product
 
 
-def compile_linear(weight: torch.Tensor, bias: torch.Tensor | None, most_rows: int) -> None:
+def compile_linear(most_rows: int, weight: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False) -> None:
     """Compile every kernel that `linear` may pick for this weight."""
     chip = backend.chip(weight.device)
     sizes = range(16, most_rows + 16, 16)
     for tiling in {choose_tiling(rows, len(weight), weight.element_size(), chip) for rows in sizes}:
-        tiled_linear(weight[:1], weight, bias, tiling)
+        tiled_linear(tiling, weight[:1], weight, bias, gated)
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_tiling(rows: int, columns: int, element_size: int, chip: Chip) -> Tiling:
-    if element_size == 4:
-        return Tiling(32, 64, 32, 4, 3)
-    if rows <= 16:
-        return Tiling(16, 32, 256, 4, 4)
-    if rows <= 128:
-        return Tiling(64, 64, 64, 4, 5)
-    return Tiling(128, 128, 64, 8, 3, chip.has_tma)
+    if element_size == 4:  # exact fp32 has no tensor cores to feed
+        return Tiling(32, 64, 32, 4, 3, tma=False)
+
+    def waves(tiling: Tiling) -> int:
+        return cdiv(cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns), chip.multiprocessors)
+
+    def cost(tiling: Tiling) -> float:
+        """A tile takes as long as loading its operands or multiplying them, whichever is longer."""
+        speed = 52 if tiling.columns == 256 else 50
+        return waves(tiling) * max(tiling.rows + tiling.columns, tiling.rows * tiling.columns / speed)
+
+    if rows <= 32:
+        best = next((t for t in _FEW_ROWS if waves(t) == 1), Tiling(16 if rows <= 16 else 32, 64, 128, 4, 3))
+    else:
+        best = min(_MANY_ROWS, key=cost)
+        best = best if waves(best) == 1 else _MANY_ROWS[best]
+    if columns % 16:  # the copy engine stores aligned rows only
+        best = best._replace(persistent=False)
+    if not chip.hopper:
+        best = best._replace(tma=False, persistent=False)
+    stage_bytes = (best.rows + best.columns) * best.depth * element_size
+    return best._replace(stages=min(best.stages, chip.shared_memory // stage_bytes))
 
 
 def tiled_linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, tiling: Tiling, out: torch.Tensor | None = None
+    tiling: Tiling,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    gated: bool = False,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     (rows, depth), columns = x.shape, len(weight)
-    out = x.new_empty(rows, columns) if out is None else out
-    operands = (x, weight)
+    out = x.new_empty(rows, columns >> gated) if out is None else out
+    programs = cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns)
+    operands: list[Any] = [x, weight, out]
     if tiling.tma:
-        operands = (
-            TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth]),
-            TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]),
-        )
+        operands[0] = TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth])
+        operands[1] = TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth])
+    if tiling.persistent:
+        operands[2] = TensorDescriptor.from_tensor(out, [tiling.rows, tiling.columns >> gated])
+        programs = min(programs, backend.chip(x.device).multiprocessors)
     backend.launch(
         _linear,
-        (cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns),),
-        *(*operands, bias, out, rows, columns, depth),
+        (programs,),
+        *(*operands, weight, bias, rows, columns, depth),
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
         DEPTH=tiling.depth,
         TMA=tiling.tma,
-        RAGGED=depth % tiling.depth != 0,
+        PERSISTENT=tiling.persistent,
+        RAGGED=not tiling.tma and depth % tiling.depth != 0,
+        GATED=gated,
+        PREFETCH=PREFETCH if cdiv(rows, tiling.rows) <= 2 and not tiling.persistent else 0,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
     return out
 
 
-@jit(do_not_specialize=["rows"])
-def _linear(
-    x, weight, bias, out, rows, columns, depth,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, RAGGED: tl.constexpr,
-):  # fmt: skip
-    # Tiles go down bands of eight, so that programs running together share their operands in L2.
+@jit
+def _corner(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Tiles go down bands of eight, so that programs running together share their operands in L2."""
     band_size = 8 * tl.cdiv(columns, COLUMNS)
-    band, within = tl.program_id(0) // band_size, tl.program_id(0) % band_size
+    band, within = tile // band_size, tile % band_size
     height = tl.minimum(tl.cdiv(rows, ROWS) - 8 * band, 8)
-    top, left = (8 * band + within % height) * ROWS, within // height * COLUMNS
-    row, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
+    return (8 * band + within % height) * ROWS, within // height * COLUMNS
 
+
+@jit
+def _product(
+    x, weight, bias, top, left, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    TMA: tl.constexpr, RAGGED: tl.constexpr,
+):  # fmt: skip
+    row, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     if TMA:
-        for first in range(0, depth, DEPTH):
-            total = tl.dot(x.load([top, first]), weight.load([left, first]).T, total, input_precision="ieee")
+        for step in range(tl.cdiv(depth, DEPTH)):
+            a, b = x.load([top, step * DEPTH]), weight.load([left, step * DEPTH])
+            total = tl.dot(a, b.T, total, input_precision="ieee")
     else:
         inner = tl.arange(0, DEPTH)[None, :]
         x_at = x + row[:, None].to(tl.int64) * depth + inner
@@ -112,5 +168,34 @@ def _linear(
             total = tl.dot(a, b.T, total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + column, mask=column < columns).to(tl.float32)[None, :]
-    target = out + row[:, None].to(tl.int64) * columns + column[None, :]
-    tl.store(target, total, mask=(row < rows)[:, None] & (column < columns)[None, :])
+    return total
+
+
+@jit(do_not_specialize=["rows"])
+def _linear(
+    x, weight, out, raw, bias, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    TMA: tl.constexpr, PERSISTENT: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    if PERSISTENT:
+        follow(CHAINED)
+        tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
+        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+            top, left = _corner(tile, rows, columns, ROWS, COLUMNS)
+            total = _product(x, weight, bias, top, left, rows, columns, depth, ROWS, COLUMNS, DEPTH, TMA, RAGGED)
+            if GATED:
+                out.store([top, left // 2], swiglu(total.to(out.dtype)))
+            else:
+                out.store([top, left], total.to(out.dtype))
+    else:
+        top, left = _corner(tl.program_id(0), rows, columns, ROWS, COLUMNS)
+        if CHAINED and PREFETCH:
+            lines = tl.minimum(tl.arange(0, PREFETCH // 128 // COLUMNS) * 64, depth - 8)[None, :]
+            at = raw + ((left + tl.arange(0, COLUMNS)) % columns)[:, None].to(tl.int64) * depth + lines
+            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, is_pure=False, pack=1)
+        follow(CHAINED)
+        total = _product(x, weight, bias, top, left, rows, columns, depth, ROWS, COLUMNS, DEPTH, TMA, RAGGED)
+        result = total.to(out.dtype.element_ty)
+        if GATED:
+            result, left, columns = swiglu(result), left // 2, columns // 2
+        row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, result.shape[1])[None, :]
+        tl.store(out + row.to(tl.int64) * columns + column, result, mask=(row < rows) & (column < columns))

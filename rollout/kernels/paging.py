@@ -38,9 +38,17 @@ class Batch(NamedTuple):
     """Decode only: scratch from `new_partials`."""
 
 
-def query_tile(group: int) -> int:
-    """Query vectors that one program multiplies at once, for `group` query heads per KV head."""
-    return max(64, power_of_two(group))
+def query_tiles(group: int) -> tuple[int, int]:
+    """The narrow and the wide tile: how many queries a program takes at once, given `group` per KV head and row."""
+    return max(16, power_of_two(group)), max(64, power_of_two(group))
+
+
+def most_narrow_rows(group: int) -> int:
+    """Up to two narrow tiles, which meet in L2, beat one wide tile."""
+    return NARROW_TILES * (query_tiles(group)[0] // group)
+
+
+NARROW_TILES = 2
 
 
 def new_partials(count: int, heads: int, head_dim: int, device: torch.device) -> torch.Tensor:
@@ -50,7 +58,7 @@ def new_partials(count: int, heads: int, head_dim: int, device: torch.device) ->
 
 def plan_prefill(lengths: list[int], group: int) -> np.ndarray:
     """Cut runs of consecutive tokens into `(first row, row count)` pieces, late (and so long) ones first."""
-    size = query_tile(group) // group
+    size = query_tiles(group)[1] // group
     pieces, first = [], 0
     for length in lengths:
         pieces += [(first + at, min(size, length - at)) for at in range(0, length, size)]
@@ -62,11 +70,11 @@ class DecodePlan(NamedTuple):
     order: np.ndarray
     """The sequences in the order of their rows, with those that share a prefix side by side."""
     work: np.ndarray
-    """A header row with the number of pieces, then `(first row, row count, chunk, 0)` for each."""
+    """A header with the numbers of wide and of all pieces; then `(first row, row count, chunk, slot)`, wide first."""
     partial_starts: np.ndarray
 
 
-def plan_decode(chunk_ends: np.ndarray, lengths: np.ndarray, group: int) -> DecodePlan:
+def plan_decode(slots: np.ndarray, chunk_ends: np.ndarray, lengths: np.ndarray, group: int) -> DecodePlan:
     """Give each chunk of keys to the rows that share it, as many at once as fit in a tile.
 
     `chunk_ends[i, c]` is the last page of sequence `i`'s chunk `c`, or negative if it has none yet.
@@ -82,12 +90,15 @@ def plan_decode(chunk_ends: np.ndarray, lengths: np.ndarray, group: int) -> Deco
     shares = np.zeros(ends.shape, dtype=bool)
     shares[:, 1:] = (ends[:, 1:] == ends[:, :-1]) & (ends[:, 1:] >= 0)
     cells = np.flatnonzero(np.arange(len(ends))[:, None] < counts)
-    index = np.arange(len(cells))
-    run_starts = np.maximum.accumulate(np.where(shares.ravel()[cells], 0, index))
-    firsts = np.flatnonzero((index - run_starts) % (query_tile(group) // group) == 0)
+    run_starts = np.flatnonzero(~shares.ravel()[cells])
+    run_lengths = np.diff(run_starts, append=len(cells))
+    wide = np.repeat(run_lengths > most_narrow_rows(group), run_lengths)
+    narrow_rows, wide_rows = (tile // group for tile in query_tiles(group))
+    within_run = np.arange(len(cells)) - np.repeat(run_starts, run_lengths)
+    firsts = np.flatnonzero(within_run % np.where(wide, wide_rows, narrow_rows) == 0)
 
-    work = np.zeros((len(firsts) + 1, 4), dtype=np.int32)
-    work[0, 0] = len(firsts)
-    work[1:, 2], work[1:, 0] = np.divmod(cells[firsts], rows)
-    work[1:, 1] = np.diff(firsts, append=len(cells))
+    chunks, first_rows = np.divmod(cells[firsts], rows)
+    pieces = np.stack([first_rows, np.diff(firsts, append=len(cells)), chunks, slots[order[first_rows]]], axis=1)
+    wide = wide[firsts]
+    work = np.concatenate([[[wide.sum(), len(wide), 0, 0]], pieces[wide], pieces[~wide]], dtype=np.int32)
     return DecodePlan(order, work, (np.cumsum(counts) - counts).astype(np.int32))

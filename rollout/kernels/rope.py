@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from . import backend
-from .backend import jit, power_of_two, tl
+from .backend import follow, jit, power_of_two, tl
 from .norm import normalised
 from .paging import PAGE, Batch, LayerCache
 
@@ -92,8 +92,9 @@ def _rotate(source, target, inside, columns, angles, weight, eps, DIM: tl.conste
 def _rope_and_cache(
     qkv, cos_sin, queries, keys, values, page_table, table_width, slots, positions, query_norm, key_norm, eps,
     HEADS: tl.constexpr, HEADS_PADDED: tl.constexpr, KV_HEADS: tl.constexpr, KV_HEADS_PADDED: tl.constexpr,
-    DIM: tl.constexpr, HALF_PADDED: tl.constexpr, PAGE: tl.constexpr,
+    DIM: tl.constexpr, HALF_PADDED: tl.constexpr, PAGE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row)
     slot = tl.load(slots + row)

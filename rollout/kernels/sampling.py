@@ -10,24 +10,24 @@ import torch
 from torch.nn import functional
 
 from . import backend
-from .backend import cdiv, jit, power_of_two, tl
+from .backend import cdiv, follow, jit, power_of_two, tl
 from .logprobs import BLOCK, combine, load_scaled, logprobs_reference, summarise
 from .noise import gumbel, gumbel_reference
-from .shaping import is_shaped, shape_scores, shape_scores_reference
+from .shaping import Scores, is_shaped, shape_scores, shape_scores_reference
 from .slots import FAILED, Draws, SlotState, new_draws
 
 
-def sample(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, scores: torch.Tensor) -> Draws:
+def sample(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, scores: Scores) -> Draws:
     """Draw the next token, below `limit`, of the live sequences in `slots`.
 
-    `scores` is fp32 scratch of the logits' shape, left as `shape_scores` leaves it. A row with NaN in its
+    `scores` is left as `shape_scores` leaves it. A row with NaN in its
     logits, or with every token excluded, gets `FAILED`.
     """
     if not backend.use_triton(logits):
         return sample_reference(logits, state, slots, limit, scores)
     rows, vocab = logits.shape
     blocks = cdiv(vocab, BLOCK)
-    summaries = scores.new_empty(rows, 4, blocks)
+    summaries = scores.table.new_empty(rows, 4, blocks)
     draws = new_draws(rows, device=logits.device)
     shape_scores(logits, state, slots, limit, scores)
     shared = (logits, scores, state, slots, summaries, vocab, limit)
@@ -36,13 +36,14 @@ def sample(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: i
     return draws
 
 
-def sample_reference(
-    logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, scores: torch.Tensor
-) -> Draws:
+def sample_reference(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, scores: Scores) -> Draws:
     shape_scores_reference(logits, state, slots, limit, scores)
     rows, vocab = logits.shape
     key, position, temperature = state.key[slots, None], state.position[slots, None], state.temperature[slots, None]
-    relative = scores - scores.amax(dim=1, keepdim=True)
+    values = scores.table[:rows]
+    relative = (values - values.amax(dim=1, keepdim=True)).masked_fill_(
+        values < scores.cutoffs[:rows, None], -torch.inf
+    )
     blocked = functional.pad(relative, (0, -vocab % BLOCK), value=-torch.inf).view(rows, -1, BLOCK)
     log_masses = blocked.logsumexp(dim=2)
     every_row, every_block, offsets = (torch.arange(size, device=logits.device) for size in blocked.shape)
@@ -51,7 +52,7 @@ def sample_reference(
     ids = block[:, None] * BLOCK + offsets
     tokens = ids[every_row, (blocked[every_row, block] + gumbel_reference(key, position, 2 * ids)).argmax(dim=1)]
     greedy = temperature[:, 0] == 0
-    tokens[greedy] = scores[greedy].argmax(dim=1)
+    tokens[greedy] = values[greedy].argmax(dim=1)
 
     drawn = relative[every_row, tokens] - log_masses.logsumexp(dim=1)
     raw = logprobs_reference(logits, tokens[:, None], torch.where(greedy, 1.0, temperature[:, 0]))[:, 0]
@@ -59,16 +60,20 @@ def sample_reference(
 
 
 @jit
-def _load_scores(logits, scores, ids, limit, temperature, shaped):
+def _load_scores(logits, scores, row, vocab, ids, limit, temperature, shaped):
     if shaped:
-        x = tl.load(scores + ids, mask=ids < limit, other=float("-inf"))
+        x = tl.load(scores.table + row * vocab + ids, mask=ids < vocab, other=float("-inf"))
+        x = tl.where(x >= tl.load(scores.cutoffs + row), x, float("-inf"))
     else:
         x = load_scaled(logits, ids, limit, temperature)
     return x
 
 
 @jit
-def _summarise_blocks(logits, scores, state, slots, summaries, vocab, limit, BLOCK: tl.constexpr):
+def _summarise_blocks(
+    logits, scores, state, slots, summaries, vocab, limit, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+):
+    follow(CHAINED)
     """Summarise each block twice: as the model gave it, and as it is drawn from."""
     block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
     slot = tl.load(slots + row)
@@ -80,7 +85,7 @@ def _summarise_blocks(logits, scores, state, slots, summaries, vocab, limit, BLO
     top, mass = summarise(load_scaled(logits, ids, vocab, temperature), summary, blocks)
     if shaped | ((block + 1) * BLOCK > limit):
         summarise(
-            _load_scores(logits, scores + row * vocab, ids, limit, temperature, shaped), summary + 2 * blocks, blocks
+            _load_scores(logits, scores, row, vocab, ids, limit, temperature, shaped), summary + 2 * blocks, blocks
         )
     else:
         tl.store(summary + 2 * blocks, top)
@@ -89,8 +94,20 @@ def _summarise_blocks(logits, scores, state, slots, summaries, vocab, limit, BLO
 
 @jit
 def _draw(
-    logits, scores, state, slots, summaries, vocab, limit, draws, blocks, BLOCK: tl.constexpr, BLOCKS: tl.constexpr
+    logits,
+    scores,
+    state,
+    slots,
+    summaries,
+    vocab,
+    limit,
+    draws,
+    blocks,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
+    follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row)
     position, key = tl.load(state.position + slot), tl.load(state.key + slot)
@@ -106,7 +123,7 @@ def _draw(
     noise = gumbel(key, position, 2 * tl.arange(0, BLOCKS) + 1)
     block = tl.argmax(tl.where(greedy, tops, tops + log_masses + noise), axis=0)
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    x = _load_scores(logits, scores + row * vocab, ids, limit, temperature, is_shaped(state, slot)) - top
+    x = _load_scores(logits, scores, row, vocab, ids, limit, temperature, is_shaped(state, slot)) - top
     token = block * BLOCK + tl.argmax(tl.where(greedy, x, x + gumbel(key, position, 2 * ids)), axis=0)
 
     drawn = tl.max(tl.where(ids == token, x, float("-inf"))) - log_mass

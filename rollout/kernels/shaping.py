@@ -1,27 +1,43 @@
-"""From logits to the scores that are drawn from: bias, masks, penalties, temperature, min-p, top-k and top-p.
-
-Truncation needs no sort: it bisects for the lowest score to keep. Tokens that tie with it are all kept.
-"""
+"""From logits to the scores that are drawn from: bias, masks, penalties, temperature, min-p, top-k and top-p."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 
 from . import backend
-from .backend import jit, tl
+from .backend import cdiv, follow, jit, power_of_two, tl
 from .slots import MAX_BIASED_IDS, MAX_STOP_IDS, SlotState
+from .truncation import LOWEST, cutoff, cutoff_reference, lane_tops
+
+_BLOCK = 8192
 
 
-def shape_scores(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, out: torch.Tensor) -> None:
-    """Write to `out` (fp32) the scores of the rows for which `is_shaped` holds, with -inf for excluded tokens.
+class Scores(NamedTuple):
+    """fp32 scratch. A token can be drawn if its entry is at least its row's cutoff."""
 
-    Ids from `limit` on are always excluded.
-    """
+    table: torch.Tensor
+    cutoffs: torch.Tensor
+
+
+def new_scores(rows: int, vocab: int, device: torch.device) -> Scores:
+    return Scores(*(torch.empty(shape, dtype=torch.float32, device=device) for shape in ((rows, vocab), (rows,))))
+
+
+def shape_scores(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, out: Scores) -> None:
+    """Write the scores of the rows for which `is_shaped` holds. Ids from `limit` on are always excluded."""
+    rows, vocab = logits.shape
+    block = min(_BLOCK, power_of_two(vocab))
+    lanes, depth = max(block // 32, 4), power_of_two(cdiv(vocab, block))
     backend.launch(
         _shape_scores,
-        (len(logits),),
-        *(logits, state, slots, out, logits.shape[1], limit, state.tokens.stride(0)),
-        BLOCK=8192,
+        (rows,),
+        *(logits, state, slots, out, out.table.new_empty(rows, block + lanes * depth)),
+        *(vocab, limit, state.tokens.stride(0)),
+        BLOCK=block,
+        LANES=lanes,
+        DEPTH=depth,
         BIASED_IDS=MAX_BIASED_IDS,
         STOP_IDS=MAX_STOP_IDS,
         num_warps=16,
@@ -29,18 +45,20 @@ def shape_scores(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, li
 
 
 def shape_scores_reference(
-    logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, out: torch.Tensor
+    logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, out: Scores
 ) -> None:
     """As `shape_scores`, but for every row."""
     temperature = state.temperature[slots, None]
     temperature = torch.where(temperature > 0, temperature, 1.0)
-    torch.div(logits, temperature, out=out)
-    out[:, limit:] = -torch.inf
+    values = torch.div(logits, temperature, out=out.table[: len(logits)])
+    out.cutoffs.fill_(LOWEST)
     position = state.position[slots]
     shaped = (position >= 0) & ((state.shaped[slots] != 0) | (position + 1 < state.min_length[slots]))
     for row in shaped.nonzero()[:, 0].tolist():
-        own = SlotState(*(field[slots[row]] for field in state))
-        out[row, :limit] = _truncate_reference(_edit_reference(logits[row], own)[:limit] / temperature[row], own)
+        own = SlotState(*(field[int(slots[row])] for field in state))
+        values[row] = _edit_reference(logits[row], own) / temperature[row]
+        out.cutoffs[row] = cutoff_reference(values[row, :limit], float(own.min_p), int(own.top_k), float(own.top_p))
+    values[:, limit:] = -torch.inf
 
 
 def _edit_reference(logits: torch.Tensor, own: SlotState) -> torch.Tensor:
@@ -54,17 +72,6 @@ def _edit_reference(logits: torch.Tensor, own: SlotState) -> torch.Tensor:
     if len(history) < own.min_length:
         x[own.stop_ids[: own.stop_count]] = -torch.inf
     return x
-
-
-def _truncate_reference(scores: torch.Tensor, own: SlotState) -> torch.Tensor:
-    scores = scores.masked_fill(scores < scores.max() + own.min_p.log(), -torch.inf)
-    if 0 < own.top_k < len(scores):
-        scores = scores.masked_fill(scores < scores.topk(int(own.top_k)).values[-1], -torch.inf)
-    if own.top_p < 1:
-        ranked = scores.sort(descending=True).values
-        short = int((ranked.double().softmax(0).cumsum(0) < own.top_p).sum())
-        scores = scores.masked_fill(scores < ranked[min(short, len(ranked) - 1)], -torch.inf)
-    return scores
 
 
 @jit
@@ -98,78 +105,17 @@ def _score(x, counts, repetition, presence, frequency, temperature):
 
 
 @jit
-def _split(scores, limit, pivot, top, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The count or mass of the scores above `pivot`, the lowest of them, and the highest of the others."""
-    weight = tl.zeros([BLOCK], tl.float32)
-    above = tl.full([BLOCK], float("inf"), tl.float32)
-    below = tl.full([BLOCK], float("-inf"), tl.float32)
-    for first in range(0, limit, BLOCK):
-        ids = first + tl.arange(0, BLOCK)
-        x = tl.load(scores + ids, mask=ids < limit, other=float("-inf"))
-        over = x > pivot
-        weight += tl.where(over, tl.exp(x - top) if BY_MASS else 1.0, 0.0)
-        above = tl.where(over, tl.minimum(above, x), above)
-        below = tl.where(over, below, tl.maximum(below, x))
-    return tl.sum(weight), tl.min(above), tl.max(below)
-
-
-@jit
-def _bisect(scores, limit, low, top, target, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The highest score from `low` up such that it and the better ones weigh at least `target`."""
-    high = top
-    while low < high:
-        pivot = low + (high - low) * 0.5
-        weight, above, below = _split(scores, limit, tl.where(pivot < high, pivot, low), top, BY_MASS, BLOCK)
-        high = tl.where(weight >= target, high, tl.maximum(below, low))
-        low = tl.where(weight >= target, above, low)
-    return low
-
-
-@jit
-def _drop_below(scores, limit, low, top, BLOCK: tl.constexpr):
-    """Exclude the scores under `low`, and return the mass of the others."""
-    mass = tl.zeros([BLOCK], tl.float32)
-    for first in range(0, limit, BLOCK):
-        ids = first + tl.arange(0, BLOCK)
-        x = tl.load(scores + ids, mask=ids < limit, other=float("-inf"))
-        x = tl.where(x < low, float("-inf"), x)
-        tl.store(scores + ids, x, mask=ids < limit)
-        mass += tl.exp(x - top)
-    tl.debug_barrier()
-    return tl.sum(mass)
-
-
-@jit
-def _truncate(scores, limit, min_p, top_k, top_p, BLOCK: tl.constexpr):
-    lowest = tl.full([BLOCK], float("inf"), tl.float32)
-    highest = tl.full([BLOCK], -1e38, tl.float32)
-    for first in range(0, limit, BLOCK):
-        ids = first + tl.arange(0, BLOCK)
-        x = tl.load(scores + ids, mask=ids < limit, other=float("-inf"))
-        lowest = tl.where(x > float("-inf"), tl.minimum(lowest, x), lowest)
-        highest = tl.maximum(highest, x)
-    low, top = tl.min(lowest), tl.max(highest)
-    if min_p > 0:
-        low = tl.maximum(low, top + tl.log(min_p))
-    if top_k > 0:
-        low = _bisect(scores, limit, low, top, top_k.to(tl.float32), False, BLOCK)
-    mass = _drop_below(scores, limit, low, top, BLOCK)
-    if top_p < 1:
-        low = _bisect(scores, limit, low, top, tl.maximum(top_p * mass, 1e-30), True, BLOCK)
-        _drop_below(scores, limit, low, top, BLOCK)
-
-
-@jit
 def _shape_scores(
-    logits, state, slots, out, vocab, limit, tokens_width,
-    BLOCK: tl.constexpr, BIASED_IDS: tl.constexpr, STOP_IDS: tl.constexpr,
+    logits, state, slots, out, scratch, vocab, limit, tokens_width,
+    BLOCK: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr, BIASED_IDS: tl.constexpr, STOP_IDS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row).to(tl.int64)
     length = tl.load(state.position + slot) + 1
     if (length == 0) | (is_shaped(state, slot) == 0):
         return
-    logits, scores = logits + row * vocab, out + row * vocab
+    logits, scores = logits + row * vocab, out.table + row * vocab
     temperature = tl.load(state.temperature + slot)
     temperature = tl.where(temperature > 0, temperature, 1.0)
     repetition = tl.load(state.repetition_penalty + slot)
@@ -187,12 +133,14 @@ def _shape_scores(
     bias_counts = tl.load(scores + bias_ids, mask=bias_ids < counted, other=0.0, cache_modifier=".cg")
     tl.debug_barrier()
 
+    tops = tl.full([BLOCK], float("-inf"), tl.float32)
     for first in range(0, vocab, BLOCK):
         ids = first + tl.arange(0, BLOCK)
         x = tl.load(logits + ids, mask=ids < vocab, other=0.0).to(tl.float32)
         counts = tl.load(scores + ids, mask=ids < counted, other=0.0, cache_modifier=".cg")
-        x = _score(x, counts, repetition, presence, frequency, temperature)
-        tl.store(scores + ids, tl.where(ids < limit, x, float("-inf")), mask=ids < vocab)
+        x = tl.where(ids < limit, _score(x, counts, repetition, presence, frequency, temperature), float("-inf"))
+        tl.store(scores + ids, x, mask=ids < vocab)
+        tops = tl.maximum(tops, x)
     tl.debug_barrier()
     moved = tl.load(logits + bias_ids).to(tl.float32) + tl.load(state.bias_values + slot * BIASED_IDS + entry)
     moved = _score(moved, bias_counts, repetition, presence, frequency, temperature)
@@ -204,5 +152,10 @@ def _shape_scores(
     tl.debug_barrier()
 
     min_p, top_k, top_p = tl.load(state.min_p + slot), tl.load(state.top_k + slot), tl.load(state.top_p + slot)
+    lowest = -1e38
     if (min_p > 0) | (top_k > 0) | (top_p < 1):
-        _truncate(scores, limit, min_p, top_k, top_p, BLOCK)
+        if (tl.load(state.bias_count + slot) > 0) | (length < tl.load(state.min_length + slot)):
+            tops = lane_tops(scores, vocab, BLOCK)
+        scratch += row * (BLOCK + LANES * DEPTH)
+        lowest = cutoff(scores, vocab, tops, scratch, min_p, top_k, top_p, LANES, DEPTH)
+    tl.store(out.cutoffs + row, lowest)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from . import backend
-from .backend import jit, tl
+from .backend import follow, jit, tl
 
 MAX_STOP_IDS = 512
 MAX_BIASED_IDS = 1024
@@ -92,7 +92,10 @@ def advance_reference(state: SlotState, slots: torch.Tensor, draws: Draws, recor
 
 
 @jit
-def _advance(state, slots, draws, record, counts, tokens_width, record_width, STOP_IDS: tl.constexpr):
+def _advance(
+    state, slots, draws, record, counts, tokens_width, record_width, STOP_IDS: tl.constexpr, CHAINED: tl.constexpr
+):
+    follow(CHAINED)
     row = tl.program_id(0)
     slot = tl.load(slots + row).to(tl.int64)
     position = tl.load(state.position + slot) + 1

@@ -22,7 +22,7 @@ class Bucket(NamedTuple):
 def pack(items: Iterable[Any], manifest: Manifest, partial: bool, device: torch.device) -> Iterator[Bucket]:
     """Checked buckets in the model's dtype. Two buffers take turns, so a bucket is valid until the second after it.
 
-    A fault in the stream is raised in place of the bucket that would hold it, and a missing weight in place of the last.
+    A fault is raised in place of the bucket that would hold it, and a missing weight in place of the last.
     """
     boxes = [Box.whole(shape) for shape in manifest.shapes.values()]
     capacity = min(BUCKET_BYTES[device.type] // manifest.dtype.itemsize, sum(box.size for box in boxes))

@@ -86,6 +86,8 @@ class Sender:
         def check() -> str:
             nonlocal source
             source = as_source(weights)
+            if partial and group and group.size() > 1 and not isinstance(weights, torch.nn.Module):
+                raise BadWeightError("with a group, only the lowest rank sends; make a partial update from one rank")
             source.check(self._manifest, partial)
             return self._receivers[0].id
 
@@ -152,6 +154,8 @@ class Sender:
         for receivers in (self._receivers[:1], self._receivers[1:]):
             calls = [receiver.replica.call("claim_update", ticket, partial, deadline.left) for receiver in receivers]
             claims += deadline.results(calls, "another update to end")
+        if partial and len(versions := {claim.version for claim in claims}) > 1:
+            raise BadWeightError(f"the replicas are on versions {sorted(versions)}, so only a full update will do")
         if not self._receivers[0].local_device:
             self._connect(ticket, claims, device, deadline)
         deadline.results(self._call_all("pause_for_update", ticket, running), f"requests to end ({running=})")

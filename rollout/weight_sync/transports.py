@@ -88,7 +88,7 @@ class Channel:
         deadline.poll(joining.done, f"the {self.invitation.transport} group to form", watch)
         joining.result()
         # NCCL connects lazily, and blocks the host while it does.
-        greeting = in_thread(self.broadcast, torch.zeros(1, device=self.device), deadline, watch)
+        greeting = in_thread(self.broadcast, torch.zeros(1, dtype=torch.float32, device=self.device), deadline, watch)
         deadline.poll(greeting.done, f"a first {self.invitation.transport} broadcast", watch)
         greeting.result()
 

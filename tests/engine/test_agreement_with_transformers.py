@@ -81,8 +81,6 @@ def test_half_precision_is_about_as_close_to_fp32_as_transformers_own(family, dt
             ids = output.prompt_token_ids + completion.token_ids
             completion.logprobs = oracle_logprobs(stock, ids)[-128:].tolist()
     theirs = oracle_errors(exact, outputs)
-    print(
-        f"\n{family} {dtype}: mean error {ours.mean():.5f} / {theirs.mean():.5f}, max {ours.max():.4f} / {theirs.max():.4f}"
-    )
+    print(f"{family} {dtype}: mean {ours.mean():.5f} / {theirs.mean():.5f}, max {ours.max():.4f} / {theirs.max():.4f}")
     assert ours.mean() <= 1.5 * theirs.mean()
     assert ours.max() <= 1.5 * theirs.max()

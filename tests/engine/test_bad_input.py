@@ -15,7 +15,7 @@ from rollout import (
     SamplingParams,
 )
 
-from ..models import VOCAB, assert_matches_oracle, cache_bytes, fixed, random_prompts, tokens_of
+from ..models import VOCAB, assert_matches_oracle, cache_bytes, fixed, random_prompts, tiny_model, tokens_of
 
 BAD_PROMPTS = [
     ([], "empty"),
@@ -51,6 +51,7 @@ BAD_PARAMS = [
     ({"logit_bias": {VOCAB: 1}}, f"logit_bias holds {VOCAB}"),
     ({"stop_token_ids": [VOCAB]}, f"stop_token_ids holds {VOCAB}"),
     ({"stop_token_ids": 5}, "stop_token_ids must be a list"),
+    ({"stop": "\ud83d"}, "not valid Unicode"),
     ({"stop": [""]}, "stop must hold strings"),
     ({"stop": ["a"] * 257}, "limit is 256"),
     ({"stop": "a"}, "need a tokenizer"),
@@ -182,3 +183,14 @@ def test_a_closed_engine_refuses_and_fails_what_was_under_way(engine):
 def test_too_little_gpu_memory_is_refused_with_the_figures(folder):
     with pytest.raises(PlacementError, match="needs .* GiB in all, but cuda:0 has .* free"):
         Engine(folder, kv_cache_bytes=1 << 40)
+
+
+def test_config_overrides_keep_the_rope_base_and_refuse_typos(model, folder):
+    scaling = {"rope_type": "linear", "factor": 1.0}
+    with Engine(folder, device="cpu", config={"rope_scaling": scaling}) as engine:
+        assert_matches_oracle(model, engine.generate(random_prompts(50), fixed(4)))
+    assert scaling == {"rope_type": "linear", "factor": 1.0}
+    with Engine(folder, device="cpu", config={"rope_theta": 100.0}) as engine:
+        assert_matches_oracle(tiny_model(rope_theta=100.0), engine.generate(random_prompts(50), fixed(4)))
+    with pytest.raises(ConfigError, match="did you mean 'max_position_embeddings'"):
+        Engine(folder, config={"max_position_embedding": 9})

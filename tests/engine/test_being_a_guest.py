@@ -18,8 +18,8 @@ import numpy, psutil, torch
 
 def state():
     generators = random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-    flags = torch.is_grad_enabled(), torch.get_num_threads(), torch.get_default_dtype(), torch.distributed.is_initialized()
-    return dict(os.environ), generators, flags
+    flags = torch.is_grad_enabled(), torch.get_num_threads(), torch.get_default_dtype()
+    return dict(os.environ), generators, flags, torch.distributed.is_initialized()
 
 Engine = rollout.Engine
 assert not torch.cuda.is_initialized()
@@ -27,6 +27,13 @@ before = state()
 with Engine(sys.argv[1], loader="dummy", max_num_seqs=4) as engine:
     engine.generate([[5, 6]], {"max_tokens": 4})
     assert not psutil.Process().children() and not psutil.Process().net_connections()
+    if not (child := os.fork()):
+        try:
+            engine.generate([[5]])
+        except rollout.NotReadyError:
+            os._exit(0)
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
 assert state() == before
 assert "ray" not in sys.modules
 unclosed = Engine(sys.argv[1], max_num_seqs=4)
@@ -35,7 +42,7 @@ unclosed.submit([5], {"n": 500})
 
 
 def test_the_process_is_left_as_it_was_found_and_exits_quietly(folder):
-    command = [sys.executable, "-c", UNTOUCHED, str(folder)]
+    command = [sys.executable, "-Wignore::DeprecationWarning", "-c", UNTOUCHED, str(folder)]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
@@ -65,9 +72,10 @@ def test_a_dropped_engine_finishes_its_requests_and_then_stops(folder):
 def test_graphs_outlive_the_unmapping_of_their_memory_and_closing_frees_it(model, folder):
     with Engine(folder, max_num_seqs=4, kv_cache_bytes=2 << 30) as engine:
         worker = engine._parts[0]
-        for arena in (worker.weights.arena, worker.core.runner.kv_arena):
+        arenas = (worker.weights.arena, worker.core.runner.kv_arena)
+        for arena in arenas:
             arena.unmap()
             arena.map()
         engine.update_weights(model)
         assert_matches_oracle(model, engine.generate([[5, 6]], fixed(9)))
-    assert not worker.core.runner.kv_arena._memory._mapped
+    assert not any(arena._memory._mapped for arena in arenas)

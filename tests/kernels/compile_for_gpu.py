@@ -7,7 +7,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rollout.kernels import backend
-from rollout.kernels.activation import swiglu
 from rollout.kernels.attention import attention
 from rollout.kernels.linear import linear
 from rollout.kernels.logprobs import logprobs
@@ -15,6 +14,7 @@ from rollout.kernels.norm import rms_norm
 from rollout.kernels.paging import PAGE, LayerCache
 from rollout.kernels.rope import HeadNorm, rope_and_cache
 from rollout.kernels.sampling import sample
+from rollout.kernels.shaping import new_scores
 from rollout.kernels.slots import advance, new_draws
 
 from .helpers import decode_batch, ints, prefill_batch, slot_state
@@ -33,13 +33,14 @@ class AbsentGpu:
 
 def compile_instead_of_launching(capability):
     def launch(kernel, grid, *args, **meta):
-        compiled = kernel.warmup(*args, grid=grid, enable_fp_fusion=False, **meta)
+        compiled = kernel.warmup(*args, grid=grid, **meta, **backend.launch_options())
         assert compiled.asm["cubin"]
         assert "tf32" not in compiled.asm["ptx"], f"{compiled.name} rounds fp32 operands"
         assert compiled.metadata.shared <= CHIPS[capability].shared_memory, (compiled.name, meta)
         print(compiled.name, compiled.metadata.shared)
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
+    backend.chains_launches = lambda: CHIPS[capability].hopper
     backend.launch, backend.use_triton, backend.chip = launch, lambda _: True, lambda _: CHIPS[capability]
 
 
@@ -48,17 +49,18 @@ def call_every_op(dtype):
         return torch.empty(shape, dtype=dtype)
 
     rms_norm(empty(4, 4096), empty(4096), 1e-6, empty(4, 4096))
-    swiglu(empty(4, 2 * 12288))
     for rows in (1, 32, 64, 128, 256, 512, 4096):
         for columns in (1536, 4096, 24576):
-            linear(empty(rows, 4096), empty(columns, 4096))
+            linear(empty(rows, 4096), empty(columns, 4096), gated=columns == 24576)
     table = ints([range(32)], "cpu")
     cache = LayerCache(*empty(2, 32, 8, PAGE, 128))
-    for batch in (prefill_batch(table, [(0, 0, 1)], 4), decode_batch(table, [0], [5], 32, 4, 128)[0]):
+    for batch in (prefill_batch(table, [(0, 0, 1)], 4), decode_batch(table, [0] * 16, [5] * 16, 32, 4, 128)[0]):
         norm = HeadNorm(empty(128), empty(128), 1e-6)
-        attention(rope_and_cache(empty(1, 48 * 128), torch.empty(16, 128), cache, batch, norm), cache, batch)
+        attention(
+            rope_and_cache(empty(len(batch.slots), 48 * 128), torch.empty(16, 128), cache, batch, norm), cache, batch
+        )
     state, slots = slot_state(4, "cpu")
-    draws = sample(empty(4, 151_936), state, slots, 151_665, torch.empty(4, 151_936))
+    draws = sample(empty(4, 151_936), state, slots, 151_665, new_scores(4, 151_936, "cpu"))
     advance(state, slots, draws, new_draws(4, 4, device="cpu"), slots)
     logprobs(empty(4, 151_936), slots[:, None], state.temperature)
 

@@ -27,7 +27,7 @@ def decode_batch(table, slots, positions, heads, group, dim):
     """A decode batch, and the order in which it puts the sequences."""
     slots, positions = np.array(slots), np.array(positions)
     ends = table.cpu().numpy()[slots, CHUNK // PAGE - 1 :: CHUNK // PAGE]
-    plan = plan_decode(ends, np.maximum(positions, 0) + 1, group)
+    plan = plan_decode(slots, ends, np.maximum(positions, 0) + 1, group)
     partials = new_partials(ends.size, heads, dim, table.device).fill_(torch.nan)
     arrays = (slots[plan.order], positions[plan.order], plan.work, plan.partial_starts)
     return Batch(table, *(ints(x, table.device) for x in arrays), partials), plan.order

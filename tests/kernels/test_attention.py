@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout.kernels.attention import attention, attention_reference
-from rollout.kernels.paging import CHUNK, PAGE, LayerCache, plan_decode, query_tile
+from rollout.kernels.paging import CHUNK, PAGE, LayerCache, most_narrow_rows, plan_decode, query_tiles
 
 from .helpers import assert_close, decode_batch, prefill_batch
 
 
 class Group:
-    """Sequences with a common prefix. Slots `i` and `size + i` hold the same one: with shared pages, and with its own."""
+    """Sequences with a common prefix. Slots `i` and `size + i` hold the same one, shared and unshared."""
 
     def __init__(self, device, dtype, heads, kv_heads, dim, prefix, lengths):
         self.heads, self.group, self.dim, self.size = heads, heads // kv_heads, dim, len(lengths)
@@ -34,7 +34,7 @@ class Group:
 
     def decode(self, slots, positions, op=attention):
         batch, order = decode_batch(self.table, slots, positions, self.heads, self.group, self.dim)
-        self.pieces = int(batch.work[0, 0])
+        self.pieces = int(batch.work[0, 1])
         return op(self.queries[batch.slots % self.size, batch.positions], self.cache, batch)[np.argsort(order)]
 
     def exact(self, i, position):
@@ -57,9 +57,11 @@ def test_prefill_and_decode_match_the_definition(triton_device, dtype, op, heads
     assert_close(group.decode(*zip(*rows, strict=True), op), torch.stack(expected))
 
 
-def test_an_ended_row_does_not_disturb_those_that_share_with_it(triton_device):
-    group = Group(triton_device, torch.float32, 2, 1, 16, prefix=272, lengths=[280, 290])
-    assert_close(group.decode([0, 1], [-1, 289])[1], group.exact(1, 289))
+@pytest.mark.parametrize("size", [2, 9])
+def test_an_ended_row_does_not_disturb_those_that_share_with_it(triton_device, size):
+    group = Group(triton_device, torch.float32, 8, 1, 16, prefix=272, lengths=[290] * size)
+    expected = torch.stack([group.exact(i, 289) for i in range(1, size)])
+    assert_close(group.decode(range(size), [-1] + [289] * (size - 1))[1:], expected)
 
 
 @pytest.mark.gpu
@@ -76,8 +78,10 @@ def test_prefill_decode_and_shared_decode_give_the_same_bits(dtype, heads, kv_he
     assert torch.equal(group.decode(range(size, 2 * size), last), expected)
     unshared_pieces = group.pieces
     assert torch.equal(group.decode(range(size), last), expected)
-    tiles = -(-size // (query_tile(group.group) // group.group))
+    tiles = -(-size // (query_tiles(group.group)[size > most_narrow_rows(group.group)] // group.group))
     assert unshared_pieces - group.pieces == 1100 // CHUNK * (size - tiles), "the prefix was not read once per tile"
+
+    assert torch.equal(group.decode(range(3), last[:3]), expected[:3])
 
     for at in (0, 1, 63, 64, 255, 256, 700, 1100):
         assert torch.equal(group.decode([7], [at])[0], whole[7][at])
@@ -91,13 +95,15 @@ def test_a_decode_plan_covers_each_chunk_once_and_reads_shared_ones_together(pat
     ends = np.full((len(paths), 5), -1)
     for i, path in enumerate(paths):
         ends[i, : len(path)] = [pages.setdefault(tuple(path[: c + 1]), len(pages)) for c in range(len(path))]
-    plan = plan_decode(ends, np.array([len(path) * CHUNK + 1 for path in paths]), group)
+    plan = plan_decode(np.arange(len(paths)), ends, np.array([len(path) * CHUNK + 1 for path in paths]), group)
 
-    covered, most = [], query_tile(group) // group
-    for first, count, chunk, _ in plan.work[1:]:
+    covered, most = [], [tile // group for tile in query_tiles(group)]
+    for i, (first, count, chunk, slot) in enumerate(plan.work[1:]):
         members = plan.order[first : first + count]
-        assert count <= most
-        assert count == 1 or set(ends[members, chunk]) == {max(ends[members[0], chunk], 0)}
-        covered += [(i, chunk) for i in members]
+        assert count <= most[int(i < plan.work[0, 0])]
+        assert slot == members[0]
+        assert count == 1 or set(ends[members, chunk]) == {max(ends[slot, chunk], 0)}
+        covered += [(member, chunk) for member in members]
     assert sorted(covered) == [(i, chunk) for i, path in enumerate(paths) for chunk in range(len(path) + 1)]
-    assert plan.work[0, 0] == len(paths) + sum(-(-(ends == page).sum() // most) for page in pages.values())
+    runs = [int((ends == page).sum()) for page in pages.values()]
+    assert plan.work[0, 1] == len(paths) + sum(-(-run // most[run > most_narrow_rows(group)]) for run in runs)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rollout.kernels.activation import swiglu, swiglu_reference
+from rollout.kernels.activation import swiglu_reference
 from rollout.kernels.linear import linear, linear_reference
 from rollout.kernels.logprobs import logprobs, logprobs_reference
 from rollout.kernels.norm import rms_norm, rms_norm_reference
@@ -20,9 +20,11 @@ def test_norm_matches_reference(triton_device, dtype, with_residual):
     assert torch.equal(x, expected_x)
 
 
-def test_swiglu_matches_reference(triton_device, dtype):
-    gate_up = (4 * torch.randn(3, 2 * 1100, device=triton_device)).to(dtype)
-    assert_close(swiglu(gate_up), swiglu_reference(gate_up))
+@pytest.mark.parametrize(("rows", "columns"), [(3, 140), (40, 96), (1100, 4352)])
+def test_gated_linear_is_the_activation_of_the_rounded_product(triton_device, dtype, rows, columns):
+    x, weight = (torch.randn(size, 72, device=triton_device).to(dtype) for size in (rows, columns))
+    bias = torch.randn(columns, device=triton_device).to(dtype)
+    assert_close(linear(x, weight, bias, gated=True), swiglu_reference(linear(x, weight, bias)))
 
 
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 77, 40), (17, 130, 264), (70, 64, 512), (1100, 300, 72)])
@@ -36,11 +38,12 @@ def test_linear_matches_reference(triton_device, dtype, rows, columns, depth, wi
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("columns", "depth"), [(1536, 8960), (24576, 4096), (960, 576)])
-def test_linear_gives_a_row_the_same_bits_in_any_batch(dtype, columns, depth):
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear_gives_a_row_the_same_bits_in_any_batch(dtype, columns, depth, gated):
     x, weight = (torch.randn(size, depth, device="cuda").to(dtype) for size in (2048, columns))
-    whole = linear(x, weight)
+    whole = linear(x / 32, weight, gated=gated)
     for rows in (1, 7, 16, 33, 64, 100, 200, 512):
-        assert torch.equal(linear(x[-rows:], weight), whole[-rows:]), rows
+        assert torch.equal(linear(x[-rows:] / 32, weight, gated=gated), whole[-rows:]), rows
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(6, 2, 32, False), (3, 3, 80, True)])

@@ -3,38 +3,42 @@ import torch
 
 from rollout.kernels.logprobs import logprobs
 from rollout.kernels.sampling import sample, sample_reference
+from rollout.kernels.shaping import Scores, new_scores
 from rollout.kernels.slots import FAILED, Draws, advance, advance_reference, new_draws
 
 from .helpers import ints, slot_state
 
-VOCAB, LIMIT = 4200, 4150
+VOCAB, LIMIT = 17_000, 16_950
 SETTINGS = {
     "plain": {},
     "greedy": {"temperature": 0.0},
     "cold": {"temperature": 0.6},
     "top_k": {"top_k": 5},
     "top_p": {"top_p": 0.8, "temperature": 1.3},
+    "top_k_beyond_the_shortlist": {"top_k": 1000, "top_p": 0.99, "temperature": 3.0},
+    "top_k_after_edits": {"top_k": 3, "bias": {5: 40.0}, "min_length": 9, "stop_ids": [7, 9]},
     "min_p": {"min_p": 0.1},
     "all_filters": {"top_k": 40, "top_p": 0.9, "min_p": 0.01},
-    "top_k_beyond_vocabulary": {"top_k": 10_000},
+    "top_k_beyond_vocabulary": {"top_k": 100_000},
     "penalties": {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": -0.7, "bias": {7: 9.0}},
-    "greedy_with_bias": {"temperature": 0.0, "bias": {3000: 50.0, 4199: 99.0}},
+    "greedy_with_bias": {"temperature": 0.0, "bias": {3000: 50.0, 16_999: 99.0}},
     "stop_held_back": {"min_length": 9, "stop_ids": [7, 2100]},
 }
 
 
 def draw(op, logits, state, slots):
-    scores = torch.full_like(logits, torch.nan, dtype=torch.float32)
-    return op(logits, state, slots, LIMIT, scores)
+    scores = Scores(*(x.fill_(torch.nan) for x in new_scores(*logits.shape, logits.device)))
+    draws = op(logits, state, slots, LIMIT, scores)
+    return draws, (scores.table >= scores.cutoffs[:, None]).sum(dim=1) * state.shaped
 
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_kernel_draws_what_the_reference_draws(triton_device, dtype, name):
     logits = (3 * torch.randn(4, VOCAB, device=triton_device)).to(dtype)
-    logits[:, [7, 9, 2100, 4160]] = 11.0
+    logits[:, [7, 9, 2100, 16_960]] = 11.0
     state, slots = slot_state(4, triton_device, history=(9, 7, 7, 2100, 7), **SETTINGS[name])
     actual, expected = draw(sample, logits, state, slots), draw(sample_reference, logits, state, slots)
-    assert 0 <= actual.tokens.min() <= actual.tokens.max() < LIMIT
+    assert 0 <= actual[0].tokens.min() <= actual[0].tokens.max() < LIMIT
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
 
 
@@ -43,7 +47,7 @@ def test_kernel_draws_what_the_reference_draws(triton_device, dtype, name):
 def test_bad_logits_fail_their_own_row_only(triton_device, op, settings):
     logits = torch.randn(4, VOCAB, device=triton_device)
     logits[0, 3000], logits[1, 5], logits[2] = torch.nan, torch.inf, -torch.inf
-    tokens = draw(op, logits, *slot_state(4, triton_device, **settings)).tokens
+    tokens = draw(op, logits, *slot_state(4, triton_device, **settings))[0].tokens
     assert (tokens == FAILED).tolist() == [True, True, True, False]
 
 
@@ -51,7 +55,7 @@ def test_bad_logits_fail_their_own_row_only(triton_device, op, settings):
 def test_scoring_gives_the_bits_that_sampling_reported(dtype):
     logits = (3 * torch.randn(300, 151_936, device="cuda")).to(dtype)
     state, slots = slot_state(300, "cuda", temperature=0.7, top_p=0.9)
-    draws = sample(logits, state, slots, 151_000, torch.empty_like(logits, dtype=torch.float32))
+    draws = sample(logits, state, slots, 151_000, new_scores(*logits.shape, "cuda"))
     assert torch.equal(logprobs(logits, draws.tokens[:, None], state.temperature)[:, 0], draws.logprobs)
 
 

@@ -7,6 +7,7 @@ from scipy import stats
 
 from rollout.kernels import sampling
 from rollout.kernels.sampling import sample, sample_reference
+from rollout.kernels.shaping import new_scores
 
 from .helpers import slot_state
 
@@ -70,7 +71,9 @@ def fit(counts, p):
 def check(op, device, rows, settings):
     logits = torch.tensor(logits_row(), device=device).repeat(rows, 1)
     state, slots = slot_state(rows, device, HISTORY, PROMPT_LENGTH, **settings)
-    tokens, logprobs, sampler_logprobs = (x.cpu().numpy() for x in op(logits, state, slots, LIMIT, logits.clone()))
+    tokens, logprobs, sampler_logprobs = (
+        x.cpu().numpy() for x in op(logits, state, slots, LIMIT, new_scores(rows, VOCAB, device))
+    )
 
     p, counts = exact_distribution(settings), np.bincount(tokens, minlength=VOCAB)
     assert not counts[p == 0].any()
@@ -102,7 +105,7 @@ def test_the_kernel_draws_from_the_exact_distribution(triton_device, name):
 def test_the_kernel_draws_from_the_exact_distribution_of_a_whole_vocabulary(monkeypatch):
     monkeypatch.undo()
     row = (3 * torch.randn(151_936, device="cuda")).bfloat16()
-    logits, scores = row.repeat(2000, 1), torch.empty(2000, len(row), device="cuda")
+    logits, scores = row.repeat(2000, 1), new_scores(2000, len(row), "cuda")
     state, slots = slot_state(2000, "cuda")
     tokens = []
     for position in range(200):

@@ -3,9 +3,8 @@
 import torch
 from torch.nn import functional
 
-from ...kernels.activation import swiglu
 from ...kernels.attention import attention
-from ...kernels.linear import linear
+from ...kernels.linear import compile_linear, linear
 from ...kernels.norm import rms_norm
 from ...kernels.paging import Batch, LayerCache
 from ...kernels.rope import HeadNorm, rope_and_cache
@@ -56,14 +55,15 @@ def layout(spec: ModelSpec, rank: int = 0, size: int = 1) -> Layout:
             stored[f"{i}.{key}"] = [split(f"{name}.weight", (hidden, width), 1, unit)]
             if biased:
                 stored[f"{i}.{key}_bias"] = [whole(f"{name}.bias", hidden)]
-    return Layout(stored, {_HEAD: _EMBEDDING} if spec.tied_head else {})
+    interleaved = frozenset(key for key in stored if "gate_up" in key)
+    return Layout(stored, interleaved, tied={_HEAD: _EMBEDDING} if spec.tied_head else {})
 
 
 class Decoder:
     def __init__(self, spec: ModelSpec, weights: dict[str, torch.Tensor], cos_sin: torch.Tensor) -> None:
         self.spec = spec
         self._weights, self._cos_sin = weights, cos_sin
-        self.head = weights["embedding" if spec.tied_head else "head"]
+        self._head = weights["embedding" if spec.tied_head else "head"]
 
     def forward(
         self, tokens: torch.Tensor, cache: list[LayerCache], batch: Batch, kv_only: bool = False
@@ -79,16 +79,19 @@ class Decoder:
                 return x[:0]
             update = self._project(attention(queries, pages, batch).flatten(1), f"{i}.output")
             x = rms_norm(residual, weights[f"{i}.mlp_norm"], eps, add=update)
-            update = self._project(swiglu(self._project(x, f"{i}.gate_up")), f"{i}.down")
+            update = self._project(self._project(x, f"{i}.gate_up"), f"{i}.down")
         return rms_norm(residual, weights["norm"], eps, add=update)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        return linear(hidden, self.head, out=out)
+        return linear(hidden, self._head, out=out)
 
-    def projections(self) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
-        """A weight and bias of each shape that a layer multiplies by."""
-        keys = ("0.qkv", "0.output", "0.gate_up", "0.down")
-        return [(self._weights[key], self._weights.get(f"{key}_bias")) for key in keys]
+    def compile_products(self, most_tokens: int, most_logits: int) -> None:
+        for key in ("0.qkv", "0.output", "0.gate_up", "0.down"):
+            compile_linear(most_tokens, *self._projection(key))
+        compile_linear(most_logits, self._head)
 
     def _project(self, x: torch.Tensor, key: str) -> torch.Tensor:
-        return linear(x, self._weights[key], self._weights.get(f"{key}_bias"))
+        return linear(x, *self._projection(key))
+
+    def _projection(self, key: str) -> tuple[torch.Tensor, torch.Tensor | None, bool]:
+        return self._weights[key], self._weights.get(f"{key}_bias"), key.endswith("gate_up")
