@@ -1,72 +1,102 @@
-"""Times the RL workloads of workloads.json through a pool, on random weights. docs/benchmarks.md has the method."""
+"""Times the RL workloads of workloads.json on one GPU, with either engine. docs/benchmarks.md has the method."""
 
 import argparse
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-
-import rollout
+import psutil
+from engines import ENGINES, Rollout
 
 HERE = Path(__file__).parent
 WORKLOADS = json.loads((HERE / "workloads.json").read_text())
 
 
-def requests_for(
-    groups: list[dict], vocab_size: int, sampling: dict
-) -> tuple[list[list[int]], list[rollout.SamplingParams]]:
-    """A request per sample. Prompts are drawn afresh, so that no run profits from the cache of the last."""
+def timed(
+    engine: Any, groups: list[dict], generate: Callable | None = None, **sampling: Any
+) -> tuple[float, list[Any]]:
+    """A request per sample, all in one call. Prompts are drawn afresh, so that no run profits from the last one."""
     rng, prompts, params = np.random.default_rng(), [], []
     for group in groups:
-        prompt = rng.integers(min(vocab_size, 100_000), size=group["prompt_len"]).tolist()
-        for length in group["output_lens"]:
-            prompts.append(prompt)
-            params.append(rollout.SamplingParams(max_tokens=length, ignore_eos=True, **sampling))
-    return prompts, params
-
-
-def time_run(pool: rollout.RolloutPool, prompts: list, params: list, way: str) -> float:
+        prompts += [rng.integers(100_000, size=group["prompt_len"]).tolist()] * len(group["output_lens"])
+        params += [engine.params(max_tokens=length, ignore_eos=True, **sampling) for length in group["output_lens"]]
     start = time.perf_counter()
-    if way == "submit":
-        outputs = [future.result() for future in list(map(pool.submit, prompts, params))]
-    else:
-        outputs = pool.generate(prompts, params)
+    outputs = (generate or engine.generate)(prompts, params)
     seconds = time.perf_counter() - start
-    assert [len(output.outputs[0].logprobs) for output in outputs] == [own.max_tokens for own in params]
-    return seconds
+    for output, own in zip(outputs, params, strict=True):
+        assert own.max_tokens in (None, len(output.outputs[0].logprobs))
+    return seconds, outputs
+
+
+def submit(engine: Rollout) -> dict[str, float]:
+    """grpo through one `submit` per sample."""
+
+    def one_by_one(prompts: list, params: list) -> list:
+        return [future.result() for future in list(map(engine.pool.submit, prompts, params))]
+
+    return {"seconds": timed(engine, WORKLOADS["grpo"], one_by_one)[0]}
+
+
+def truncated(engine: Rollout) -> dict[str, float]:
+    """grpo with top-p and top-k."""
+    return {"seconds": timed(engine, WORKLOADS["grpo"], top_p=0.95, top_k=50)[0]}
+
+
+def unknown_lengths(engine: Rollout) -> dict[str, float]:
+    """grpo's prompts with samples that end on stop tokens, then with those lengths given beforehand."""
+    open_ended = [group | {"output_lens": [None] * len(group["output_lens"])} for group in WORKLOADS["grpo"]]
+    unknown, outputs = timed(engine, open_ended, stop_token_ids=range(256))
+    lengths = iter(len(output.outputs[0].token_ids) for output in outputs)
+    given = [group | {"output_lens": [next(lengths) for _ in group["output_lens"]]} for group in open_ended]
+    return {"seconds": unknown, "seconds_if_known": timed(engine, given)[0]}
+
+
+def tenfold(engine: Rollout) -> dict[str, float]:
+    """grpo ten times over in one call, and by how much each process has grown while the outputs are held."""
+    processes = {"caller": psutil.Process(), "worker": psutil.Process(engine.pool.workers()[0].pid)}
+    before = {name: process.memory_info().rss for name, process in processes.items()}
+    seconds, outputs = timed(engine, WORKLOADS["grpo"] * 10)
+    growth = {f"{name}_mib": (process.memory_info().rss - before[name]) / 2**20 for name, process in processes.items()}
+    return {"seconds": seconds, "tokens": sum(len(output.outputs[0].token_ids) for output in outputs), **growth}
+
+
+VARIANTS = {variant.__name__: variant for variant in (submit, truncated, unknown_lengths, tenfold)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", help="a folder under shapes/, or any folder with a config.json")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--ways", nargs="+", choices=["generate", "submit"], default=["generate"])
-    parser.add_argument("--sampling", type=json.loads, default={}, help="more sampling parameters, as JSON")
+    parser.add_argument("--engine", choices=ENGINES, default="rollout")
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=[], help="for rollout only")
     parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--output", type=Path, help="a file to append each result to, as a line of JSON")
     args = parser.parse_args()
+    if args.variants and args.engine != "rollout":
+        parser.error("--variants needs --engine rollout")
     folder = HERE / "shapes" / args.shape if (HERE / "shapes" / args.shape).is_dir() else Path(args.shape)
-    vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
 
-    rollout.start_local_ray()
+    def report(workload: str, **figures: float) -> None:
+        rounded = {name: round(value, 3) for name, value in figures.items()}
+        line = json.dumps({"engine": args.engine, "shape": folder.name, "workload": workload, **rounded})
+        print(line, flush=True)
+        if args.output:
+            with args.output.open("a") as file:
+                print(line, file=file)
+
+    engine = ENGINES[args.engine]()
     start = time.perf_counter()
-    options = {"loader": "dummy", "max_model_len": 8192, "max_num_seqs": 512, "gpu_memory_utilization": 0.92}
-    with rollout.RolloutPool(folder, devices=["cuda:0" if torch.cuda.is_available() else "cpu"], **options) as pool:
-        tokens = pool.stats()["kv_capacity_tokens"]
-        print(f"{folder.name}: ready in {time.perf_counter() - start:.1f} s, KV cache of {tokens} tokens")
-        time_run(
-            pool, *requests_for([{"prompt_len": 64, "output_lens": [8] * 4}], vocab_size, args.sampling), "generate"
-        )
-        for name in args.workloads:
-            tokens = sum(sum(group["output_lens"]) for group in WORKLOADS[name])
-            for way in args.ways:
-                times = [
-                    time_run(pool, *requests_for(WORKLOADS[name], vocab_size, args.sampling), way)
-                    for _ in range(args.runs)
-                ]
-                runs = " ".join(f"{seconds:.2f}" for seconds in times)
-                print(f"{name:12} {way:8} {runs} s  {tokens / min(times):8.0f} tokens/s", flush=True)
+    with engine.serving(folder):
+        cache = {"kv_tokens": engine.pool.stats()["kv_capacity_tokens"]} if args.engine == "rollout" else {}
+        report("start", seconds=time.perf_counter() - start, **cache)
+        timed(engine, [{"prompt_len": 64, "output_lens": [8] * 4}])
+        for name in args.workloads * args.runs:
+            report(name, seconds=timed(engine, WORKLOADS[name])[0])
+        for name in args.variants:
+            report(name, **VARIANTS[name](engine))
 
 
 if __name__ == "__main__":

@@ -70,18 +70,19 @@ class Jobs:
         if len(each) != len(prompts):
             raise InvalidRequestError(f"there are {len(prompts)} prompts, but {len(each)} sets of sampling parameters")
         checked = []
+        encoded: dict[int, tuple[array, bytes]] = {}  # trainers repeat a prompt once per sample
         for i, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             with _naming(f"prompt {i}"):
-                tokens = self._encoder.encode(prompt, template_kwargs)
-                self._require_room(len(tokens))
-                checked.append((tokens, self._check_params(own)))
-
-        require_queue_room(sum(own.n for _, own in checked))
+                if id(prompt) not in encoded:
+                    tokens = self._encoder.encode(prompt, template_kwargs)
+                    self._require_room(len(tokens))
+                    encoded[id(prompt)] = tokens, _digest(tokens)
+                checked.append((*encoded[id(prompt)], self._check_params(own)))
+        require_queue_room(sum(own.n for *_, own in checked))
 
         jobs = []
         taken: Counter[tuple[bytes, int]] = Counter()
-        for tokens, own in checked:
-            digest = _digest(tokens)
+        for tokens, digest, own in checked:
             seed = _hash(self._origin, version, next(self._unseeded)) % 2**63 if own.seed is None else own.seed
             first = taken[digest, seed]
             taken[digest, seed] += own.n

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..kernels.logprobs import logprobs
-from ..kernels.paging import PAGE, Batch, LayerCache, new_partials, plan_decode, plan_prefill
+from ..kernels.paging import PAGE, WORK_WIDTH, Batch, LayerCache, new_partials, plan_decode, plan_prefill
 from ..kernels.sampling import sample
 from ..kernels.shaping import new_scores
 from ..kernels.slots import advance, new_draws
@@ -53,7 +53,7 @@ class Runner:
         # A decode step reads and writes nothing else, so that a graph of it can be replayed.
         self._slots = torch.full((limits.slots,), self._seating.empty_slot, dtype=torch.int32, device=device)
         self._partial_starts, self._counts = torch.zeros_like(self._slots), torch.zeros_like(self._slots)
-        self._work = self._slots.new_zeros(limits.decode_chunks + 1, 4)
+        self._work = self._slots.new_zeros(2 * limits.decode_chunks + 1, WORK_WIDTH)
         self._partials = new_partials(limits.decode_chunks, spec.heads, spec.head_dim, device)
         self._logits = torch.empty(logit_rows(limits.slots), spec.vocab_size, dtype=dtype, device=device)
         self._scores = new_scores(limits.slots, spec.vocab_size, device)
@@ -120,7 +120,7 @@ class Runner:
         self._seating.sync(seats)
         slots = np.array([seat.slot for seat in seats], dtype=np.int32)
         plan = plan_decode(
-            slots, self._seating.chunk_ends(slots), np.array([seat.computed for seat in seats]), self._group
+            slots, self._seating.stride_ends(slots), np.array([seat.computed for seat in seats]), self._group
         )
         seats = [seats[i] for i in plan.order.tolist()]
         sizes = list(self.graphs) or [len(seats)]
@@ -161,7 +161,7 @@ class Runner:
     def _capture_decode(self) -> None:
         most = self._limits.slots
         sizes = sorted(
-            {min(size, most) for size in (1, 4, 8, 16, 32, 48, *range(64, 512, 32), *range(512, most, 128), most)}
+            {min(size, most) for size in (4, 8, 16, 32, *range(64, most + 64, 64 if most <= 1024 else 256))} | {most}
         )
         pool = torch.cuda.graph_pool_handle()
         graphs = {}

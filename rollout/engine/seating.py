@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..kernels.paging import CHUNK, PAGE
+from ..kernels.paging import CHUNK, PAGE, STRIDE
 from ..kernels.slots import new_slot_state
 from .params import penalises, truncates
 from .scheduler import Limits, Seat
@@ -29,8 +29,8 @@ class Seating:
         self._known_pages = [0] * limits.slots
         self._stream = stream
 
-    def chunk_ends(self, slots: np.ndarray) -> np.ndarray:
-        return self._host_table[slots, CHUNK // PAGE - 1 :: CHUNK // PAGE]
+    def stride_ends(self, slots: np.ndarray) -> np.ndarray:
+        return self._host_table[slots, STRIDE // PAGE - 1 :: STRIDE // PAGE]
 
     def sync(self, seats: list[Seat]) -> None:
         """Upload what the device does not know yet about these seats."""

@@ -15,8 +15,8 @@ import torch
 from torch.nn import functional
 
 from . import backend
-from .backend import follow, jit, power_of_two, tl
-from .paging import CHUNK, PAGE, Batch, LayerCache, most_narrow_rows, query_tiles
+from .backend import follow, jit, load_hot, power_of_two, tl
+from .paging import CHUNK, PAGE, STRIDE, Batch, LayerCache, most_narrow_rows, query_tiles
 
 _REFERENCE_KEYS = 1 << 16
 """The most keys that the reference gathers at once."""
@@ -26,48 +26,27 @@ def attention(queries: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.T
     """Attend from `queries`, `[rows, heads, head_dim]`, to the cached tokens up to each row's own."""
     if not backend.use_triton(queries):
         return attention_reference(queries, cache, batch)
-    rows, heads, dim = queries.shape
+    rows, heads, _ = queries.shape
     kv_heads = cache.keys.shape[1]
     out = torch.empty_like(queries)
-    shared = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.positions, batch.work)
+    paged = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.positions, batch.work)
     meta = _tiling(queries, kv_heads)
     narrow, wide = query_tiles(heads // kv_heads)
     if batch.partials is None:
-        backend.launch(
-            _prefill, (len(batch.work) * kv_heads,), *shared, batch.slots, out, **meta, QUERIES=wide, num_stages=2
-        )
+        grid = (len(batch.work) * kv_heads,)
+        backend.launch(_prefill, grid, *paged, batch.slots, out, **meta, QUERIES=wide, num_stages=2)
         return out
+
     # A graph fixes the grid but not the amount of work, so the programs loop over the pieces.
-    chip = backend.chip(queries.device)
-    shared += (batch.partial_starts, batch.partials)
+    chip, partials = backend.chip(queries.device), (batch.partial_starts, batch.partials)
     if rows > most_narrow_rows(heads // kv_heads):
-        backend.launch(
-            _decode,
-            (TUNE["wp"] * chip.multiprocessors,),
-            *shared,
-            **meta,
-            QUERIES=wide,
-            WIDE=True,
-            num_stages=TUNE["ws"] if chip.hopper else 2,
-        )
-    programs = max(TUNE["np"] * rows * kv_heads, TUNE["nm"] * chip.multiprocessors)
-    backend.launch(
-        _decode, (programs,), *shared, **meta, QUERIES=narrow, WIDE=False, num_stages=TUNE["ns"], num_warps=TUNE["nw"]
-    )
-    backend.launch(
-        _merge,
-        (rows, backend.cdiv(heads, 4)),
-        *(batch.positions, batch.partial_starts, batch.partials, out),
-        HEADS=heads,
-        BLOCK=4,
-        DIM=dim,
-        DIM_PADDED=meta["DIM_PADDED"],
-        CHUNK=CHUNK,
-    )
+        grid, stages = (4 * chip.multiprocessors,), 5 if chip.hopper else 2
+        backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=wide, WIDE=True, num_stages=stages)
+    grid = (min(max(4 * rows * kv_heads, 8 * chip.multiprocessors), 64 * rows * kv_heads),)
+    backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=narrow, WIDE=False, num_stages=2)
+    sizes = {name: meta[name] for name in ("DIM", "DIM_PADDED", "CHUNK")}
+    backend.launch(_merge, (heads, rows), batch.positions, *partials, out, **sizes, num_warps=1)
     return out
-
-
-TUNE = dict(wp=2, ws=5, np=4, nm=2, ns=2, nw=4)
 
 
 def _tiling(queries: torch.Tensor, kv_heads: int) -> dict[str, Any]:
@@ -80,7 +59,7 @@ def _tiling(queries: torch.Tensor, kv_heads: int) -> dict[str, Any]:
         "DIM": dim,
         "DIM_PADDED": padded,
         # The key tile is part of the arithmetic: it may depend on the model, but never on the batch.
-        "KEYS": 64 if padded * queries.element_size() <= 256 else 16,
+        "KEYS": STRIDE if padded * queries.element_size() <= 256 else 16,
         "PAGE": PAGE,
         "CHUNK": CHUNK,
     }
@@ -134,23 +113,37 @@ def _fold(top, total, weighted, next_top, next_total, next_weighted):
 
 
 @jit
+def _load_partial(partial, present, DIM: tl.constexpr, DIM_PADDED: tl.constexpr):
+    dims = tl.arange(0, DIM_PADDED)[None, :]
+    weighted = tl.load(partial[:, None] + dims, mask=present[:, None] & (dims < DIM), other=0.0)
+    return tl.load(partial + DIM, present, other=-1e30), tl.load(partial + DIM + 1, present, other=0.0), weighted
+
+
+@jit
+def _normalise(total, weighted):
+    """A total is at least 1, the weight of the top score, except in a row that takes no part."""
+    return weighted * tl.div_rn(1.0, tl.maximum(total, 1.0))[:, None]
+
+
+@jit
 def _attend(
-    query, position, keys, values, pages, head, start, stop, SCALE: tl.constexpr, KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr,
+    so_far, query, position, keys, values, pages, head, start, stop, SCALE: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, FULL: tl.constexpr,
 ):  # fmt: skip
-    """The partial result of the keys from `start` to `stop`, for a tile of queries."""
+    """Add to a chunk's partial result the keys from `start` to `stop`. If `FULL`, every query sees all of them."""
     dims = tl.arange(0, query.shape[1])[None, :]
-    top, total, weighted = _nothing(query.shape[0], query.shape[1])
+    top, total, weighted = so_far
     for first in range(start, stop, KEYS):
         at = first + tl.arange(0, KEYS)
-        page = tl.load(pages + at // PAGE, mask=at < stop, other=0).to(tl.int64)
+        page = load_hot(pages + at // PAGE).to(tl.int64)
         offsets = (((page * KV_HEADS + head) * PAGE + at % PAGE) * DIM)[:, None] + dims
-        present = (at < stop)[:, None] & (dims < DIM)
+        present = dims < DIM if FULL else (at < stop)[:, None] & (dims < DIM)
         key = tl.load(keys + offsets, mask=present, other=0.0)
         value = tl.load(values + offsets, mask=present, other=0.0)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
-        scores = tl.where(at[None, :] <= position[:, None], scores, float("-inf"))
+        if not FULL:
+            scores = tl.where(at[None, :] <= position[:, None], scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, axis=1))
         weights = tl.exp2(scores - new_top[:, None])
         decay = tl.exp2(top - new_top)
@@ -168,7 +161,7 @@ def _tile(positions, first, count, head, KV_HEADS: tl.constexpr, GROUP: tl.const
     """The row, query head and position of each query of a tile. Unused queries get position -1."""
     index = tl.arange(0, QUERIES)
     row = first + index // GROUP
-    position = tl.load(positions + row, mask=index < count * GROUP, other=-1)
+    position = load_hot(positions + row, mask=index < count * GROUP, other=-1)
     return row.to(tl.int64), head * GROUP + index % GROUP, position
 
 
@@ -180,7 +173,7 @@ def _prefill(
 ):  # fmt: skip
     follow(CHAINED)
     piece, head = work + 2 * (tl.program_id(0) // KV_HEADS), tl.program_id(0) % KV_HEADS
-    first, count = tl.load(piece), tl.load(piece + 1)
+    first, count = load_hot(piece), load_hot(piece + 1)
     row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
     dims = tl.arange(0, DIM_PADDED)[None, :]
     at = ((row * KV_HEADS * GROUP + query_head) * DIM)[:, None] + dims
@@ -189,70 +182,71 @@ def _prefill(
     pages = page_table + tl.load(slots + first) * table_width
     length = tl.max(position) + 1
 
-    top, total, weighted = _nothing(QUERIES, DIM_PADDED)
-    for start in range(0, length, CHUNK):
-        stop = tl.minimum(start + CHUNK, length)
-        a, b, c = _attend(query, position, keys, values, pages, head, start, stop, SCALE, KV_HEADS, DIM, KEYS, PAGE)
-        top, total, weighted = _fold(top, total, weighted, a, b, c)
-    tl.store(out + at, weighted * tl.div_rn(1.0, tl.maximum(total, 1.0))[:, None], mask=used)
+    nothing = _nothing(QUERIES, DIM_PADDED)
+    top, total, weighted = nothing
+    seen_by_all = tl.maximum(load_hot(positions + first), 0) // CHUNK * CHUNK
+    for FULL in tl.static_range(1, -1, -1):  # the chunks that need no mask, then the others
+        for start in range(0 if FULL else seen_by_all, seen_by_all if FULL else length, CHUNK):
+            stop = start + CHUNK if FULL else tl.minimum(start + CHUNK, length)
+            a, b, c = _attend(
+                nothing, query, position, keys, values, pages, head, start, stop, SCALE, KV_HEADS, DIM, KEYS, PAGE, FULL
+            )
+            top, total, weighted = _fold(top, total, weighted, a, b, c)
+    tl.store(out + at, _normalise(total, weighted), mask=used)
 
 
 @jit
 def _decode(
     queries, keys, values, page_table, table_width, positions, work, partial_starts, partials,
     SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
+    QUERIES: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     follow(CHAINED)
-    begin = 0 if WIDE else tl.load(work)
-    end = tl.load(work if WIDE else work + 1)
+    begin = 0 if WIDE else load_hot(work)
+    end = load_hot(work if WIDE else work + 1)
     for task in range(begin * KV_HEADS + tl.program_id(0), end * KV_HEADS, tl.num_programs(0)):
-        piece, head = work + 4 * (task // KV_HEADS + 1), task % KV_HEADS
-        first, count, chunk = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
-        pages = page_table + tl.load(piece + 3) * table_width
+        piece, head = work + 5 * (task // KV_HEADS + 1), task % KV_HEADS
+        first, count, pages = load_hot(piece), load_hot(piece + 1), page_table + load_hot(piece + 2) * table_width
+        start, stop = load_hot(piece + 3), load_hot(piece + 4)
         row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
         real = tl.arange(0, QUERIES) < count * GROUP
         dims = tl.arange(0, DIM_PADDED)[None, :]
-        at = ((row * KV_HEADS * GROUP + query_head) * DIM)[:, None] + dims
-        query = tl.load(queries + at, mask=real[:, None] & (dims < DIM), other=0.0)
-        index = tl.load(partial_starts + row, mask=real, other=0).to(tl.int64) + chunk
-
-        # Only a full chunk is ever shared.
-        start = chunk * CHUNK
-        stop = start + CHUNK
-        if not WIDE:
-            stop = tl.where(count > 1, stop, tl.minimum(stop, tl.load(positions + first) + 1))
-        used = position >= start
-        inside = used[:, None] & (dims < DIM)
-        top, total, weighted = _attend(
-            query, position, keys, values, pages, head, start, stop, SCALE, KV_HEADS, DIM, KEYS, PAGE
-        )
+        inside = real[:, None] & (dims < DIM)
+        query = tl.load(queries + ((row * KV_HEADS * GROUP + query_head) * DIM)[:, None] + dims, inside, other=0.0)
+        index = load_hot(partial_starts + row, mask=real, other=0).to(tl.int64) + start // CHUNK
         partial = partials + (index * KV_HEADS * GROUP + query_head) * (DIM + 4)
-        tl.store(partial[:, None] + dims, weighted, mask=inside)
-        tl.store(partial + DIM, top, mask=used)
-        tl.store(partial + DIM + 1, total, mask=used)
+
+        so_far = _nothing(QUERIES, DIM_PADDED)
+        if not WIDE:
+            # Shared keys are all there. A row's own end where it stands.
+            stop = tl.where(count > 1, stop, tl.minimum(stop, load_hot(positions + first) + 1))
+            if start % CHUNK:
+                so_far = _load_partial(partial, real, DIM, DIM_PADDED)
+        top, total, weighted = _attend(
+            so_far, query, position, keys, values, pages, head, start, stop, SCALE, KV_HEADS, DIM, KEYS, PAGE, WIDE
+        )
+        if start < stop:
+            tl.store(partial[:, None] + dims, weighted, mask=inside)
+            tl.store(partial + DIM, top, mask=real)
+            tl.store(partial + DIM + 1, total, mask=real)
 
 
 @jit
 def _merge(
     positions, partial_starts, partials, out,
-    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
+    DIM: tl.constexpr, DIM_PADDED: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     follow(CHAINED)
-    row = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    dims = tl.arange(0, DIM_PADDED)[None, :]
-    chunks = (tl.load(positions + row) + CHUNK) // CHUNK
-    first = tl.load(partial_starts + row).to(tl.int64)
-
-    top, total, weighted = _nothing(BLOCK, DIM_PADDED)
+    head, heads, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
+    chunks = (load_hot(positions + row) + CHUNK) // CHUNK
+    first = load_hot(partial_starts + row).to(tl.int64)
+    top, total, weighted = _nothing(1, DIM_PADDED)
     for base in range(0, chunks, 8):
         for offset in tl.static_range(8):  # unrolled, so that eight chunks' loads are in flight at once
-            partial = partials + ((first + base + offset) * HEADS + heads) * (DIM + 4)
-            used = heads < tl.where(base + offset < chunks, HEADS, 0)
-            a = tl.load(partial + DIM, mask=used, other=-1e30)
-            b = tl.load(partial + DIM + 1, mask=used, other=0.0)
-            c = tl.load(partial[:, None] + dims, mask=used[:, None] & (dims < DIM), other=0.0)
+            chunk = base + offset + tl.arange(0, 1)
+            partial = partials + ((first + chunk) * heads + head) * (DIM + 4)
+            a, b, c = _load_partial(partial, chunk < chunks, DIM, DIM_PADDED)
             top, total, weighted = _fold(top, total, weighted, a, b, c)
-    result = weighted * tl.div_rn(1.0, tl.maximum(total, 1.0))[:, None]
-    tl.store(out + ((row * HEADS + heads) * DIM)[:, None] + dims, result, mask=(heads < HEADS)[:, None] & (dims < DIM))
+    dims = tl.arange(0, DIM_PADDED)[None, :]
+    tl.store(out + (row * heads + head) * DIM + dims, _normalise(total, weighted), mask=dims < DIM)

@@ -18,7 +18,19 @@ except ImportError:  # Triton has Linux wheels only; elsewhere the references ru
         return fn or jit
 
 
-__all__ = ["Chip", "TensorDescriptor", "cdiv", "chip", "follow", "jit", "launch", "power_of_two", "tl", "use_triton"]
+__all__ = [
+    "Chip",
+    "TensorDescriptor",
+    "cdiv",
+    "chip",
+    "follow",
+    "jit",
+    "launch",
+    "load_hot",
+    "power_of_two",
+    "tl",
+    "use_triton",
+]
 
 
 class Chip(NamedTuple):
@@ -61,10 +73,15 @@ def launch_options() -> dict[str, bool]:
 
 @jit
 def follow(CHAINED: tl.constexpr):
-    """Wait for the kernel before, and let the one after be set up. Every kernel calls it before it touches memory."""
+    """Wait for the kernel before, which a chained launch does not. Every kernel calls it before it touches memory."""
     if CHAINED:
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+
+
+@jit
+def load_hot(pointer, mask=None, other=None):
+    """Load something small that every layer or step needs, and keep the stream of weights from evicting it from L2."""
+    return tl.load(pointer, mask=mask, other=other, eviction_policy="evict_last")
 
 
 def cdiv(a: int, b: int) -> int:

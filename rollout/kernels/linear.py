@@ -13,9 +13,7 @@ import torch
 
 from . import backend
 from .activation import swiglu, swiglu_reference
-from .backend import Chip, TensorDescriptor, cdiv, follow, jit, tl
-
-PREFETCH = 0
+from .backend import Chip, TensorDescriptor, cdiv, follow, jit, load_hot, tl
 
 
 class Tiling(NamedTuple):
@@ -29,16 +27,17 @@ class Tiling(NamedTuple):
     """One program per multiprocessor, which loads its next tile while it stores the last."""
 
 
-# The fastest of 140 tilings on an H100, over the layers of 1.5B and 8B models at 4 to 4,096 rows.
+# Chosen by benchmarks/tilings.py on an H100, over the layers of 1.5B and 8B models at 4 to 8,192 rows.
 # Each shape has a deep pipeline for when all its tiles run at once, and a variant for when they take turns.
-_FEW_ROWS = (Tiling(16, 32, 256, 4, 9, tma=False), Tiling(16, 64, 256, 4, 5))
+_FEW_ROWS = (Tiling(16, 32, 256, 4, 9, tma=False), Tiling(16, 64, 256, 4, 5), Tiling(32, 64, 256, 4, 4))
 _MANY_ROWS = {
     Tiling(64, 16, 256, 4, 5): Tiling(64, 64, 64, 4, 4),
     Tiling(64, 32, 256, 4, 4): Tiling(64, 64, 64, 4, 4),
-    Tiling(64, 64, 128, 4, 6): Tiling(64, 64, 64, 4, 4),
+    Tiling(64, 64, 128, 4, 7): Tiling(64, 64, 64, 4, 4),
     Tiling(64, 128, 64, 4, 9): Tiling(64, 128, 64, 4, 3),
-    Tiling(128, 128, 64, 4, 6): Tiling(128, 128, 64, 4, 5, persistent=True),
-    Tiling(128, 256, 64, 8, 3, persistent=True): Tiling(128, 256, 64, 8, 3, persistent=True),
+    Tiling(128, 128, 64, 4, 7): Tiling(128, 128, 64, 4, 6, persistent=True),
+    Tiling(64, 256, 64, 4, 5): Tiling(64, 256, 64, 4, 4, persistent=True),
+    Tiling(128, 256, 64, 8, 4): Tiling(128, 256, 64, 8, 3, persistent=True),
 }
 
 
@@ -84,14 +83,20 @@ def choose_tiling(rows: int, columns: int, element_size: int, chip: Chip) -> Til
         return cdiv(cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns), chip.multiprocessors)
 
     def cost(tiling: Tiling) -> float:
-        """A tile takes as long as loading its operands or multiplying them, whichever is longer."""
-        speed = 52 if tiling.columns == 256 else 50
+        """A tile takes as long as loading its operands or multiplying them, whichever is longer.
+
+        `speed` is the measured ratio of the two rates. The widest tiles pay off only with many rows.
+        """
+        speed = 52 if tiling.columns < 256 else 53 if rows > 384 else 51
         return waves(tiling) * max(tiling.rows + tiling.columns, tiling.rows * tiling.columns / speed)
 
     if rows <= 32:
-        best = next((t for t in _FEW_ROWS if waves(t) == 1), Tiling(16 if rows <= 16 else 32, 64, 128, 4, 3))
+        best = next(
+            (t for t in _FEW_ROWS if t.rows < rows + 16 and waves(t) == 1),
+            Tiling(16 if rows <= 16 else 32, 64, 128, 4, 3),
+        )
     else:
-        best = min(_MANY_ROWS, key=cost)
+        best = min((t for t in _MANY_ROWS if t.columns < 256 or rows > 128), key=cost)
         best = best if waves(best) == 1 else _MANY_ROWS[best]
     if columns % 16:  # the copy engine stores aligned rows only
         best = best._replace(persistent=False)
@@ -122,7 +127,7 @@ def tiled_linear(
     backend.launch(
         _linear,
         (programs,),
-        *(*operands, weight, bias, rows, columns, depth),
+        *(*operands, bias, rows, columns, depth),
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
         DEPTH=tiling.depth,
@@ -130,7 +135,6 @@ def tiled_linear(
         PERSISTENT=tiling.persistent,
         RAGGED=not tiling.tma and depth % tiling.depth != 0,
         GATED=gated,
-        PREFETCH=PREFETCH if cdiv(rows, tiling.rows) <= 2 and not tiling.persistent else 0,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -143,15 +147,18 @@ def _corner(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     band_size = 8 * tl.cdiv(columns, COLUMNS)
     band, within = tile // band_size, tile % band_size
     height = tl.minimum(tl.cdiv(rows, ROWS) - 8 * band, 8)
-    return (8 * band + within % height) * ROWS, within // height * COLUMNS
+    top, left = (8 * band + within % height) * ROWS, within // height * COLUMNS
+    # The copy engine is slow past an edge, so the last tile moves back and repeats some elements, to the same bits.
+    return tl.minimum(top, tl.maximum(rows - ROWS, 0)), tl.minimum(left, tl.maximum(columns - COLUMNS, 0))
 
 
 @jit
-def _product(
-    x, weight, bias, top, left, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    TMA: tl.constexpr, RAGGED: tl.constexpr,
+def _tile(
+    tile, x, weight, out, bias, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    TMA: tl.constexpr, PERSISTENT: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
-    row, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
+    top, left = _corner(tile, rows, columns, ROWS, COLUMNS)
+    row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     if TMA:
         for step in range(tl.cdiv(depth, DEPTH)):
@@ -159,43 +166,34 @@ def _product(
             total = tl.dot(a, b.T, total, input_precision="ieee")
     else:
         inner = tl.arange(0, DEPTH)[None, :]
-        x_at = x + row[:, None].to(tl.int64) * depth + inner
+        x_at = x + row.to(tl.int64) * depth + inner
         weight_at = weight + (column % columns)[:, None].to(tl.int64) * depth + inner
         for first in range(0, depth, DEPTH):
             inside = inner < (depth - first if RAGGED else DEPTH)
-            a = tl.load(x_at + first, mask=(row < rows)[:, None] & inside, other=0.0)
-            b = tl.load(weight_at + first, mask=inside, other=0.0)
-            total = tl.dot(a, b.T, total, input_precision="ieee")
+            a = tl.load(x_at + first, mask=(row < rows) & inside, other=0.0)
+            total = tl.dot(a, tl.load(weight_at + first, mask=inside, other=0.0).T, total, input_precision="ieee")
     if bias is not None:
-        total += tl.load(bias + column, mask=column < columns).to(tl.float32)[None, :]
-    return total
+        total += load_hot(bias + column, mask=column < columns).to(tl.float32)[None, :]
+
+    result = total.to(out.dtype if PERSISTENT else out.dtype.element_ty)
+    if GATED:
+        result, left, columns = swiglu(result), left // 2, columns // 2
+    if PERSISTENT:
+        out.store([top, left], result)
+    else:
+        target = left + tl.arange(0, result.shape[1])[None, :]
+        tl.store(out + row.to(tl.int64) * columns + target, result, mask=(row < rows) & (target < columns))
 
 
 @jit(do_not_specialize=["rows"])
 def _linear(
-    x, weight, out, raw, bias, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    TMA: tl.constexpr, PERSISTENT: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr, PREFETCH: tl.constexpr, CHAINED: tl.constexpr,
+    x, weight, out, bias, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    TMA: tl.constexpr, PERSISTENT: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    follow(CHAINED)
+    first = tl.program_id(0)
     if PERSISTENT:
-        follow(CHAINED)
-        tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
-        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            top, left = _corner(tile, rows, columns, ROWS, COLUMNS)
-            total = _product(x, weight, bias, top, left, rows, columns, depth, ROWS, COLUMNS, DEPTH, TMA, RAGGED)
-            if GATED:
-                out.store([top, left // 2], swiglu(total.to(out.dtype)))
-            else:
-                out.store([top, left], total.to(out.dtype))
+        for tile in tl.range(first, tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS), tl.num_programs(0), flatten=True):
+            _tile(tile, x, weight, out, bias, rows, columns, depth, ROWS, COLUMNS, DEPTH, TMA, True, RAGGED, GATED)
     else:
-        top, left = _corner(tl.program_id(0), rows, columns, ROWS, COLUMNS)
-        if CHAINED and PREFETCH:
-            lines = tl.minimum(tl.arange(0, PREFETCH // 128 // COLUMNS) * 64, depth - 8)[None, :]
-            at = raw + ((left + tl.arange(0, COLUMNS)) % columns)[:, None].to(tl.int64) * depth + lines
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], tl.int32, is_pure=False, pack=1)
-        follow(CHAINED)
-        total = _product(x, weight, bias, top, left, rows, columns, depth, ROWS, COLUMNS, DEPTH, TMA, RAGGED)
-        result = total.to(out.dtype.element_ty)
-        if GATED:
-            result, left, columns = swiglu(result), left // 2, columns // 2
-        row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, result.shape[1])[None, :]
-        tl.store(out + row.to(tl.int64) * columns + column, result, mask=(row < rows) & (column < columns))
+        _tile(first, x, weight, out, bias, rows, columns, depth, ROWS, COLUMNS, DEPTH, TMA, False, RAGGED, GATED)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from . import backend
-from .backend import follow, jit, power_of_two, tl
+from .backend import follow, jit, load_hot, power_of_two, tl
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, add: torch.Tensor | None = None) -> torch.Tensor:
@@ -38,7 +38,7 @@ def _rms_norm(x, add, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    scale = tl.load(weight + columns, mask=inside).to(tl.float32)
+    scale = load_hot(weight + columns, mask=inside).to(tl.float32)
     row = tl.load(x + at, mask=inside, other=0.0)
     if add is not None:
         row = (row.to(tl.float32) + tl.load(add + at, mask=inside, other=0.0).to(tl.float32)).to(row.dtype)

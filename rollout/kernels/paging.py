@@ -5,13 +5,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .backend import cdiv, power_of_two
+from .backend import power_of_two
 
 PAGE = 16
 """Tokens in a page: the unit of allocation and of the prefix cache."""
 
 CHUNK = 256
-"""Tokens in a chunk: the unit of attention arithmetic, and of reading a prefix once for its group."""
+"""Tokens in a chunk: keys are reduced chunk by chunk, and the results folded from left to right."""
+
+STRIDE = 64
+"""Tokens in a stride: the unit in which a prefix is read once for all the rows that share it."""
 
 
 class LayerCache(NamedTuple):
@@ -45,10 +48,7 @@ def query_tiles(group: int) -> tuple[int, int]:
 
 def most_narrow_rows(group: int) -> int:
     """Up to two narrow tiles, which meet in L2, beat one wide tile."""
-    return NARROW_TILES * (query_tiles(group)[0] // group)
-
-
-NARROW_TILES = 2
+    return 2 * (query_tiles(group)[0] // group)
 
 
 def new_partials(count: int, heads: int, head_dim: int, device: torch.device) -> torch.Tensor:
@@ -70,35 +70,63 @@ class DecodePlan(NamedTuple):
     order: np.ndarray
     """The sequences in the order of their rows, with those that share a prefix side by side."""
     work: np.ndarray
-    """A header with the numbers of wide and of all pieces; then `(first row, row count, chunk, slot)`, wide first."""
+    """A header with the numbers of wide and of all pieces, then the pieces, wide ones first.
+
+    A piece is `(first row, row count, slot, start, stop)`: its rows attend to those keys of that slot. One that starts
+    inside a chunk goes on from the partial result of a wide piece.
+    """
     partial_starts: np.ndarray
 
 
-def plan_decode(slots: np.ndarray, chunk_ends: np.ndarray, lengths: np.ndarray, group: int) -> DecodePlan:
-    """Give each chunk of keys to the rows that share it, as many at once as fit in a tile.
+WORK_WIDTH = 5
 
-    `chunk_ends[i, c]` is the last page of sequence `i`'s chunk `c`, or negative if it has none yet.
-    A page stands for the whole prefix that it ends, so equal pages mean equal chunks. `lengths` are
-    the most that the sequences can reach while the plan is in use.
+
+def plan_decode(slots: np.ndarray, stride_ends: np.ndarray, lengths: np.ndarray, group: int) -> DecodePlan:
+    """Give keys to the rows that share them, as many rows at once as fit in a tile.
+
+    `stride_ends[i, s]` is the last page of sequence `i`'s stride `s`, or negative if it has none yet. A page stands
+    for the whole prefix that it ends, so equal pages mean equal keys. `lengths` are the most that the sequences can
+    reach while the plan is in use.
     """
-    rows = len(lengths)
-    counts = -(-lengths // CHUNK)
-    ends = chunk_ends[:, : cdiv(int(lengths.max()), CHUNK)]
-    order = np.lexsort(ends.T[::-1])
-    ends, counts = ends[order].T, counts[order]
+    strides, counts = CHUNK // STRIDE, -(-lengths // CHUNK)
+    ends = stride_ends[:, : counts.max() * strides]
+    order = np.ascontiguousarray(ends, dtype=">i4").view(f"V{4 * ends.shape[1]}")[:, 0].argsort(kind="stable")
+    ends, counts, lengths = ends[order], counts[order], lengths[order]
 
-    shares = np.zeros(ends.shape, dtype=bool)
-    shares[:, 1:] = (ends[:, 1:] == ends[:, :-1]) & (ends[:, 1:] >= 0)
-    cells = np.flatnonzero(np.arange(len(ends))[:, None] < counts)
-    run_starts = np.flatnonzero(~shares.ravel()[cells])
-    run_lengths = np.diff(run_starts, append=len(cells))
-    wide = np.repeat(run_lengths > most_narrow_rows(group), run_lengths)
+    # A cell is one chunk of one row, and `common` says how many of its strides are those of the row above.
+    equal = np.zeros(ends.shape, dtype=bool)
+    equal[1:] = (ends[1:] == ends[:-1]) & (ends[1:] >= 0)
+    chunk, row = np.nonzero(np.arange(counts.max())[:, None] < counts)
+    common = np.logical_and.accumulate(equal.reshape(len(ends), -1, strides)[row, chunk], axis=1).sum(axis=1)
     narrow_rows, wide_rows = (tile // group for tile in query_tiles(group))
-    within_run = np.arange(len(cells)) - np.repeat(run_starts, run_lengths)
-    firsts = np.flatnonzero(within_run % np.where(wide, wide_rows, narrow_rows) == 0)
 
-    chunks, first_rows = np.divmod(cells[firsts], rows)
-    pieces = np.stack([first_rows, np.diff(firsts, append=len(cells)), chunks, slots[order[first_rows]]], axis=1)
-    wide = wide[firsts]
-    work = np.concatenate([[[wide.sum(), len(wide), 0, 0]], pieces[wide], pieces[~wide]], dtype=np.int32)
+    def pieces(
+        cells: np.ndarray, joined: np.ndarray, most_rows: int, start: np.ndarray, stop: np.ndarray
+    ) -> np.ndarray:
+        firsts = np.flatnonzero(_runs(joined[cells])[0] % most_rows == 0)
+        sizes, at = np.diff(firsts, append=len(cells)), cells[firsts]
+        bounds = (chunk[at] * CHUNK + edge[at] * STRIDE for edge in (start, stop))
+        found = np.stack([row[at], sizes, slots[order[row[at]]], *bounds], axis=1)
+        # The longest go first, so that the short ones fill the gaps at the end of the launch.
+        tiles = -(-(np.minimum(found[:, 4], lengths[row[at]]) - found[:, 3]) // STRIDE)
+        return found[np.argsort(-tiles, kind="stable")]
+
+    # Wide pieces take the strides that many rows share, the longest stretches first. Narrow pieces take the rest.
+    taken, in_wide, whole = np.zeros_like(common), np.zeros(len(common), dtype=bool), np.full_like(common, strides)
+    for shared in range(strides, 0, -1):
+        joined = (common >= shared) & (taken == 0) & np.roll(taken == 0, 1)
+        chosen = _runs(joined)[1] > most_narrow_rows(group)
+        taken[chosen], in_wide[chosen] = shared, joined[chosen]
+    wide = pieces(np.flatnonzero(taken), in_wide, wide_rows, np.zeros_like(taken), taken)
+    rest = (taken < strides) & (chunk * CHUNK + taken * STRIDE < lengths[row])
+    narrow = pieces(np.flatnonzero(rest), common == strides, narrow_rows, taken, whole)
+
+    work = np.concatenate([[[len(wide), len(wide) + len(narrow), 0, 0, 0]], wide, narrow], dtype=np.int32)
     return DecodePlan(order, work, (np.cumsum(counts) - counts).astype(np.int32))
+
+
+def _runs(joined: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each element's place in its run and that run's length, where `joined` marks those that continue a run."""
+    starts = np.flatnonzero(~joined)
+    lengths = np.diff(starts, append=len(joined))
+    return np.arange(len(joined)) - np.repeat(starts, lengths), np.repeat(lengths, lengths)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from . import backend
-from .backend import follow, jit, power_of_two, tl
+from .backend import follow, jit, load_hot, power_of_two, tl
 from .norm import normalised
 from .paging import PAGE, Batch, LayerCache
 
@@ -78,12 +78,12 @@ def _rotate(source, target, inside, columns, angles, weight, eps, DIM: tl.conste
     half: tl.constexpr = DIM // 2
     low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(source + half, mask=inside, other=0.0).to(tl.float32)
-    cos = tl.load(angles + columns, mask=columns < half)
-    sin = tl.load(angles + half + columns, mask=columns < half)
+    cos = load_hot(angles + columns, mask=columns < half)
+    sin = load_hot(angles + half + columns, mask=columns < half)
     if weight is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / DIM + eps)[:, None]
-        low = low * scale * tl.load(weight + columns, mask=columns < half).to(tl.float32)
-        high = high * scale * tl.load(weight + half + columns, mask=columns < half).to(tl.float32)
+        low = low * scale * load_hot(weight + columns, mask=columns < half).to(tl.float32)
+        high = high * scale * load_hot(weight + half + columns, mask=columns < half).to(tl.float32)
     tl.store(target, low * cos - high * sin, mask=inside)
     tl.store(target + half, high * cos + low * sin, mask=inside)
 
@@ -96,8 +96,8 @@ def _rope_and_cache(
 ):  # fmt: skip
     follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + row)
-    slot = tl.load(slots + row)
+    position = load_hot(positions + row)
+    slot = load_hot(slots + row)
     if position < 0:
         return
     columns = tl.arange(0, HALF_PADDED)[None, :]
@@ -111,7 +111,7 @@ def _rope_and_cache(
     else:
         kv_heads = tl.arange(0, KV_HEADS_PADDED)[:, None]
         inside = (kv_heads < KV_HEADS) & (columns < DIM // 2)
-        page = tl.load(page_table + slot * table_width + position // PAGE).to(tl.int64)
+        page = load_hot(page_table + slot * table_width + position // PAGE).to(tl.int64)
         at = ((page * KV_HEADS + kv_heads) * PAGE + position % PAGE) * DIM + columns
         value = source + (HEADS + KV_HEADS + kv_heads) * DIM
         low, high = tl.load(value, mask=inside), tl.load(value + DIM // 2, mask=inside)

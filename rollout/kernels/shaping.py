@@ -107,7 +107,8 @@ def _score(x, counts, repetition, presence, frequency, temperature):
 @jit
 def _shape_scores(
     logits, state, slots, out, scratch, vocab, limit, tokens_width,
-    BLOCK: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr, BIASED_IDS: tl.constexpr, STOP_IDS: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr,
+    BIASED_IDS: tl.constexpr, STOP_IDS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from rollout.kernels.paging import CHUNK, PAGE, Batch, new_partials, plan_decode, plan_prefill
+from rollout.kernels.paging import CHUNK, PAGE, STRIDE, Batch, new_partials, plan_decode, plan_prefill
 from rollout.kernels.slots import new_slot_state
 
 
@@ -26,9 +26,9 @@ def prefill_batch(table, spans, group):
 def decode_batch(table, slots, positions, heads, group, dim):
     """A decode batch, and the order in which it puts the sequences."""
     slots, positions = np.array(slots), np.array(positions)
-    ends = table.cpu().numpy()[slots, CHUNK // PAGE - 1 :: CHUNK // PAGE]
+    ends = table.cpu().numpy()[slots, STRIDE // PAGE - 1 :: STRIDE // PAGE]
     plan = plan_decode(slots, ends, np.maximum(positions, 0) + 1, group)
-    partials = new_partials(ends.size, heads, dim, table.device).fill_(torch.nan)
+    partials = new_partials(ends.size * STRIDE // CHUNK, heads, dim, table.device).fill_(torch.nan)
     arrays = (slots[plan.order], positions[plan.order], plan.work, plan.partial_starts)
     return Batch(table, *(ints(x, table.device) for x in arrays), partials), plan.order
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout.kernels.attention import attention, attention_reference
-from rollout.kernels.paging import CHUNK, PAGE, LayerCache, most_narrow_rows, plan_decode, query_tiles
+from rollout.kernels.paging import CHUNK, PAGE, STRIDE, LayerCache, most_narrow_rows, plan_decode, query_tiles
 
 from .helpers import assert_close, decode_batch, prefill_batch
 
@@ -34,7 +34,7 @@ class Group:
 
     def decode(self, slots, positions, op=attention):
         batch, order = decode_batch(self.table, slots, positions, self.heads, self.group, self.dim)
-        self.pieces = int(batch.work[0, 1])
+        self.keys_read = int((batch.work[1:, 4] - batch.work[1:, 3]).sum())
         return op(self.queries[batch.slots % self.size, batch.positions], self.cache, batch)[np.argsort(order)]
 
     def exact(self, i, position):
@@ -59,9 +59,9 @@ def test_prefill_and_decode_match_the_definition(triton_device, dtype, op, heads
 
 @pytest.mark.parametrize("size", [2, 9])
 def test_an_ended_row_does_not_disturb_those_that_share_with_it(triton_device, size):
-    group = Group(triton_device, torch.float32, 8, 1, 16, prefix=272, lengths=[290] * size)
-    expected = torch.stack([group.exact(i, 289) for i in range(1, size)])
-    assert_close(group.decode(range(size), [-1] + [289] * (size - 1))[1:], expected)
+    group = Group(triton_device, torch.float32, 8, 1, 16, prefix=390, lengths=[400] * size)
+    expected = torch.stack([group.exact(i, 399) for i in range(1, size)])
+    assert_close(group.decode(range(size), [-1] + [399] * (size - 1))[1:], expected)
 
 
 @pytest.mark.gpu
@@ -76,10 +76,10 @@ def test_prefill_decode_and_shared_decode_give_the_same_bits(dtype, heads, kv_he
     last = [length - 1 for length in lengths]
 
     assert torch.equal(group.decode(range(size, 2 * size), last), expected)
-    unshared_pieces = group.pieces
+    unshared = group.keys_read
     assert torch.equal(group.decode(range(size), last), expected)
     tiles = -(-size // (query_tiles(group.group)[size > most_narrow_rows(group.group)] // group.group))
-    assert unshared_pieces - group.pieces == 1100 // CHUNK * (size - tiles), "the prefix was not read once per tile"
+    assert unshared - group.keys_read >= 1024 * (size - tiles), "the prefix was not read once per tile"
 
     assert torch.equal(group.decode(range(3), last[:3]), expected[:3])
 
@@ -89,21 +89,38 @@ def test_prefill_decode_and_shared_decode_give_the_same_bits(dtype, heads, kv_he
     assert torch.equal(torch.cat(chunks), whole[7])
 
 
-@given(st.lists(st.lists(st.integers(0, 1), max_size=4), min_size=1, max_size=40), st.sampled_from([1, 6, 32]))
-def test_a_decode_plan_covers_each_chunk_once_and_reads_shared_ones_together(paths, group):
-    pages = {}
-    ends = np.full((len(paths), 5), -1)
+def plan_for(paths, group):
+    """A sequence is a path of choices, one per stride, and one token more."""
+    pages, ends = {}, np.full((len(paths), 12), -1)
     for i, path in enumerate(paths):
-        ends[i, : len(path)] = [pages.setdefault(tuple(path[: c + 1]), len(pages)) for c in range(len(path))]
-    plan = plan_decode(np.arange(len(paths)), ends, np.array([len(path) * CHUNK + 1 for path in paths]), group)
+        ends[i, : len(path)] = [pages.setdefault(tuple(path[: s + 1]), len(pages)) for s in range(len(path))]
+    return plan_decode(np.arange(len(paths)), ends, np.array([len(path) * STRIDE + 1 for path in paths]), group)
 
-    covered, most = [], [tile // group for tile in query_tiles(group)]
-    for i, (first, count, chunk, slot) in enumerate(plan.work[1:]):
-        members = plan.order[first : first + count]
-        assert count <= most[int(i < plan.work[0, 0])]
-        assert slot == members[0]
-        assert count == 1 or set(ends[members, chunk]) == {max(ends[slot, chunk], 0)}
-        covered += [(member, chunk) for member in members]
-    assert sorted(covered) == [(i, chunk) for i, path in enumerate(paths) for chunk in range(len(path) + 1)]
-    runs = [int((ends == page).sum()) for page in pages.values()]
-    assert plan.work[0, 1] == len(paths) + sum(-(-run // most[run > most_narrow_rows(group)]) for run in runs)
+
+@given(
+    st.lists(st.lists(st.sampled_from([0, 0, 0, 1]), max_size=11), min_size=1, max_size=40), st.sampled_from([1, 6, 32])
+)
+def test_a_decode_plan_gives_each_row_each_of_its_keys_once_and_in_order(paths, group):
+    plan = plan_for(paths, group)
+    reached = {}
+    for i, (first, count, slot, start, stop) in enumerate(plan.work[1:]):
+        wide = i < plan.work[0, 0]
+        assert count * group <= query_tiles(group)[int(wide)]
+        assert not wide or len(paths) > most_narrow_rows(group)
+        for member in plan.order[first : first + count]:
+            if wide or count > 1:
+                assert paths[member][: stop // STRIDE] == paths[slot][: stop // STRIDE]
+                assert len(paths[member]) * STRIDE >= stop
+            else:
+                assert member == slot
+            assert reached.get((member, start // CHUNK), start // CHUNK * CHUNK) == start
+            reached[member, start // CHUNK] = stop
+    chunks = [(i, chunk) for i, path in enumerate(paths) for chunk in range(len(path) * STRIDE // CHUNK + 1)]
+    assert reached == {(i, chunk): (chunk + 1) * CHUNK for i, chunk in chunks}
+
+
+def test_groups_read_their_prompts_once_however_they_are_interleaved():
+    paths = [[0, prompt, 0, 0, 0, 0, sample] for sample in range(8) for prompt in range(3)]
+    work = plan_for(paths, group=6).work
+    assert sorted(work[1 : work[0, 0] + 1, [1, 3, 4]].tolist()) == [[8, 0, 256]] * 3 + [[8, 256, 384]] * 3
+    assert work[work[0, 0] + 1 :, [1, 3, 4]].tolist() == [[1, 384, 512]] * 24

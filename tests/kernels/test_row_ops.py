@@ -20,7 +20,7 @@ def test_norm_matches_reference(triton_device, dtype, with_residual):
     assert torch.equal(x, expected_x)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(3, 140), (40, 96), (1100, 4352)])
+@pytest.mark.parametrize(("rows", "columns"), [(3, 140), (40, 96), pytest.param(1100, 4352, marks=pytest.mark.gpu)])
 def test_gated_linear_is_the_activation_of_the_rounded_product(triton_device, dtype, rows, columns):
     x, weight = (torch.randn(size, 72, device=triton_device).to(dtype) for size in (rows, columns))
     bias = torch.randn(columns, device=triton_device).to(dtype)

@@ -1,0 +1,74 @@
+"""The two engines behind one interface, set up alike: bf16, random weights, logprobs returned."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+SETTINGS = {"max_model_len": 8192, "max_num_seqs": 512, "gpu_memory_utilization": 0.92}
+
+
+class Rollout:
+    def __init__(self) -> None:
+        import rollout
+
+        rollout.start_local_ray()
+        self.pool_class, self.params = rollout.RolloutPool, rollout.SamplingParams
+
+    @contextmanager
+    def serving(self, folder: Path) -> Iterator[None]:
+        with self.pool_class(folder, devices=[0], loader="dummy", **SETTINGS) as self.pool:
+            yield
+
+    def generate(self, prompts: list[list[int]], params: list[Any]) -> list[Any]:
+        return self.pool.generate(prompts, params)
+
+
+class Vllm:
+    def __init__(self) -> None:
+        os.environ.update(
+            VLLM_USE_FLASHINFER_SAMPLER="0",
+            VLLM_USE_DEEP_GEMM="0",
+            VLLM_NO_USAGE_STATS="1",
+            VLLM_HOST_IP="127.0.0.1",
+            HF_HUB_OFFLINE="1",
+        )
+        import vllm
+
+        self.vllm = vllm
+
+    def params(self, **fields: Any) -> Any:
+        return self.vllm.SamplingParams(logprobs=0, flat_logprobs=True, detokenize=False, **fields)
+
+    @contextmanager
+    def serving(self, folder: Path) -> Iterator[None]:
+        self.llm = self.vllm.LLM(
+            str(folder),
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            worker_extension_cls="engines.RedrawWeights",
+            **SETTINGS,
+        )
+        self.llm.collective_rpc("redraw_weights")
+        yield
+
+    def generate(self, prompts: list[list[int]], params: list[Any]) -> list[Any]:
+        return self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+
+
+class RedrawWeights:
+    """vLLM's dummy weights are nearly zero, and a GPU multiplies zeros faster than real weights."""
+
+    def redraw_weights(self: Any) -> None:
+        with torch.no_grad():
+            for name, parameter in self.get_model().named_parameters():
+                if parameter.ndim > 1:
+                    parameter.normal_(0, 0.02)
+                else:
+                    parameter.fill_(0 if name.endswith("bias") else 1)
+
+
+ENGINES = {"rollout": Rollout, "vllm": Vllm}

@@ -1,0 +1,55 @@
+"""Times matmul tilings for one weight shape against cuBLAS, and checks that all of them give the same bits."""
+
+import argparse
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from triton.runtime.errors import OutOfResources
+from triton.testing import do_bench_cudagraph
+
+from rollout.kernels.backend import Chip, chip
+from rollout.kernels.linear import Tiling, choose_tiling, tiled_linear
+
+
+def candidates(rows: int, gpu: Chip) -> list[Tiling]:
+    found = []
+    for height, width, depth in itertools.product((16, 32, 64, 128), (16, 32, 64, 128, 256), (64, 128, 256)):
+        most = min(gpu.shared_memory // (2 * (height + width) * depth), 9)
+        if min(rows, 512) / 8 <= height <= max(rows, 16) and most >= 3:
+            warps = 8 if height * width > 128 * 128 else 4
+            found += [Tiling(height, width, depth, warps, stages, gpu.hopper) for stages in {3, most}]
+            if gpu.hopper and height * width >= 128 * 128:
+                found.append(Tiling(height, width, depth, warps, most - 1, persistent=True))
+    return found
+
+
+def microseconds(product: Callable, x: torch.Tensor, weights: torch.Tensor) -> float:
+    return 1e3 * do_bench_cudagraph(lambda: [product(x, weight) for weight in weights], rep=2) / len(weights)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("columns", type=int)
+    parser.add_argument("depth", type=int)
+    parser.add_argument("--rows", type=int, nargs="+", default=[4, 32, 64, 128, 256, 512, 8192])
+    args = parser.parse_args()
+    # Enough copies that none is still in L2 when its turn comes again.
+    copies = max(2**26 // (args.columns * args.depth), 2)
+    weights = torch.randn(copies, args.columns, args.depth, device="cuda", dtype=torch.bfloat16)
+    gpu = chip(weights.device)
+    for rows in args.rows:
+        x, chosen, times = weights.new_empty(rows, args.depth).normal_(), choose_tiling(rows, args.columns, 2, gpu), {}
+        for tiling in {chosen, *candidates(rows, gpu)}:
+            try:
+                assert torch.equal(tiled_linear(tiling, x, weights[0]), tiled_linear(chosen, x, weights[0])), tiling
+            except OutOfResources:
+                continue
+            times[tiling] = microseconds(partial(tiled_linear, tiling), x, weights)
+        best, cublas = min(times, key=times.get), microseconds(torch.nn.functional.linear, x, weights)
+        print(f"{rows} rows: cuBLAS {cublas:.1f} us, chosen {times[chosen]:.1f} us, best {times[best]:.1f} us: {best}")
+
+
+if __name__ == "__main__":
+    main()
