@@ -62,7 +62,11 @@ def linear_reference(
     gated: bool = False,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    product = torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+    if len(x) <= 64:  # on the CPU, BLAS streams its left operand but first repacks its right one
+        flipped = weight @ x.T if bias is None else torch.addmm(bias[:, None], weight, x.T)
+        product = flipped.T.contiguous() if out is None else out.copy_(flipped.T)
+    else:
+        product = torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
     return swiglu_reference(product) if gated else product
 
 

@@ -73,8 +73,8 @@ def _load_scores(logits, scores, row, vocab, ids, limit, temperature, shaped):
 def _summarise_blocks(
     logits, scores, state, slots, summaries, vocab, limit, BLOCK: tl.constexpr, CHAINED: tl.constexpr
 ):
-    follow(CHAINED)
     """Summarise each block twice: as the model gave it, and as it is drawn from."""
+    follow(CHAINED)
     block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
     slot = tl.load(slots + row)
     temperature = tl.load(state.temperature + slot)
@@ -94,19 +94,9 @@ def _summarise_blocks(
 
 @jit
 def _draw(
-    logits,
-    scores,
-    state,
-    slots,
-    summaries,
-    vocab,
-    limit,
-    draws,
-    blocks,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    CHAINED: tl.constexpr,
-):
+    logits, scores, state, slots, summaries, vocab, limit, draws, blocks,
+    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
     follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row)
