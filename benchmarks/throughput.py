@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import kernel_times
 import numpy as np
 import psutil
 from engines import ENGINES, Rollout
@@ -63,6 +64,15 @@ def tenfold(engine: Rollout) -> dict[str, float]:
     return {"seconds": seconds, "tokens": sum(len(output.outputs[0].token_ids) for output in outputs), **growth}
 
 
+def profile(engine: Rollout, groups: list[dict]) -> dict[str, float]:
+    import ray
+
+    ray.cloudpickle.register_pickle_by_value(kernel_times)
+    in_worker = engine.pool._actors[0].__ray_call__.remote
+    ray.get(in_worker(kernel_times.start))
+    return {"seconds": timed(engine, groups)[0], **ray.get(in_worker(kernel_times.stop))}
+
+
 VARIANTS = {variant.__name__: variant for variant in (submit, truncated, unknown_lengths, tenfold)}
 
 
@@ -72,11 +82,12 @@ def main() -> None:
     parser.add_argument("--engine", choices=ENGINES, default="rollout")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=[], help="for rollout only")
+    parser.add_argument("--profile", nargs="*", choices=WORKLOADS, default=[], help="workloads to break down by kernel")
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--output", type=Path, help="a file to append each result to, as a line of JSON")
     args = parser.parse_args()
-    if args.variants and args.engine != "rollout":
-        parser.error("--variants needs --engine rollout")
+    if (args.variants or args.profile) and args.engine != "rollout":
+        parser.error("--variants and --profile need --engine rollout")
     folder = HERE / "shapes" / args.shape if (HERE / "shapes" / args.shape).is_dir() else Path(args.shape)
 
     def report(workload: str, **figures: float) -> None:
@@ -97,6 +108,8 @@ def main() -> None:
             report(name, seconds=timed(engine, WORKLOADS[name])[0])
         for name in args.variants:
             report(name, **VARIANTS[name](engine))
+        for name in args.profile:  # last, since the profiler slows all that follows it
+            report(f"profile of {name}", **profile(engine, WORKLOADS[name]))
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 import json
 
 import pytest
+import torch
 
 from rollout import Engine
 
-from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
+from ..models import fixed, random_prompts, tiny_model
 
 pytestmark = pytest.mark.gpu
 
@@ -114,4 +115,12 @@ def test_a_prompt_of_30_000_tokens(tmp_path):
         outputs = engine.generate(prompts, fixed(8, n=2))
         # So many long sequences that they do not all fit in one decode step.
         assert engine.generate(prompts, fixed(8, n=200))[0].outputs[:2] == outputs[0].outputs
-    assert_matches_oracle(model.cuda(), outputs)
+
+    # In fp64, since sums of this many fp32 terms make the oracle itself drift; in parts, to bound its memory.
+    sample, state = outputs[0].outputs[0], {}
+    with torch.no_grad():
+        for part in torch.tensor([prompts[0] + sample.token_ids[:-1]], device="cuda").split(1024, dim=1):
+            result = model.cuda().double()(part, **state)
+            state = {"past_key_values": result.past_key_values}
+    expected = result.logits[0, -8:].log_softmax(dim=1)[range(8), sample.token_ids]
+    assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

@@ -1,0 +1,37 @@
+"""Where a worker's time goes on the GPU. These functions run inside the worker."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+_ATTENTION = {"_prefill": "prefill", "_decode": "decode", "_merge": "decode"}
+_SAMPLING = ("_shape_scores", "_summarise_blocks", "_draw", "_advance")
+_IDLE_NS = 20_000
+"""A shorter gap is the cost of a launch, and counts towards the kernel after it."""
+
+
+def start(actor: Any) -> None:
+    actor.profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    actor.profiler.start()
+
+
+def stop(actor: Any) -> dict[str, float]:
+    actor.profiler.stop()
+    events = actor.profiler.profiler.kineto_results.events()
+    on_gpu = (event for event in events if event.device_type() == torch.autograd.DeviceType.CUDA)
+    return summarise(sorted((event.end_ns(), event.start_ns(), event.name()) for event in on_gpu))
+
+
+def summarise(kernels: list[tuple[int, int, str]]) -> dict[str, float]:
+    """Seconds by kind of work. They add up to the time from the first kernel to the last."""
+    times, phase, clock = Counter(), "prefill", kernels[0][1]
+    for end, begin, name in kernels:
+        if begin - clock > _IDLE_NS:
+            times["idle"] += begin - clock
+            clock = begin
+        phase = _ATTENTION.get(name, phase)
+        kind = "attention" if name in _ATTENTION else "matmul" if name == "_linear" else "other"
+        times["sampling" if name in _SAMPLING else f"{phase}_{kind}"] += end - clock
+        clock = end
+    return {label: nanoseconds / 1e9 for label, nanoseconds in sorted(times.items())}
