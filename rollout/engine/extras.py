@@ -14,6 +14,9 @@ from ..kernels.shaping import Scores
 from .scheduler import Seat
 from .stream import Stream
 
+_ROWS_AT_ONCE = 128
+"""Bounds the copies of logits, which the memory budget does not count."""
+
 
 class Extra(NamedTuple):
     """One row's extras, with an entry per step."""
@@ -28,10 +31,10 @@ class Extras:
         params = [seat.sequence.request.params for seat in seats]
         self._top_groups = []
         for count in {own.top_logprobs for own in params} - {0}:
-            rows = [row for row, own in enumerate(params) if own.top_logprobs == count]
-            temperatures = stream.upload([params[row].temperature or 1.0 for row in rows], np.float32)
-            self._top_groups.append((count, rows, stream.upload(rows), temperatures))
-        self._kept_rows = [row for row, own in enumerate(params) if own.return_kept_ids]
+            for rows in _parts([row for row, own in enumerate(params) if own.top_logprobs == count]):
+                temperatures = stream.upload([params[row].temperature or 1.0 for row in rows], np.float32)
+                self._top_groups.append((count, rows, stream.upload(rows), temperatures))
+        self._kept_groups = _parts([row for row, own in enumerate(params) if own.return_kept_ids])
         self._top: list = []
         self._kept: list = []
 
@@ -40,21 +43,25 @@ class Extras:
             own = logits.index_select(0, index)
             ids = own.topk(count).indices.int()
             self._top.append((rows, self._stream.download(ids, logprobs(own, ids, temperatures))))
-        if self._kept_rows:
-            values, cutoffs = (x.index_select(0, self._stream.upload(self._kept_rows)) for x in scores)
+        for rows in self._kept_groups:
+            values, cutoffs = (x.index_select(0, self._stream.upload(rows)) for x in scores)
             kept = values >= cutoffs[:, None]
             bits = functional.pad(kept, (0, -kept.shape[1] % 64)).view(len(kept), -1, 8)
             places = self._stream.upload(1 << np.arange(8), np.uint8)
-            self._kept.append(self._stream.download((bits * places).sum(dim=2, dtype=torch.uint8)))
+            self._kept.append((rows, self._stream.download((bits * places).sum(dim=2, dtype=torch.uint8))))
 
     def result(self) -> dict[int, Extra]:
         extras: dict[int, Extra] = {}
         for rows, wait in self._top:
             for row, ids, values in zip(rows, *wait(), strict=True):
                 extras.setdefault(row, Extra([], [])).top.append((ids.copy(), values.copy()))
-        for wait in self._kept:
-            for row, words in zip(self._kept_rows, wait()[0].view(np.uint64), strict=True):
+        for rows, wait in self._kept:
+            for row, words in zip(rows, wait()[0].view(np.uint64), strict=True):
                 used = np.flatnonzero(words)
                 word, bit = np.divmod(np.flatnonzero(np.unpackbits(words[used].view(np.uint8), bitorder="little")), 64)
                 extras.setdefault(row, Extra([], [])).kept.append((used[word] * 64 + bit).astype(np.int32))
         return extras
+
+
+def _parts(rows: list[int]) -> list[list[int]]:
+    return [rows[first : first + _ROWS_AT_ONCE] for first in range(0, len(rows), _ROWS_AT_ONCE)]

@@ -26,7 +26,8 @@ class Ledger:
     def add(self, request: Request) -> None:
         stop_ids = frozenset(request.params.stop_token_ids).union(() if request.params.ignore_eos else self._eos_ids)
         self.open[request.id] = [
-            Sequence(request, key, request.prompt + tokens, stop_ids) for key, tokens in request.starts
+            Sequence(request, key, request.prompt + tokens if tokens else request.prompt, stop_ids)
+            for key, tokens in request.starts
         ]
         self._unfinished[request.id] = len(request.starts)
 
@@ -78,6 +79,8 @@ class Ledger:
                 continue
             request, sample, before = sequence.request, sequence.sample, len(sequence.tokens)
             failed = tokens[count - 1] == FAILED
+            if sequence.tokens is request.prompt:
+                sequence.tokens = request.prompt[:]
             sequence.tokens.extend(tokens[: count - failed])
             stop_string = self._cut_at_stop_string(sequence, before) if request.params.stop else None
             count = len(sequence.tokens) - before
@@ -112,6 +115,7 @@ class Ledger:
     def _finish(self, sequence: Sequence, reason: str, stop_reason: int | str | None = None) -> None:
         sequence.sample.finish_reason, sequence.sample.stop_reason = reason, stop_reason
         self._scheduler.remove(sequence)
+        sequence.tokens = sequence.request.prompt
         self._unfinished[sequence.request.id] -= 1
         if not self._unfinished[sequence.request.id]:
             self.end(sequence.request.id)

@@ -160,9 +160,8 @@ class Runner:
 
     def _capture_decode(self) -> None:
         most = self._limits.slots
-        sizes = sorted(
-            {min(size, most) for size in (4, 8, 16, 32, *range(64, most + 64, 64 if most <= 1024 else 256))} | {most}
-        )
+        steps = (4, 8, 16, 32, *range(64, 1024, 64), *range(1024, most, 256))
+        sizes = [*(size for size in steps if size < most), most]
         pool = torch.cuda.graph_pool_handle()
         graphs = {}
         for rows in reversed(sizes):  # the largest first, so that the others fit in its memory

@@ -19,7 +19,7 @@ class Sequence:
     request: Request
     key: int
     tokens: array
-    """The prompt and all tokens recorded so far."""
+    """The prompt and all tokens recorded so far. Before the first and after the last, the request's own prompt."""
     stop_ids: frozenset[int]
     sample: Sample = field(default_factory=Sample)
     seat: "Seat | None" = None

@@ -17,8 +17,8 @@ PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}
 DECODE_STEPS = {"cuda": 4, "cpu": 1}
 """Steps per round trip to the host. More would hide more of the host's work, and notice ended rows later."""
 _CPU_CACHE_BYTES = 2 * GIB
-_CHUNKS_PER_ROW = 32
-"""On average. With longer sequences than that, fewer decode at once."""
+_DECODE_CHUNKS = 512 * 32
+"""Summed over 512 rows or fewer. With longer sequences than that, fewer decode at once."""
 _RUNTIME_BYTES = GIB
 """The CUDA context, the graphs and a bucket of weights."""
 
@@ -48,7 +48,7 @@ def plan_limits(
         max_length=length,
         prefill_tokens=options.max_prefill_tokens or PREFILL_TOKENS[device.type],
         decode_steps=DECODE_STEPS[device.type],
-        decode_chunks=max(options.max_num_seqs * min(chunks, _CHUNKS_PER_ROW), chunks),
+        decode_chunks=min(options.max_num_seqs * chunks, max(_DECODE_CHUNKS * -(-options.max_num_seqs // 512), chunks)),
     )
     page = page_bytes(spec, dtype)
     if device.type == "cuda":

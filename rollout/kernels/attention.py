@@ -75,7 +75,10 @@ def attention_reference(queries: torch.Tensor, cache: LayerCache, batch: Batch) 
         at_once = max(_REFERENCE_KEYS // (max(int(batch.positions.max()), 0) + 1), 1)
         pieces = [piece[:, None] for piece in live.split(at_once) if len(piece)]
     for rows in pieces:
-        out[rows] = _attend_reference(queries[rows], cache, batch, rows)
+        out[rows] = result = _attend_reference(queries[rows], cache, batch, rows)
+        if rows.shape[1] > 1 and result.isnan().any():  # NaN passes through a mask, and must not reach earlier tokens
+            for row in rows.view(-1, 1, 1):
+                out[row] = _attend_reference(queries[row], cache, batch, row)
     return out
 
 

@@ -102,7 +102,8 @@ def choose_tiling(rows: int, columns: int, element_size: int, chip: Chip) -> Til
     else:
         best = min((t for t in _MANY_ROWS if t.columns < 256 or rows > 128), key=cost)
         best = best if waves(best) == 1 else _MANY_ROWS[best]
-    if columns % 16:  # the copy engine stores aligned rows only
+    # The copy engine stores aligned rows only, and through a buffer that takes shared memory.
+    if columns % 16 or chip.shared_memory < backend.H100.shared_memory:
         best = best._replace(persistent=False)
     if not chip.hopper:
         best = best._replace(tma=False, persistent=False)

@@ -86,7 +86,7 @@ def plan_decode(slots: np.ndarray, stride_ends: np.ndarray, lengths: np.ndarray,
 
     `stride_ends[i, s]` is the last page of sequence `i`'s stride `s`, or negative if it has none yet. A page stands
     for the whole prefix that it ends, so equal pages mean equal keys. `lengths` are the most that the sequences can
-    reach while the plan is in use.
+    reach while the plan is in use, and so cover all strides that they have.
     """
     strides, counts = CHUNK // STRIDE, -(-lengths // CHUNK)
     ends = stride_ends[:, : counts.max() * strides]

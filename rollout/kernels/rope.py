@@ -73,8 +73,8 @@ def rope_and_cache_reference(
 
 
 @jit
-def _rotate(source, target, inside, columns, angles, weight, eps, DIM: tl.constexpr):
-    """Rotate a block of heads. `source` and `target` point at their first halves."""
+def _rotate(source, target, inside, sound, columns, angles, weight, eps, DIM: tl.constexpr):
+    """Rotate a block of heads. `source` and `target` point at their first halves. NaN where not `sound`."""
     half: tl.constexpr = DIM // 2
     low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(source + half, mask=inside, other=0.0).to(tl.float32)
@@ -84,7 +84,7 @@ def _rotate(source, target, inside, columns, angles, weight, eps, DIM: tl.conste
         scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / DIM + eps)[:, None]
         low = low * scale * load_hot(weight + columns, mask=columns < half).to(tl.float32)
         high = high * scale * load_hot(weight + half + columns, mask=columns < half).to(tl.float32)
-    tl.store(target, low * cos - high * sin, mask=inside)
+    tl.store(target, tl.where(sound, low * cos - high * sin, float("nan")), mask=inside)
     tl.store(target + half, high * cos + low * sin, mask=inside)
 
 
@@ -107,7 +107,7 @@ def _rope_and_cache(
         heads = tl.arange(0, HEADS_PADDED)[:, None]
         is_query = (heads < HEADS) & (columns < DIM // 2)
         target = queries + (row * HEADS + heads) * DIM + columns
-        _rotate(source + heads * DIM, target, is_query, columns, angles, query_norm, eps, DIM)
+        _rotate(source + heads * DIM, target, is_query, True, columns, angles, query_norm, eps, DIM)
     else:
         kv_heads = tl.arange(0, KV_HEADS_PADDED)[:, None]
         inside = (kv_heads < KV_HEADS) & (columns < DIM // 2)
@@ -115,6 +115,9 @@ def _rope_and_cache(
         at = ((page * KV_HEADS + kv_heads) * PAGE + position % PAGE) * DIM + columns
         value = source + (HEADS + KV_HEADS + kv_heads) * DIM
         low, high = tl.load(value, mask=inside), tl.load(value + DIM // 2, mask=inside)
-        _rotate(source + (HEADS + kv_heads) * DIM, keys + at, inside, columns, angles, key_norm, eps, DIM)
-        tl.store(values + at, low, mask=inside)
-        tl.store(values + at + DIM // 2, high, mask=inside)
+        # Attention hides a key by selection, but a value only by a zero weight, through which NaN would reach
+        # earlier tokens and their cached pages. So a value that is not finite hands its fault to the key.
+        sound = (tl.abs(low) < float("inf")) & (tl.abs(high) < float("inf"))
+        _rotate(source + (HEADS + kv_heads) * DIM, keys + at, inside, sound, columns, angles, key_norm, eps, DIM)
+        tl.store(values + at, tl.where(sound, low, 0.0), mask=inside)
+        tl.store(values + at + DIM // 2, tl.where(sound, high, 0.0), mask=inside)

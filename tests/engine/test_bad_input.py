@@ -170,6 +170,28 @@ def test_nan_logits_fail_that_request_alone(checkpoint, device, several_steps):
         assert_matches_oracle(model, [good.result(), *engine.generate([[8], [9]], params)])
 
 
+@pytest.mark.parametrize("triton", [False, True])
+def test_nan_does_not_reach_the_tokens_before_it_or_their_cached_pages(checkpoint, request, triton):
+    model, folder = checkpoint("llama")
+    device = request.getfixturevalue("triton_device").type if triton else "cpu"
+    clean = list(range(10, 44))
+    with Engine(folder, device=device, max_num_seqs=4, kv_cache_bytes=1 << 18) as engine:
+        engine._parts[0].weights.stored["embedding"][7] = math.nan
+        if device == "cuda":
+            torch.cuda.synchronize()
+        params = fixed(2, logit_bias={7: -math.inf})
+        with pytest.raises(RolloutError, match="NaN"):
+            engine.generate([[*clean, 7, 8]], params)
+        assert_matches_oracle(model, engine.generate([clean], params))
+        assert engine.stats()["cached_tokens"] == 32
+
+
+def test_too_many_samples_are_refused_at_once(engine):
+    with pytest.raises(InvalidRequestError, match="1064960 samples, and the limit is 1048576"):
+        engine.generate([[5]] * 65, fixed(1, n=16_384))
+    assert engine.stats()["waiting_sequences"] == 0
+
+
 def test_a_closed_engine_refuses_and_fails_what_was_under_way(engine):
     future = engine.submit([5], fixed(1000, n=64))
     engine.close()

@@ -4,10 +4,11 @@ import json
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from rollout import Engine
 
-from ..models import fixed, random_prompts, tiny_model
+from ..models import cache_bytes, fixed, random_prompts, tiny_model
 
 pytestmark = pytest.mark.gpu
 
@@ -15,6 +16,7 @@ VOCAB = 151_936
 # Two layers of real width, so that every tiling of the real shapes takes part.
 SHAPES = {
     "qwen2": {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2},
+    "llama": {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8},
     "qwen3": {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8},
 }
 (PROMPT,) = random_prompts(700, vocab=VOCAB)
@@ -26,7 +28,7 @@ REQUESTS = [
 
 
 @pytest.fixture(
-    scope="module", params=[("qwen2", "bfloat16"), ("qwen3", "bfloat16"), ("qwen2", "float16")], ids="-".join
+    scope="module", params=[("qwen2", "bfloat16"), ("qwen3", "bfloat16"), ("llama", "float16")], ids="-".join
 )
 def start(request, tmp_path_factory):
     (family, dtype), folder = request.param, tmp_path_factory.mktemp("shape")
@@ -34,7 +36,7 @@ def start(request, tmp_path_factory):
     (folder / "config.json").write_text(json.dumps(config | SHAPES[family]))
 
     def start(cache_tokens=200_000, **options):
-        size = cache_tokens * 2 * 2 * SHAPES[family]["num_key_value_heads"] * 128 * 2
+        size = cache_bytes(AutoConfig.from_pretrained(folder), cache_tokens, element_size=2)
         return Engine(folder, loader="dummy", dtype=dtype, max_model_len=1024, kv_cache_bytes=size, **options)
 
     return start
@@ -116,7 +118,7 @@ def test_a_prompt_of_30_000_tokens(tmp_path):
         # So many long sequences that they do not all fit in one decode step.
         assert engine.generate(prompts, fixed(8, n=200))[0].outputs[:2] == outputs[0].outputs
 
-    # In fp64, since sums of this many fp32 terms make the oracle itself drift; in parts, to bound its memory.
+    # The oracle goes in parts, to bound its memory, and in fp64, since it sums so many terms.
     sample, state = outputs[0].outputs[0], {}
     with torch.no_grad():
         for part in torch.tensor([prompts[0] + sample.token_ids[:-1]], device="cuda").split(1024, dim=1):

@@ -69,6 +69,14 @@ def test_top_logprobs_and_kept_ids_let_a_trainer_replay_the_draw(engine, model):
     assert sample_of(engine, fixed(1)).top_logprobs is sample_of(engine, fixed(1)).kept_ids is None
 
 
+def test_extras_stay_with_their_rows_in_a_large_batch(folder, device):
+    with Engine(folder, device=device, max_num_seqs=200, kv_cache_bytes=1 << 22) as engine:
+        (output,) = engine.generate([[5]], fixed(3, n=200, top_k=4, top_logprobs=4, return_kept_ids=True))
+    for sample in output.outputs:
+        assert [sorted(top) for top in sample.top_logprobs] == sample.kept_ids
+        assert [top[token] for top, token in zip(sample.top_logprobs, sample.token_ids, strict=True)] == sample.logprobs
+
+
 def test_stop_ids_end_a_sample_but_not_before_min_tokens(engine):
     eager = {"logit_bias": {EOS: 50}, "max_tokens": 9}
     sample = sample_of(engine, SamplingParams(**eager))

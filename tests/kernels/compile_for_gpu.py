@@ -19,7 +19,12 @@ from rollout.kernels.slots import advance, new_draws
 
 from .helpers import decode_batch, ints, prefill_batch, slot_state
 
-CHIPS = {90: backend.H100, 80: backend.Chip(108, 166_912, False), 89: backend.Chip(128, 101_376, False)}
+CHIPS = {
+    80: backend.Chip(108, 166_912, False),
+    89: backend.Chip(128, 101_376, False),
+    90: backend.H100,
+    120: backend.Chip(170, 101_376, True),
+}
 
 
 class AbsentGpu:

@@ -57,15 +57,18 @@ def test_prefill_and_decode_match_the_definition(triton_device, dtype, op, heads
     assert_close(group.decode(*zip(*rows, strict=True), op), torch.stack(expected))
 
 
-@pytest.mark.parametrize("size", [2, 9])
-def test_an_ended_row_does_not_disturb_those_that_share_with_it(triton_device, size):
+@pytest.mark.parametrize(("size", "ended"), [(2, 0), (2, 1), (9, 0), (9, 4), (9, 8)])
+def test_an_ended_row_does_not_disturb_those_that_share_with_it(triton_device, size, ended):
     group = Group(triton_device, torch.float32, 8, 1, 16, prefix=390, lengths=[400] * size)
-    expected = torch.stack([group.exact(i, 399) for i in range(1, size)])
-    assert_close(group.decode(range(size), [-1] + [399] * (size - 1))[1:], expected)
+    live = [i for i in range(size) if i != ended]  # their full strides are equal, so the plan keeps this order
+    result = group.decode(range(size), [399 if i in live else -1 for i in range(size)])
+    assert_close(result[live], torch.stack([group.exact(i, 399) for i in live]))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(12, 2, 128), (32, 8, 128), (9, 3, 64), (4, 4, 96)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(12, 2, 128), (32, 8, 128), (9, 3, 64), (4, 4, 96), (14, 2, 64), (16, 1, 256)]
+)
 def test_prefill_decode_and_shared_decode_give_the_same_bits(dtype, heads, kv_heads, dim):
     lengths = [1101, 1152, 1153, 1280, 1281, 1500, 2047, 2600] + [1200 + 7 * i for i in range(16)]
     size = len(lengths)

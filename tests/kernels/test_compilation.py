@@ -9,7 +9,10 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize(("capability", "precision"), [(90, "bfloat16"), (90, "float32"), (89, "float16")])
+@pytest.mark.parametrize(
+    ("capability", "precision"),
+    [(90, "bfloat16"), (90, "float32"), (80, "bfloat16"), (89, "float16"), (120, "bfloat16")],
+)
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability, precision):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
