@@ -1,6 +1,5 @@
 """Runs scheduled steps on the device. Launching never waits: it returns a function that waits for the result."""
 
-import bisect
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..kernels.backend import compile_ahead
 from ..kernels.logprobs import logprobs
 from ..kernels.paging import PAGE, WORK_WIDTH, Batch, LayerCache, new_partials, plan_decode, plan_prefill
 from ..kernels.sampling import sample
@@ -59,9 +59,12 @@ class Runner:
         self._scores = new_scores(limits.slots, spec.vocab_size, device)
         self._record = new_draws(limits.slots, limits.decode_steps, device=device)
 
-        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._sizes: list[int] = []
+        self.graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
+        """By the number of rows, and whether attention has wide pieces."""
         if device.type == "cuda":
-            self._compile_prefill()
+            compile_ahead(self._launch_every_kernel)
+            self._launch_every_kernel()
             self._capture_decode()
 
     def launch(self, step: Prefill | Decode) -> Callable[[], Scored | Decoded]:
@@ -119,12 +122,10 @@ class Runner:
     def _decode(self, seats: list[Seat], steps: int) -> Callable[[], Decoded]:
         self._seating.sync(seats)
         slots = np.array([seat.slot for seat in seats], dtype=np.int32)
-        plan = plan_decode(
-            slots, self._seating.stride_ends(slots), np.array([seat.computed for seat in seats]), self._group
-        )
+        lengths = np.array([seat.computed for seat in seats])
+        plan = plan_decode(slots, self._seating.stride_ends(slots), lengths, self._group, self._model.spec.kv_heads)
         seats = [seats[i] for i in plan.order.tolist()]
-        sizes = list(self.graphs) or [len(seats)]
-        rows = sizes[bisect.bisect_left(sizes, len(seats))]
+        rows = next((size for size in self._sizes if size >= len(seats)), len(seats))
         padded = np.full(rows, self._seating.empty_slot, dtype=np.int32)
         padded[: len(seats)] = slots[plan.order]
         self._stream.upload_into(self._slots, padded)
@@ -135,42 +136,44 @@ class Runner:
         extras = Extras(seats, self._stream)
         for _ in range(steps):
             if self.graphs:
-                self.graphs[rows].replay()
+                self.graphs[rows, plan.wide].replay()
             else:
-                self._decode_step(rows)
+                self._decode_step(rows, plan.wide)
             extras.read_step(self._logits, self._scores)
         wait = self._stream.download(*(tensor[: len(seats)] for tensor in (self._counts, *self._record)))
         return lambda: Decoded(seats, *wait(), extras.result())  # type: ignore[call-arg, arg-type]
 
-    def _decode_step(self, rows: int) -> None:
+    def _decode_step(self, rows: int, wide: bool) -> None:
         state, slots = self._seating.state, self._slots[:rows]
         positions = state.position.index_select(0, slots)
         # A row that has ended reads some token or other, and writes nothing.
         tokens = state.tokens[slots, positions].clamp_(min=0)
-        batch = Batch(self._seating.page_table, slots, positions, self._work, self._partial_starts, self._partials)
+        planned = (self._work, self._partial_starts, self._partials, wide)
+        batch = Batch(self._seating.page_table, slots, positions, *planned)
         logits = self._model.logits(self._model.forward(tokens, self._cache, batch), self._logits[:rows])
         draws = sample(logits, state, slots, self._token_limit, self._scores)
         advance(state, slots, draws, self._record, self._counts)
 
-    def _compile_prefill(self) -> None:
-        """Compile now all that prefill and scoring can launch, so that no request waits for the compiler."""
-        self._model.compile_products(self._limits.prefill_tokens, len(self._logits))
+    def _launch_every_kernel(self) -> None:
+        """Launch, on rows that take no part, all that a request can, so that none waits for the compiler."""
+        self._decode_step(self._limits.slots, wide=True)
         self._forward(np.zeros(1), np.array([self._seating.empty_slot]), np.array([-1]), [1], kv_only=False)
         logprobs(self._logits[:1], self._counts[:1, None], self._scores.cutoffs[:1])
+        self._model.compile_products(max(self._limits.prefill_tokens, self._limits.slots), len(self._logits))
 
     def _capture_decode(self) -> None:
         most = self._limits.slots
         steps = (4, 8, 16, 32, *range(64, 1024, 64), *range(1024, most, 256))
-        sizes = [*(size for size in steps if size < most), most]
+        self._sizes = [*(size for size in steps if size < most), most]
         pool = torch.cuda.graph_pool_handle()
-        graphs = {}
-        for rows in reversed(sizes):  # the largest first, so that the others fit in its memory
-            self._decode_step(rows)
-            graphs[rows] = torch.cuda.CUDAGraph()
-            graphs[rows].capture_begin(pool, capture_error_mode="thread_local")
+        # The largest go first, so that the others fit in their memory.
+        for rows, wide in itertools.product(reversed(self._sizes), (True, False)):
+            if wide:  # nothing may be compiled or loaded during a capture
+                self._decode_step(rows, wide)
+            graph = self.graphs[rows, wide] = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                self._decode_step(rows)
+                self._decode_step(rows, wide)
             finally:
-                graphs[rows].capture_end()
-        self.graphs = dict(sorted(graphs.items()))
+                graph.capture_end()
         self._stream.synchronize()

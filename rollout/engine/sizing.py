@@ -69,7 +69,7 @@ def plan_limits(
 
 def _working_bytes(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> int:
     """All but weights and KV. It is reckoned, since a measurement would count other processes' allocations."""
-    per_token = 3 * spec.mlp_size + 4 * spec.hidden_size + (3 * spec.heads + 2 * spec.kv_heads) * spec.head_dim
+    per_token = spec.mlp_size + 4 * spec.hidden_size + (3 * spec.heads + 2 * spec.kv_heads) * spec.head_dim
     activations = (limits.prefill_tokens + 2 * limits.slots) * per_token * dtype.itemsize
     logits = logit_rows(limits.slots) * spec.vocab_size * (dtype.itemsize + 4)
     partials = limits.decode_chunks * spec.heads * (spec.head_dim + 4) * 4

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from . import backend
 from .backend import follow, jit, load_hot, power_of_two, tl
-from .paging import CHUNK, PAGE, STRIDE, Batch, LayerCache, most_narrow_rows, query_tiles
+from .paging import CHUNK, PAGE, STRIDE, Batch, LayerCache, query_tiles
 
 _REFERENCE_KEYS = 1 << 16
 """The most keys that the reference gathers at once."""
@@ -39,7 +39,7 @@ def attention(queries: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.T
 
     # A graph fixes the grid but not the amount of work, so the programs loop over the pieces.
     chip, partials = backend.chip(queries.device), (batch.partial_starts, batch.partials)
-    if rows > most_narrow_rows(heads // kv_heads):
+    if batch.wide:
         grid, stages = (4 * chip.multiprocessors,), 5 if chip.hopper else 2
         backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=wide, WIDE=True, num_stages=stages)
     grid = (min(max(4 * rows * kv_heads, 8 * chip.multiprocessors), 64 * rows * kv_heads),)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 
 try:
     import triton.language as tl
-    from triton import jit
+    from triton import AsyncCompileMode, jit
     from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:  # Triton has Linux wheels only; elsewhere the references run.
-    tl = TensorDescriptor = None
+    tl = AsyncCompileMode = TensorDescriptor = None
 
     def jit(fn: Any = None, **_: Any) -> Any:
         return fn or jit
@@ -23,6 +27,7 @@ __all__ = [
     "TensorDescriptor",
     "cdiv",
     "chip",
+    "compile_ahead",
     "follow",
     "jit",
     "launch",
@@ -61,8 +66,34 @@ def chains_launches() -> bool:
     return torch.cuda.is_initialized() and chip(torch.device("cuda", torch.cuda.current_device())).hopper
 
 
+_rehearsed: ContextVar[set[Any] | None] = ContextVar("rehearsed", default=None)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
-    kernel[grid](*args, **meta, **launch_options())
+    if (kernels := _rehearsed.get()) is None:
+        kernel[grid](*args, **meta, **launch_options())
+    else:
+        kernels.add(kernel.warmup(*args, grid=grid, **meta, **launch_options()))
+
+
+def compile_ahead(work: Callable[[], None]) -> None:
+    """Compile side by side the kernels that `work` would launch. Any that fails does so again when it is launched."""
+    kernels: set[Any] = set()
+    device = torch.cuda.current_device()
+
+    def load(kernel: Any) -> None:
+        with torch.cuda.device(device):
+            (kernel.result() if hasattr(kernel, "result") else kernel)[1, 1, 1]
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "rollout-compile") as threads:
+        token = _rehearsed.set(kernels)
+        try:
+            with AsyncCompileMode(threads, ignore_errors=True):
+                work()
+        finally:
+            _rehearsed.reset(token)
+        for kernel in kernels:  # older Tritons build a launcher for each with the C compiler
+            threads.submit(load, kernel)
 
 
 def launch_options() -> dict[str, bool]:

@@ -16,6 +16,9 @@ CHUNK = 256
 STRIDE = 64
 """Tokens in a stride: the unit in which a prefix is read once for all the rows that share it."""
 
+WIDE_LAUNCH_COST = 256
+"""What launching the wide pieces costs on an H100, in the narrow reads of one KV head's chunk that it must replace."""
+
 
 class LayerCache(NamedTuple):
     """One layer's keys and values, each `[pages, kv_heads, PAGE, head_dim]`."""
@@ -39,6 +42,8 @@ class Batch(NamedTuple):
     """Decode only, `[rows]`: where each row's partial results start."""
     partials: torch.Tensor | None = None
     """Decode only: scratch from `new_partials`."""
+    wide: bool = False
+    """Decode only: whether the work may hold wide pieces, which take a launch of their own."""
 
 
 def query_tiles(group: int) -> tuple[int, int]:
@@ -77,11 +82,17 @@ class DecodePlan(NamedTuple):
     """
     partial_starts: np.ndarray
 
+    @property
+    def wide(self) -> bool:
+        return bool(self.work[0, 0])
+
 
 WORK_WIDTH = 5
 
 
-def plan_decode(slots: np.ndarray, stride_ends: np.ndarray, lengths: np.ndarray, group: int) -> DecodePlan:
+def plan_decode(
+    slots: np.ndarray, stride_ends: np.ndarray, lengths: np.ndarray, group: int, kv_heads: int
+) -> DecodePlan:
     """Give keys to the rows that share them, as many rows at once as fit in a tile.
 
     `stride_ends[i, s]` is the last page of sequence `i`'s stride `s`, or negative if it has none yet. A page stands
@@ -117,6 +128,8 @@ def plan_decode(slots: np.ndarray, stride_ends: np.ndarray, lengths: np.ndarray,
         joined = (common >= shared) & (taken == 0) & np.roll(taken == 0, 1)
         chosen = _runs(joined)[1] > most_narrow_rows(group)
         taken[chosen], in_wide[chosen] = shared, joined[chosen]
+    if taken.sum() * kv_heads < WIDE_LAUNCH_COST * strides * narrow_rows:
+        taken[:] = 0
     wide = pieces(np.flatnonzero(taken), in_wide, wide_rows, np.zeros_like(taken), taken)
     rest = (taken < strides) & (chunk * CHUNK + taken * STRIDE < lengths[row])
     narrow = pieces(np.flatnonzero(rest), common == strides, narrow_rows, taken, whole)

@@ -35,7 +35,7 @@ def start(request, tmp_path_factory):
     config = {"model_type": family, "num_hidden_layers": 2, "vocab_size": VOCAB, "tie_word_embeddings": True}
     (folder / "config.json").write_text(json.dumps(config | SHAPES[family]))
 
-    def start(cache_tokens=200_000, **options):
+    def start(cache_tokens=20_000, **options):
         size = cache_bytes(AutoConfig.from_pretrained(folder), cache_tokens, element_size=2)
         return Engine(folder, loader="dummy", dtype=dtype, max_model_len=1024, kv_cache_bytes=size, **options)
 
@@ -61,7 +61,7 @@ def test_among_511_others_that_end_one_by_one(start, alone):
     others = random_prompts(*range(20, 531), seed=1, vocab=VOCAB)
     params = [fixed(1 + i * 140 // 511, seed=i, top_k=i % 3) for i in range(511)]
     for request, expected in zip(REQUESTS, alone, strict=True):
-        with start() as engine:
+        with start(cache_tokens=200_000) as engine:
             assert engine.generate([*others, PROMPT], [*params, request])[-1].outputs[0] == expected
 
 
@@ -71,7 +71,9 @@ def test_with_any_prefill_chunk(start, alone, chunk):
         assert among(engine, [], []) == alone
 
 
-def test_with_its_prompt_shared_or_cached(start, alone):
+@pytest.mark.parametrize("wide_launch_cost", [0, 10**9], ids=["wide", "narrow"])
+def test_with_its_prompt_shared_or_cached(start, alone, monkeypatch, wide_launch_cost):
+    monkeypatch.setattr("rollout.kernels.paging.WIDE_LAUNCH_COST", wide_launch_cost)
     with start(max_num_seqs=64) as engine:
         assert among(engine, [PROMPT, PROMPT[:400]], [fixed(120, n=30, seed=9), fixed(90, n=20)]) == alone
         before = engine.stats()["cached_tokens"]
@@ -123,6 +125,7 @@ def test_a_prompt_of_30_000_tokens(tmp_path):
     with torch.no_grad():
         for part in torch.tensor([prompts[0] + sample.token_ids[:-1]], device="cuda").split(1024, dim=1):
             result = model.cuda().double()(part, **state)
+            torch.cuda.empty_cache()  # each part needs larger blocks than the last
             state = {"past_key_values": result.past_key_values}
     expected = result.logits[0, -8:].log_softmax(dim=1)[range(8), sample.token_ids]
     assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

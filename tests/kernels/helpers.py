@@ -29,10 +29,10 @@ def decode_batch(table, slots, positions, heads, group, dim):
     ends = table.cpu().numpy()[slots, STRIDE // PAGE - 1 :: STRIDE // PAGE]
     lengths = np.where(positions < 0, positions.max(), positions) + 1
     ends[np.arange(1, ends.shape[1] + 1) * STRIDE > lengths[:, None]] = -1
-    plan = plan_decode(slots, ends, lengths, group)
+    plan = plan_decode(slots, ends, lengths, group, heads // group)
     partials = new_partials(ends.size * STRIDE // CHUNK, heads, dim, table.device).fill_(torch.nan)
     arrays = (slots[plan.order], positions[plan.order], plan.work, plan.partial_starts)
-    return Batch(table, *(ints(x, table.device) for x in arrays), partials), plan.order
+    return Batch(table, *(ints(x, table.device) for x in arrays), partials, plan.wide), plan.order
 
 
 def slot_state(rows, device, history=(1, 2, 3), prompt_length=2, bias=None, stop_ids=(), **settings):

@@ -10,6 +10,13 @@ from rollout.kernels.paging import CHUNK, PAGE, STRIDE, LayerCache, most_narrow_
 from .helpers import assert_close, decode_batch, prefill_batch
 
 
+@pytest.fixture(autouse=True, scope="module")
+def wide_pieces_however_few():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rollout.kernels.paging.WIDE_LAUNCH_COST", 0)
+        yield
+
+
 class Group:
     """Sequences with a common prefix. Slots `i` and `size + i` hold the same one, shared and unshared."""
 
@@ -97,7 +104,7 @@ def plan_for(paths, group):
     pages, ends = {}, np.full((len(paths), 12), -1)
     for i, path in enumerate(paths):
         ends[i, : len(path)] = [pages.setdefault(tuple(path[: s + 1]), len(pages)) for s in range(len(path))]
-    return plan_decode(np.arange(len(paths)), ends, np.array([len(path) * STRIDE + 1 for path in paths]), group)
+    return plan_decode(np.arange(len(paths)), ends, np.array([len(path) * STRIDE + 1 for path in paths]), group, 2)
 
 
 @given(
@@ -127,3 +134,9 @@ def test_groups_read_their_prompts_once_however_they_are_interleaved():
     work = plan_for(paths, group=6).work
     assert sorted(work[1 : work[0, 0] + 1, [1, 3, 4]].tolist()) == [[8, 0, 256]] * 3 + [[8, 256, 384]] * 3
     assert work[work[0, 0] + 1 :, [1, 3, 4]].tolist() == [[1, 384, 512]] * 24
+
+
+def test_a_few_shared_keys_are_not_worth_a_launch(monkeypatch):
+    monkeypatch.setattr("rollout.kernels.paging.WIDE_LAUNCH_COST", 16)
+    assert not plan_for([[0] * 4] * 8, group=6).wide
+    assert plan_for([[0] * 8] * 8, group=6).wide
