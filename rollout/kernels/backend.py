@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
 import torch
@@ -66,34 +66,29 @@ def chains_launches() -> bool:
     return torch.cuda.is_initialized() and chip(torch.device("cuda", torch.cuda.current_device())).hopper
 
 
-_rehearsed: ContextVar[set[Any] | None] = ContextVar("rehearsed", default=None)
+_rehearsing = ContextVar("rehearsing", default=False)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
-    if (kernels := _rehearsed.get()) is None:
-        kernel[grid](*args, **meta, **launch_options())
+    if _rehearsing.get():
+        kernel.warmup(*args, grid=grid, **meta, **launch_options())
     else:
-        kernels.add(kernel.warmup(*args, grid=grid, **meta, **launch_options()))
+        kernel[grid](*args, **meta, **launch_options())
 
 
 def compile_ahead(work: Callable[[], None]) -> None:
-    """Compile side by side the kernels that `work` would launch. Any that fails does so again when it is launched."""
-    kernels: set[Any] = set()
-    device = torch.cuda.current_device()
+    """Compile side by side the kernels that `work` would launch. Any that fails does so again when it is launched.
 
-    def load(kernel: Any) -> None:
-        with torch.cuda.device(device):
-            (kernel.result() if hasattr(kernel, "result") else kernel)[1, 1, 1]
+    Loading is left to the first launch: Triton 3.6 mixes up the launchers of kernels that are loaded at once.
+    """
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "rollout-compile") as threads:
-        token = _rehearsed.set(kernels)
-        try:
-            with AsyncCompileMode(threads, ignore_errors=True):
-                work()
-        finally:
-            _rehearsed.reset(token)
-        for kernel in kernels:  # older Tritons build a launcher for each with the C compiler
-            threads.submit(load, kernel)
+    def rehearse() -> None:
+        _rehearsing.set(True)
+        threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "rollout-compile")
+        with threads, AsyncCompileMode(threads, ignore_errors=True):
+            work()
+
+    copy_context().run(rehearse)  # Triton's mode is a context variable too, which Ctrl-C would leave set
 
 
 def launch_options() -> dict[str, bool]:

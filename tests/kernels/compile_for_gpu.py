@@ -1,6 +1,7 @@
 """Compiles every kernel for the GPU named on the command line, with no GPU present. Prints a line for each."""
 
 import sys
+from functools import partial
 
 import torch
 import triton
@@ -36,17 +37,18 @@ class AbsentGpu:
         self.get_current_stream = lambda device: 0
 
 
-def compile_instead_of_launching(capability):
-    def launch(kernel, grid, *args, **meta):
-        compiled = kernel.warmup(*args, grid=grid, **meta, **backend.launch_options())
-        assert compiled.asm["cubin"]
-        assert "tf32" not in compiled.asm["ptx"], f"{compiled.name} rounds fp32 operands"
-        assert compiled.metadata.shared <= CHIPS[capability].shared_memory, (compiled.name, meta)
-        print(compiled.name, compiled.metadata.shared)
-
+def pretend_to_have(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     backend.chains_launches = lambda: CHIPS[capability].hopper
-    backend.launch, backend.use_triton, backend.chip = launch, lambda _: True, lambda _: CHIPS[capability]
+    backend.use_triton, backend.chip = lambda _: True, lambda _: CHIPS[capability]
+
+
+def check_instead_of_launching(kernel, grid, *args, **meta):
+    compiled = kernel.warmup(*args, grid=grid, **meta, **backend.launch_options())
+    assert compiled.asm["cubin"]
+    assert "tf32" not in compiled.asm["ptx"], f"{compiled.name} rounds fp32 operands"
+    assert compiled.metadata.shared <= backend.chip(None).shared_memory, (compiled.name, meta)
+    print(compiled.name, compiled.metadata.shared)
 
 
 def call_every_op(dtype):
@@ -72,5 +74,11 @@ def call_every_op(dtype):
 
 
 if __name__ == "__main__":
-    compile_instead_of_launching(int(sys.argv[1]))
-    call_every_op(getattr(torch, sys.argv[2]))
+    pretend_to_have(int(sys.argv[1]))
+    work = partial(call_every_op, getattr(torch, sys.argv[2]))
+    backend.compile_ahead(work)
+    late = []
+    triton.knobs.runtime.jit_cache_hook = lambda **call: late.append(call["repr"])
+    backend.launch = check_instead_of_launching
+    work()
+    assert not late, f"not compiled ahead: {late}"
