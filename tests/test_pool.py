@@ -61,6 +61,14 @@ def test_replicas_share_the_work_keep_groups_together_and_do_not_change_the_samp
         assert tokens_of(engine.generate(prompts, fixed(8))) == tokens_of(outputs)
 
 
+def test_later_turns_go_to_the_replica_that_has_the_earlier_ones(pool, model):
+    firsts = pool.generate(random_prompts(*[200] * 4, seed=5), fixed(20, n=2))
+    turns = [first.prompt_token_ids + sample.token_ids + [3, 4] for first in firsts[1:] for sample in first.outputs]
+    before = pool.stats()["cached_tokens"]
+    assert_matches_oracle(model, pool.generate(turns, fixed(4)))
+    assert pool.stats()["cached_tokens"] - before == 6 * 208  # every full page of 220 tokens
+
+
 def test_workers_say_where_they_run(pool):
     workers = pool.workers()
     assert [(w.replica, w.rank, w.device, w.uuid) for w in workers] == [(0, 0, "cpu", None), (1, 0, "cpu", None)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections import Counter
 from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,16 +12,13 @@ from .future import RequestFuture
 from .jobs import Job, require_queue_room
 from .link import Link
 from .messages import Abort, Add, Command, Outcome, Request
+from .routing import Router
 
 
 class _Pending(NamedTuple):
     job: Job
     link: Link
     future: RequestFuture
-
-    @property
-    def cost(self) -> int:
-        return len(self.job.prompt) + len(self.job.starts) * (self.job.max_length - len(self.job.prompt))
 
 
 class Dispatcher:
@@ -32,13 +28,11 @@ class Dispatcher:
         self._next_number = 0
         self._pending: dict[int, _Pending] = {}
         self._samples = 0
-        self._homes: dict[bytes, Link] = {}
-        self._guests: Counter[bytes] = Counter()
         self.links = [Link(replica, handle, self._settle, self._fail) for replica in replicas]
-        self._load = dict.fromkeys(self.links, 0)
+        self._router = Router(self.links)
 
     def dispatch(self, jobs: list[Job], owner: Any) -> list[RequestFuture]:
-        """Queue all jobs, or none. Equal prompts go to one replica, and new ones to the one with the least to do."""
+        """Queue all jobs, or none."""
         with self._lock:
             if not (alive := [link for link in self.links if not link.failure]):
                 raise _copy(self.links[0].failure)
@@ -60,12 +54,10 @@ class Dispatcher:
             future = RequestFuture()
             future.set_result(job.finish([]))
             return future
-        if self._homes.get(job.digest) not in adds:
-            self._homes[job.digest] = min(adds, key=self._load.__getitem__)
-        link, request_id = self._homes[job.digest], (self._handle, self._next_number)
+        link, request_id = self._router.place(job, adds), (self._handle, self._next_number)
         self._next_number += 1
         pending = _Pending(job, link, RequestFuture(partial(link.send, [Abort(request_id)], 0), owner))
-        self._count(pending, 1)
+        self._samples += len(job.starts)
         self._pending[request_id[1]] = pending
         adds[link].append(Add(Request(request_id, job.prompt, job.params, job.max_length, job.starts, job.scoring)))
         return pending.future
@@ -85,18 +77,11 @@ class Dispatcher:
             link.fail(error)
         return [link.replica.call("leave", self._handle, aborts) for link in alive]
 
-    def _count(self, pending: _Pending, sign: int) -> None:
-        digest = pending.job.digest
-        self._load[pending.link] += sign * pending.cost
-        self._samples += sign * len(pending.job.starts)
-        self._guests[digest] += sign
-        if not self._guests[digest]:
-            del self._guests[digest], self._homes[digest]
-
     def _forget(self, number: int) -> _Pending | None:
         with self._lock:
             if pending := self._pending.pop(number, None):
-                self._count(pending, -1)
+                self._samples -= len(pending.job.starts)
+                self._router.release(pending.job, pending.link)
             return pending
 
     def _settle(self, outcome: Outcome) -> None:
