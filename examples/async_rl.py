@@ -31,7 +31,8 @@ class Rollouts:
     def top_up(self) -> None:
         while len(self.flying) < 2 * GROUPS:
             prompt, answer = new_problem(self.rng)
-            self.flying[self.pool.submit(prompt, rollout.SamplingParams(n=SAMPLES, max_tokens=MAX_TOKENS))] = answer
+            budget = self.rng.randint(MAX_TOKENS // 2, 4 * MAX_TOKENS)  # so that some groups straggle
+            self.flying[self.pool.submit(prompt, rollout.SamplingParams(n=SAMPLES, max_tokens=budget))] = answer
 
     async def take(self) -> list[Group]:
         self.top_up()
@@ -69,15 +70,22 @@ async def train(pool: rollout.RolloutPool, name: str, learning_rate: float, args
     rollouts = Rollouts(pool, args.seed)
     for step in range(1, args.steps + 1):
         groups = await rollouts.take()
-        rollouts.top_up()
-        carried = await rollouts.pause() if args.partial else []
+        if args.partial:
+            carried = await rollouts.pause()
+        else:
+            carried = []
+            rollouts.top_up()
         score = await asyncio.to_thread(train_step, model, optimizer, groups)
         await asyncio.to_thread(pool.update_weights, model, running="keep")
         rollouts.carry_on(carried)
 
-        versions = [v for output, _ in groups for sample in output.outputs for v in sample.weight_versions]
-        cut = sum(sample.finish_reason == "abort" for output, _ in carried for sample in output.outputs)
-        print(f"step {step:3}  reward {score:.3f}  lag {step - 1 - mean(versions):.2f} versions  carried {cut} samples")
+        versions = [sample.weight_versions for output, _ in groups for sample in output.outputs]
+        lag, mixed = step - 1 - mean(v for own in versions for v in own), sum(own[0] != own[-1] for own in versions)
+        cut = [sample for output, _ in carried for sample in output.outputs if sample.finish_reason == "abort"]
+        print(
+            f"step {step:3}  reward {score:6.3f}  lag {lag:.2f} versions  mixed {mixed} samples  "
+            f"carried {sum(len(sample.token_ids) for sample in cut)} tokens"
+        )
     await rollouts.pause()
 
 

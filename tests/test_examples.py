@@ -50,6 +50,8 @@ def test_async_rl_learns_from_samples_of_older_versions(arguments):
     assert rise(output) > 0.15
     assert max(column(output, "lag")) > 0
     assert (max(column(output, "carried")) > 0) == bool(arguments)
+    if arguments:
+        assert max(column(output, "mixed")) > 0
 
 
 def test_tool_use_trains_on_exactly_the_sampled_tokens():
