@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
     """One program per multiprocessor, which loads its next tile while it stores the last."""
 
 
-# Chosen by benchmarks/tilings.py on an H100, over the layers of 1.5B and 8B models at 4 to 8,192 rows.
+# Chosen by timing on an H100, over the layers of 1.5B and 8B models at 4 to 8,192 rows; see benchmarks/tilings.py.
 # Each shape has a deep pipeline for when all its tiles run at once, and a variant for when they take turns.
 _FEW_ROWS = (Tiling(16, 32, 256, 4, 9, tma=False), Tiling(16, 64, 256, 4, 5), Tiling(32, 64, 256, 4, 4))
 _MANY_ROWS = {
