@@ -22,6 +22,7 @@ from .messages import Pause, Resume
 from .stream import Stream
 
 _KEPT_CHANNELS = 4
+_CANCELLED = "weight update failed: it was cancelled, or ran past its timeout"
 _TORN = "a weight update failed after it had begun to write; a full update_weights makes the engine usable again"
 
 
@@ -152,13 +153,13 @@ class Updates:
     def _check(self, ticket: str) -> None:
         self._core.check_alive()
         if ticket in self._cancelled:
-            raise WeightSyncError("weight update failed: it was cancelled, or ran past its timeout")
+            raise WeightSyncError(_CANCELLED)
 
     @contextmanager
     def _step(self, ticket: str) -> Iterator[_Transaction]:
         update = self._current
         if update is None or update.ticket != ticket:
-            raise WeightSyncError("weight update failed: it was cancelled, or ran past its timeout")
+            raise WeightSyncError(_CANCELLED)
         try:
             with update.busy, self._stream.active():
                 self._check(ticket)

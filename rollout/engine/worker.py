@@ -48,8 +48,6 @@ class ModelInfo(NamedTuple):
 
     manifest: Manifest
     vocab_size: int
-    token_limit: int
-    """Ids from here on are rows of the head that the tokenizer does not know."""
     max_model_len: int
     eos_ids: frozenset[int]
     tokenizer: Any
@@ -92,7 +90,7 @@ class Worker:
         self._id, self._endpoint = uuid.uuid4().hex, Endpoint.of(device)
         self.info = WorkerInfo(0, 0, node or socket.gethostname(), os.getpid(), str(device), self._endpoint.gpu)
         self._model = ModelInfo(
-            self.weights.manifest, spec.vocab_size, token_limit, limits.max_length, eos_ids, tokenizer, options.seed
+            self.weights.manifest, spec.vocab_size, limits.max_length, eos_ids, tokenizer, options.seed
         )
         self._handles: Counter[int] = Counter()
         self._mail: dict[str, list[Outcome]] = {}
