@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from .cluster import start_local_ray
     from .engine.engine import Engine
     from .engine.loaders import LoadContext
+    from .engine.messages import WorkerInfo
     from .engine.outputs import Completion, RequestOutput, to_tensors
     from .engine.params import SamplingParams
-    from .engine.worker import WorkerInfo
     from .placement import Device
     from .pool import RolloutPool
     from .weight_sync.manifest import Shard
@@ -38,7 +38,7 @@ _HOMES = {
     "SamplingParams": "engine.params",
     "Shard": "weight_sync.manifest",
     "UpdateReport": "weight_sync.sender",
-    "WorkerInfo": "engine.worker",
+    "WorkerInfo": "engine.messages",
     "start_local_ray": "cluster",
     "to_tensors": "engine.outputs",
 }

@@ -2,46 +2,94 @@
 
 import asyncio
 import contextlib
-import gc
 import os
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
-import torch
-from ray import cloudpickle
 from ray.util.metrics import Gauge
 
-from .engine import stats
+from .engine import checks, stats
 from .engine.engine import Engine
 from .engine.frontend import gather
+from .engine.messages import WorkerInfo
 from .engine.options import Options
 from .engine.outputs import RequestOutput
 from .engine.prompts import as_batch
-from .engine.worker import Worker, WorkerInfo
-from .errors import LoadError, PlacementError, RolloutError
-from .placement import occupy, own_node, resolve
-from .weight_sync.deadline import in_thread
+from .engine.worker import Worker
+from .errors import ConfigError, PlacementError, RolloutError, WorkerDiedError
+from .memory import Memory
+from .placement import Placement, Site
+from .remote import kill
+from .replica import Recipe, start_replica
+from .reservation import Reservation, given_by_ray
+from .weight_sync.deadline import Deadline, in_thread
 
+START_SECONDS = 1800.0
 _METRICS_SECONDS = 2
 
 
-@ray.remote(num_cpus=0, max_concurrency=10_000)  # type: ignore[call-overload]
+class Orders(NamedTuple):
+    """What a pool has settled for one of its actors."""
+
+    sites: list[Site]
+    recipe: Recipe
+    memory: Memory
+
+
+def start_seconds(start_timeout: Any) -> float:
+    return checks.real(ConfigError, "start_timeout", start_timeout, 0, 1e6, above=True)
+
+
+@ray.remote(num_cpus=0, max_concurrency=10_000, enable_task_events=False)  # type: ignore[call-overload]
 class RolloutActor:
     """One replica, for trainers that manage actors themselves: `RolloutActor.options(num_gpus=1).remote(model)`.
 
-    It runs on the one entry of `devices`, or else on the GPU that Ray gave it, or else on the CPU. The other options
-    are those of `Engine`. `RolloutPool.from_actors` gives such actors the whole interface, weight updates included.
+    It takes the arguments of `RolloutPool` but for `group`. With no placement it runs on the GPUs that Ray gave it, or
+    else on the CPU. It is rank 0, and owns the other ranks. `RolloutPool.from_actors` gives such actors the whole
+    interface, weight updates included.
     """
 
     def __init__(
-        self, model: str | os.PathLike, *, devices: Any = None, tensor_parallel_size: int = 1, **options: Any
+        self,
+        model: str | os.PathLike,
+        *,
+        devices: Any = None,
+        tensor_parallel_size: int = 1,
+        placement_group: Any = None,
+        bundles: Any = None,
+        gpus_per_worker: float = 1.0,
+        share_gpus_for_tests: bool = False,
+        start_timeout: float = START_SECONDS,
+        _orders: Orders | None = None,
+        **options: Any,
     ) -> None:
+        context, own = ray.get_runtime_context(), given_by_ray()
+        name, restarted = str(context.get_actor_id()), context.was_current_actor_reconstructed
+        self._memory = _orders.memory if _orders else Memory(name)
+        self._reservation = Reservation()
+
+        def start() -> Worker:
+            if _orders:
+                return _start(_orders, name, restarted)
+            where = (devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests)
+            recipe = Recipe.of(Options.parse(model, options), start_seconds(start_timeout))
+            try:
+                sites, *more = Placement(*where).plan(self._reservation, own)
+                if more:
+                    raise PlacementError(
+                        f"a RolloutActor is one replica, but was given {len(sites) * (1 + len(more))} devices "
+                        f"for tensor_parallel_size={tensor_parallel_size}"
+                    )
+                return _start(Orders(sites, recipe, self._memory), name, restarted)
+            except BaseException:
+                kill(self._reservation.holders)
+                raise
+
         # Ray would turn an error in the constructor into a dead actor, so start-up runs beside it.
-        self._worker = in_thread(_start, model, devices, tensor_parallel_size, options)
+        self._worker = in_thread(start)
 
     async def ready(self) -> None:
         """Wait until the model is loaded, and raise any start-up error."""
@@ -57,14 +105,31 @@ class RolloutActor:
         return await _run(partial((await self._own_engine())._start_scoring, sequences, temperature), "sequence")
 
     async def workers(self) -> list[WorkerInfo]:
-        return [(await self._started()).info]
+        await self._started()
+        return await self._call("workers")
 
     async def stats(self) -> dict[str, float]:
+        await self._started()
         return stats.combine([await self._call("stats")])
 
     async def _call(self, method: str, *args: Any) -> Any:
         """How pools reach the worker."""
-        return await asyncio.wrap_future((await self._started()).call(method, *args))
+        if not self._worker.done() or self._worker.exception():
+            state = f"failed to start: {self._worker.exception()}" if self._worker.done() else "is starting"
+            raise WorkerDiedError(f"a worker {state}")
+        if method == "commit_update":  # first, so that no restart can come back to older weights unawares
+            await asyncio.wrap_future(in_thread(self._memory.keep, "commit", args[1:]))
+        return await asyncio.wrap_future(self._worker.result().call(method, *args))
+
+    async def _health(self) -> tuple[bool, str | None]:
+        """Whether the replica runs, and any fault that calls for a restart."""
+        if not self._worker.done():
+            return False, None
+        try:
+            self._worker.result().check_alive()
+        except RolloutError as error:
+            return False, str(error)
+        return True, None
 
     async def _started(self) -> Worker:
         return await asyncio.wrap_future(self._worker)
@@ -86,28 +151,24 @@ async def _run(start: Callable[[], list[Any]], kind: str, progress: bool = False
         raise
 
 
-def _start(model: Any, devices: Any, tensor_parallel_size: int, options: dict[str, Any]) -> Worker:
-    places = resolve(devices, tensor_parallel_size)
-    if len(places) > 1:
-        raise PlacementError(f"a RolloutActor is one replica on one device, but was given {len(places)} devices")
-    device = occupy(places[0] if places else None)
-    if "_pickled" in options:  # from a pool, so that no user code is imported until the device is settled
-        try:
-            options = cloudpickle.loads(options["_pickled"])
-        except Exception as error:
-            raise LoadError(f"cannot import the loader or its options on node {own_node()}: {error!r}") from error
-    worker = Worker(Options.parse(model, options), device, own_node())
-    # This process is ours. Without the freeze, each full collection would walk all of torch and transformers.
-    gc.collect()
-    gc.freeze()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    threading.Thread(target=_export_metrics, args=[worker], name="rollout-metrics", daemon=True).start()
+def _start(orders: Orders, name: str, restarted: bool) -> Worker:
+    sites, recipe, memory = orders
+    if restarted:  # the GPU may have another amount free by now, but the handles count on the same limits
+        overrides = (memory.recall(name) or {}) | ({"loader": "empty"} if memory.recall("commit") else {})
+        recipe = recipe._replace(overrides=overrides, restarted=True)
+    try:
+        (worker,) = Deadline(recipe.seconds).results([in_thread(start_replica, sites, recipe)], "the model to load")
+    except TimeoutError as error:
+        raise WorkerDiedError(f"{error} (start_timeout)") from None
+    if commit := memory.recall("commit"):
+        worker.updates.missed(*commit)
+    memory.keep(name, worker.sizes())
+    in_thread(_export_metrics, worker, sites[0].gpu)
     return worker
 
 
-def _export_metrics(worker: Worker) -> None:
-    tags = {"device": worker.info.uuid or "cpu", "pid": str(worker.info.pid)}
+def _export_metrics(worker: Worker, device: str) -> None:
+    tags = {"device": device, "pid": str(os.getpid())}
     gauges: dict[str, Gauge] = {}
     with contextlib.suppress(RolloutError):  # the engine has ended
         while True:

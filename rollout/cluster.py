@@ -1,6 +1,7 @@
 """Starting a Ray that keeps to itself, or joining the caller's."""
 
 import atexit
+import ipaddress
 import logging
 import os
 import shutil
@@ -8,18 +9,21 @@ import site
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray import cloudpickle
 from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from .errors import PlacementError
-from .weight_sync.transports import temporary_environment
+from .nodes import SCHEDULING_SECONDS, live_nodes, own_node
+from .weight_sync.transports import LOOPBACK, own_address_towards, temporary_environment
 
 _STARTING = threading.RLock()
 
@@ -30,6 +34,16 @@ def start_local_ray(**options: Any) -> Any:
     By default Ray listens on every interface, and its head probes cloud metadata addresses even with usage
     statistics off. The caller's environment is left as it was.
     """
+    runtime_env = dict(options.pop("runtime_env", None) or {})
+    runtime_env["env_vars"] = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
+    options = {"include_dashboard": False, "logging_level": logging.WARNING, **options}
+    with kept_local():
+        return _on_a_lasting_thread(partial(ray.init, "local", runtime_env=runtime_env, **options))
+
+
+@contextmanager
+def kept_local() -> Iterator[None]:
+    """Ray's processes that start in here, and this process if it connects, keep to loopback."""
     # The head skips its probes if its home has a cluster config, so it gets a home of its own that has one.
     home, head_home = Path.home(), Path(tempfile.mkdtemp(prefix="rollout-ray-"))
     atexit.register(shutil.rmtree, head_home, ignore_errors=True)
@@ -47,15 +61,12 @@ def start_local_ray(**options: Any) -> Any:
     ensure_token_if_auth_enabled()  # in the real home, where other processes that join will look for it
     if (token := home / ".ray" / "auth_token").exists():
         environment["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
-    runtime_env = dict(options.pop("runtime_env", None) or {})
-    runtime_env["env_vars"] = {"HOME": str(home), **runtime_env.get("env_vars", {})}
-    options = {"include_dashboard": False, "logging_level": logging.WARNING, **options}
 
     with _STARTING, temporary_environment(environment):
         # This process read the variable when it imported Ray.
         before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
-            return _on_a_lasting_thread(partial(ray.init, "local", runtime_env=runtime_env, **options))
+            yield
         finally:
             ray_constants.ENABLE_RAY_CLUSTER = before
 
@@ -87,6 +98,44 @@ def ensure_ray(address: str | None = None) -> None:
             start_local_ray()
             return
         try:
-            ray.init(address, logging_level=logging.WARNING)
+            with kept_local() if is_loopback(address) else nullcontext():
+                ray.init(address, logging_level=logging.WARNING)
         except ConnectionError as error:
             raise PlacementError(f"cannot reach the Ray cluster at {address}: {error}") from error
+
+
+def is_loopback(address: str) -> bool:
+    """Whether a cluster at this `host:port` is out of other machines' reach."""
+    try:
+        return ipaddress.ip_address(address.rpartition(":")[0].strip("[]")).is_loopback
+    except ValueError:
+        return False
+
+
+def _is_client() -> bool:
+    return ray.util.client.ray.is_connected()
+
+
+def address_for(nodes: set[str]) -> str:
+    """The address at which these nodes reach this process: loopback, if it is on the only one."""
+    others = nodes if _is_client() else nodes - {own_node()}
+    if not others:
+        return LOOPBACK
+    addresses = [entry["NodeManagerAddress"] for node, entry in live_nodes().items() if node in others]
+    return own_address_towards(addresses[0], 1) if addresses else LOOPBACK
+
+
+def seal(actors: list[Any]) -> bytes:
+    return _in_cluster(cloudpickle.dumps, actors)
+
+
+def unseal(sealed: bytes) -> list[Any]:
+    return _in_cluster(cloudpickle.loads, sealed)
+
+
+def _in_cluster(function: Callable[[Any], Any], argument: Any) -> Any:
+    """A `ray://` client has only stand-ins for actor handles."""
+    if not _is_client():
+        return function(argument)
+    task: Any = ray.remote(lambda value: function(value)).options(num_cpus=0)
+    return ray.get(task.remote(argument), timeout=SCHEDULING_SECONDS)

@@ -1,16 +1,67 @@
-"""The one place that asks the driver which GPUs a node has."""
+"""The one place that asks the driver which GPUs a node has, and that binds a process to one of them.
+
+With `ROLLOUT_FAKE_GPUS` set to a list of UUIDs, a node has those instead, and their workers compute on the CPU.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import pynvml
+
+from .errors import PlacementError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _fakes() -> list[str]:
+    return list(filter(None, os.environ.get("ROLLOUT_FAKE_GPUS", "").split(",")))
+
+
+@contextmanager
+def _driver() -> Iterator[bool]:
+    """Says whether there is one."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def list_gpus() -> list[str]:
     """This node's GPU UUIDs as `nvidia-smi` numbers them, whatever `CUDA_VISIBLE_DEVICES` says. CUDA is not touched."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:  # no driver
-        return []
-    try:
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    if fakes := _fakes():
+        return fakes
+    with _driver() as present:
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount() if present else 0))
         return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-    finally:
-        pynvml.nvmlShutdown()
+
+
+def driver_version() -> str | None:
+    with _driver() as present:
+        return pynvml.nvmlSystemGetDriverVersion() if present else None
+
+
+def attach(uuid: str) -> "torch.device":
+    """Mask this process to one GPU if there is still time, and find the device that really has its UUID."""
+    import torch  # the processes that only list GPUs do without
+
+    if not torch.cuda.is_initialized():
+        os.environ["CUDA_VISIBLE_DEVICES"] = uuid
+    if uuid in _fakes():
+        return torch.device("cpu")
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        raise PlacementError(f"torch {torch.__version__} cannot use {uuid}: {error}") from error
+    visible = [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(torch.cuda.device_count())]
+    if uuid not in visible:
+        raise PlacementError(f"the worker must use {uuid}, but CUDA was initialised in its process with {visible}")
+    torch.cuda.set_device(visible.index(uuid))
+    return torch.device("cuda", visible.index(uuid))

@@ -1,22 +1,22 @@
-"""From the devices that a trainer names to (node, GPU UUID), and from there to a worker's torch device."""
+"""From the trainer's placement arguments to one site per worker, and from a site to that worker's torch device."""
 
 import numbers
 import os
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 import torch
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.placement_group import PlacementGroup
 
 from . import gpus
 from .engine import checks
 from .engine.engine import own_device
 from .errors import ConfigError, PlacementError
+from .nodes import Survey, live_nodes, node_id, on_each, on_node, own_node, survey
+from .reservation import Given, Reservation, in_bundle
 from .weight_sync.transports import gpu_uuid
-
-SCHEDULING_SECONDS = 120
-"""How long Ray may take to start a process."""
 
 
 @dataclass(frozen=True)
@@ -27,94 +27,161 @@ class Device:
     node: str | None = None
 
 
-def resolve(devices: Any, tensor_parallel_size: Any) -> list[Device]:
-    """Each device as a UUID or `"cpu"`, with its node's id. Gives none if `devices` is None."""
-    if checks.integer(ConfigError, "tensor_parallel_size", tensor_parallel_size, 1) != 1:
-        raise ConfigError(f"tensor_parallel_size={tensor_parallel_size} is not supported: a replica has one device")
-    if devices is None:
-        return []
-    named = devices.tolist() if hasattr(devices, "tolist") else devices
-    named = list(named) if isinstance(named, list | tuple | range) else [named]
-    if not named:
-        raise PlacementError("devices is empty")
-    inventory: dict[str, list[str]] = {}
-    places = [_resolve_one(device, inventory) for device in named]
-    for i, place in enumerate(places):
-        if place.gpu != "cpu" and place in places[:i]:
-            raise PlacementError(f"devices {named[places.index(place)]!r} and {named[i]!r} are the same GPU")
-    return places
+class Site(NamedTuple):
+    """Where one worker runs, and its share of the node."""
+
+    gpu: str
+    """A UUID, or `"cpu"`."""
+    node: str
+    bundle: tuple[PlacementGroup, int] | None
+    host_bytes: int
+    threads: int
+    shares_gpu: bool
+
+    def __str__(self) -> str:
+        return f"{self.gpu} of node {self.node}"
+
+    def ray_options(self) -> dict[str, Any]:
+        """The worker asks Ray for no resources: its GPU is only masked in, since Ray cannot give one by id."""
+        variables = {
+            "CUDA_VISIBLE_DEVICES": "" if self.gpu == "cpu" else self.gpu,
+            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+            "OMP_NUM_THREADS": str(self.threads),
+        }
+        strategy = in_bundle(*self.bundle) if self.bundle else on_node(self.node)
+        return {"scheduling_strategy": strategy, "runtime_env": {"env_vars": variables}}
+
+    def occupy(self) -> torch.device:
+        """Make this worker process use the site, and verify that it does."""
+        if self.node != own_node():
+            raise PlacementError(f"Ray started this actor on node {own_node()}; schedule it where its first device is")
+        if self.shares_gpu:  # NCCL takes a GPU twice only if it believes the processes to be on different hosts
+            os.environ.update(NCCL_HOSTID=f"rollout-{os.getpid()}", NCCL_IB_DISABLE="1")
+        return torch.device("cpu") if self.gpu == "cpu" else gpus.attach(self.gpu)
 
 
-def _resolve_one(device: Any, inventory: dict[str, list[str]]) -> Device:
-    gpu, node = (device.gpu, _node_id(device.node)) if isinstance(device, Device) else (device, own_node())
+class Placement:
+    """The placement arguments, checked as far as that is possible without Ray."""
+
+    def __init__(
+        self,
+        devices: Any = None,
+        tensor_parallel_size: Any = 1,
+        placement_group: Any = None,
+        bundles: Any = None,
+        gpus_per_worker: Any = 1.0,
+        share_gpus_for_tests: Any = False,
+    ) -> None:
+        self.ranks = checks.integer(ConfigError, "tensor_parallel_size", tensor_parallel_size, 1)
+        self._share = checks.real(ConfigError, "gpus_per_worker", gpus_per_worker, 0, 1, above=True)
+        self._may_repeat = checks.boolean(ConfigError, "share_gpus_for_tests", share_gpus_for_tests)
+        if not isinstance(placement_group, PlacementGroup | None):
+            raise ConfigError(f"placement_group must be a Ray placement group, but is {placement_group!r:.80}")
+        if placement_group is None and bundles is not None:
+            raise ConfigError("bundles needs a placement_group")
+        if placement_group is not None and devices is not None:
+            raise ConfigError("give either devices or a placement_group, whose bundles decide the GPUs")
+        self.devices, self._bundles = _as_list("devices", devices), _as_list("bundles", bundles)
+        self._group = placement_group
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the caller has said nothing of where to run."""
+        return self.devices is None and self._group is None
+
+    def plan(self, reservation: Reservation, own: Given | None = None) -> list[list[Site]]:
+        """The sites of each replica. `own` is what Ray gave the calling actor, if that is to be a worker itself."""
+        bundles: list[Any] = []
+        if self.devices is not None:
+            named, labels = self.devices, [f"device {device!r}" for device in self.devices]
+            self._require_whole_replicas(len(named), "devices")
+        elif self._group is not None:
+            indices = self._checked_bundles(self._group)
+            named = _devices([own]) if own and own[1] else []
+            named += _devices(reservation.from_bundles(self._group, indices[len(named) :], self._share))
+            labels, bundles = [f"bundle {index}" for index in indices], [(self._group, index) for index in indices]
+        else:
+            named = self._by_default(reservation, own)
+            labels = [f"rank {rank}" for rank in range(len(named))]
+        if len(named) != len(labels):
+            raise PlacementError(f"Ray gave this actor {len(named)} GPUs, but bundles has {len(labels)} entries")
+
+        nodes = [node_id(device.node) if isinstance(device, Device) else own_node() for device in named]
+        surveys: dict[str, Survey] = on_each(nodes, survey)
+        places = [
+            (_uuid(device.gpu if isinstance(device, Device) else device, label, node, surveys[node].gpus), node)
+            for device, label, node in zip(named, labels, nodes, strict=True)
+        ]
+        for i, place in enumerate(places):
+            if place[0] != "cpu" and place in places[:i] and not self._may_repeat:
+                raise PlacementError(f"{labels[places.index(place)]} and {labels[i]} are the same GPU, {place[0]}")
+        sites = _sites(places, bundles or [None] * len(places), surveys)
+        replicas = [sites[first : first + self.ranks] for first in range(0, len(sites), self.ranks)]
+        for replica in replicas:
+            if len({site.gpu == "cpu" for site in replica}) > 1:
+                raise PlacementError(f"a replica cannot mix GPUs and the CPU: {', '.join(map(str, replica))}")
+        return replicas
+
+    def _require_whole_replicas(self, count: int, what: str) -> None:
+        if count % self.ranks:
+            raise PlacementError(f"{count} {what} make no whole replicas of tensor_parallel_size={self.ranks}")
+
+    def _checked_bundles(self, group: PlacementGroup) -> list[int]:
+        specs = group.bundle_specs
+        with_gpus = [index for index, spec in enumerate(specs) for _ in range(-int(-spec.get("GPU", 0) // 1))]
+        indices = self._bundles or with_gpus or list(range(len(specs)))
+        for index in indices:
+            if not _is_integer(index) or not 0 <= index < len(specs):
+                raise PlacementError(f"bundle {index!r} does not exist: the placement group has {len(specs)}, {specs}")
+        self._require_whole_replicas(len(indices), "bundles")
+        return [int(index) for index in indices]
+
+    def _by_default(self, reservation: Reservation, own: Given | None) -> list[Any]:
+        if own and own[1]:
+            if len(own[1]) != self.ranks:
+                raise PlacementError(f"Ray gave this actor {len(own[1])} GPUs, but tensor_parallel_size={self.ranks}")
+            return _devices([own])
+        if own or not ray.cluster_resources().get("GPU"):
+            return ["cpu"] * self.ranks
+        return _devices(reservation.from_cluster(self.ranks, self._share))
+
+
+def _as_list(name: str, value: Any) -> list[Any] | None:
+    if value is None:
+        return None
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not (entries := list(value) if isinstance(value, list | tuple | range) else [value]):
+        raise PlacementError(f"{name} is empty")
+    return entries
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _devices(given: list[Given]) -> list[Any]:
+    return [Device(int(gpu) if gpu.isdigit() else gpu, node) for node, ids in given for gpu in ids or ["cpu"]]
+
+
+def _uuid(gpu: Any, label: str, node: str, found: list[str]) -> str:
     if isinstance(gpu, torch.device) or (isinstance(gpu, str) and gpu.partition(":")[0] in ("cpu", "cuda")):
-        return Device(gpu_uuid(own_device(gpu)) or "cpu", node)
-    is_id = isinstance(gpu, numbers.Integral) and not isinstance(gpu, bool)
-    if not is_id and not (isinstance(gpu, str) and gpu.startswith("GPU-")):
-        raise PlacementError(f"device {device!r} is none of: a GPU id, a 'GPU-...' UUID, 'cuda:N', 'cpu', a Device")
-    if node not in inventory:
-        inventory[node] = _gpus_of(node)
-    found = inventory[node]
-    if gpu not in (range(len(found)) if is_id else found):
+        if (gpu := gpu_uuid(own_device(gpu))) is None:
+            return "cpu"
+    elif not _is_integer(gpu) and not (isinstance(gpu, str) and gpu.startswith("GPU-")):
+        raise PlacementError(f"{label} is none of: a GPU id, a 'GPU-...' UUID, 'cuda:N', 'cpu', a Device")
+    if gpu not in (range(len(found)) if _is_integer(gpu) else found):
         listing = "".join(f"\n  {index}: {uuid}" for index, uuid in enumerate(found))
-        raise PlacementError(f"device {device!r} does not exist: node {node} has {len(found)} GPUs{listing}")
-    return Device(found[int(gpu)] if is_id else gpu, node)
+        what = label if label.startswith("device") else f"GPU {gpu}, which Ray gave to {label},"
+        raise PlacementError(f"{what} does not exist: node {node} has {len(found)} GPUs{listing}")
+    return found[int(gpu)] if _is_integer(gpu) else gpu
 
 
-def own_node() -> str:
-    return ray.get_runtime_context().get_node_id()
-
-
-def _node_id(node: str | None) -> str:
-    if node is None:
-        return own_node()
-    alive = {entry["NodeID"]: entry["NodeManagerAddress"] for entry in ray.nodes() if entry["Alive"]}
-    matches = [node_id for node_id, address in alive.items() if node in (node_id, address)]
-    if len(matches) != 1:
-        listing = "".join(f"\n  {node_id} at {address}" for node_id, address in alive.items())
-        raise PlacementError(f"node {node!r} matches {len(matches)} of the cluster's nodes:{listing}")
-    return matches[0]
-
-
-def on_node(node: str) -> NodeAffinitySchedulingStrategy:
-    return NodeAffinitySchedulingStrategy(node, soft=False)
-
-
-def _gpus_of(node: str) -> list[str]:
-    if node == own_node():
-        return gpus.list_gpus()
-    task = ray.remote(gpus.list_gpus).options(num_cpus=0, scheduling_strategy=on_node(node))
-    try:
-        return ray.get(task.remote(), timeout=SCHEDULING_SECONDS)
-    except ray.exceptions.RayError as error:
-        raise PlacementError(f"cannot list the GPUs of node {node}: {error}") from error
-
-
-def occupy(place: Device | None) -> torch.device:
-    """Make this worker process use `place`, or with none what Ray gave it, and verify that it does."""
-    if place is None:
-        if len(given := ray.get_gpu_ids()) > 1:
-            raise PlacementError(f"Ray gave this actor {len(given)} GPUs, but a replica uses one")
-        device = own_device("cuda:0" if given else "cpu")
-    elif place.node != own_node():
-        raise PlacementError(f"{place} is not on node {own_node()}, where Ray started this actor")
-    elif place.gpu == "cpu":
-        device = torch.device("cpu")
-    else:
-        device = _find(str(place.gpu))
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return device
-
-
-def _find(uuid: str) -> torch.device:
-    if not torch.cuda.is_initialized():
-        os.environ["CUDA_VISIBLE_DEVICES"] = uuid
-    try:
-        torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:
-        raise PlacementError(f"torch {torch.__version__} cannot use {uuid} on node {own_node()}: {error}") from error
-    visible = [gpu_uuid(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
-    if uuid not in visible:
-        raise PlacementError(f"the worker must use {uuid}, but CUDA was initialised in its process with {visible}")
-    return torch.device("cuda", visible.index(uuid))
+def _sites(places: list[tuple[str, str]], bundles: list[Any], surveys: dict[str, Survey]) -> list[Site]:
+    workers, nodes, sites = Counter(node for _, node in places), live_nodes(), []
+    for (gpu, node), bundle in zip(places, bundles, strict=True):
+        resources, alike = nodes[node]["Resources"], places.count((gpu, node))
+        # Ray's figure knows of a container's limit, and the system's of what other programs use.
+        free = min(surveys[node].free_bytes, int(resources.get("memory", surveys[node].free_bytes)))
+        threads = max(int(resources.get("CPU", 1)) // alike, 1) if gpu == "cpu" else 1
+        sites.append(Site(gpu, node, bundle, free // workers[node], threads, gpu != "cpu" and alike > 1))
+    return sites

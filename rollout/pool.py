@@ -1,36 +1,38 @@
 """The trainer's handle on a set of replicas, each a Ray actor."""
 
+import atexit
+import base64
 import contextlib
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from concurrent import futures
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import ray
-from ray import cloudpickle
-from ray.exceptions import ActorHandleNotFoundError
+from torch import distributed as dist
 
-from .actor import RolloutActor
-from .cluster import ensure_ray
-from .engine import checks
+from . import joint
+from .actor import START_SECONDS, start_seconds
+from .cluster import address_for, ensure_ray, seal, unseal
 from .engine.connection import Connection
-from .engine.frontend import Frontend
+from .engine.frontend import Frontend, check_group
 from .engine.options import Options
-from .errors import ConfigError, NotReadyError, PlacementError, WorkerDiedError
-from .placement import SCHEDULING_SECONDS, Device, on_node, own_node, resolve
-from .remote import RemoteReplica, as_future
+from .errors import ConfigError, NotReadyError, RolloutError
+from .placement import Placement
+from .remote import RemoteReplica
+from .replica import Recipe
+from .supervisor import Supervisor, await_start
 from .weight_sync.deadline import Deadline
-
-_START_SECONDS = 1800.0
 
 
 class RolloutPool(Frontend):
-    """One replica of `model` on each of `devices`. docs/api.md lists the options, and docs/placement.md the devices.
+    """Replicas of `model`, each on `tensor_parallel_size` of the `devices` or of the placement group's `bundles`.
 
-    With no devices it reserves `gpus_per_worker` of one GPU from Ray, or uses the CPU if the cluster has no GPU.
-    A pickled copy drives the same replicas from another process; only the original stops them.
+    With neither, it reserves one replica's GPUs from Ray, or uses the CPU if the cluster has none. With `group`, all
+    its ranks make this call together, and by default each rank's GPU gets a worker. A pickled copy drives the same
+    replicas from another process; only the original restarts or stops them. See docs/placement.md and docs/api.md.
     """
 
     def __init__(
@@ -39,119 +41,128 @@ class RolloutPool(Frontend):
         *,
         devices: Any = None,
         tensor_parallel_size: int = 1,
+        placement_group: Any = None,
+        bundles: Any = None,
         gpus_per_worker: float = 1.0,
-        start_timeout: float = _START_SECONDS,
+        group: dist.ProcessGroup | None = None,
+        share_gpus_for_tests: bool = False,
+        start_timeout: float = START_SECONDS,
         **options: Any,
     ) -> None:
-        parsed = vars(Options.parse(model, options)).copy()
-        model = parsed.pop("model")
-        share = checks.real(ConfigError, "gpus_per_worker", gpus_per_worker, 0, 1, above=True)
-        deadline = Deadline(checks.real(ConfigError, "start_timeout", start_timeout, 0, 1e6, above=True))
+        def parse() -> tuple[Placement, Recipe]:
+            where = (devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests)
+            return Placement(*where), Recipe.of(Options.parse(model, options), seconds)
+
+        check_group(group)
+        seconds = start_seconds(start_timeout)
+        self._reset()
         try:
-            pickled = cloudpickle.dumps(parsed)
-        except Exception as error:
-            raise ConfigError(f"the loader and the other options must be picklable: {error}") from error
-        ensure_ray()
-        places = resolve(devices, tensor_parallel_size)
-        if not places and not ray.cluster_resources().get("GPU"):
-            places = [Device("cpu", own_node())]
-        actor_class: Any = RolloutActor
-        wanted: Sequence[Device | None] = places if places else [None]
-        actors = [
-            actor_class.options(**_ray_options(place, places, share)).remote(model, devices=place, _pickled=pickled)
-            for place in wanted
-        ]
-        self._hold(actors, owned=True, deadline=deadline)
+            if group is None:
+                placement, recipe = parse()
+                ensure_ray()
+                self._start_actors(placement, recipe)
+                self._open()
+            else:
+                self._start_together(group, parse, seconds)
+        except BaseException:
+            self.close()
+            raise
 
     @classmethod
     def from_actors(cls, handles: Iterable[Any]) -> Self:
         """A pool over `RolloutActor`s that the caller created, and that closing it leaves running."""
         actors = list(handles) if isinstance(handles, Iterable) else [handles]
-        if not actors or not all(hasattr(actor, "_call") for actor in actors):
+        if not actors or not all(hasattr(actor, "_health") for actor in actors):
             raise ConfigError(f"from_actors needs one or more handles of RolloutActor, but got {actors!r:.200}")
+        if len({RemoteReplica(actor).id for actor in actors}) < len(actors):
+            raise ConfigError("from_actors was given an actor twice")
+        await_start(actors, Deadline(START_SECONDS))
         pool = cls.__new__(cls)
-        pool._hold(actors, owned=False, deadline=Deadline(_START_SECONDS))
+        pool._reset()
+        pool._actors = actors
+        pool._open()
         return pool
 
-    def _hold(self, actors: list[Any], owned: bool, deadline: Deadline) -> None:
+    def _reset(self) -> None:
         self._lock, self._closed = threading.Lock(), False
-        self._actors = actors
-        self._copied: tuple[str, bytes] | None = None
-        try:
-            _await_start(actors, deadline)
-            self._open()
-        except BaseException:
-            _kill(actors if owned else [])
-            raise
-        self._stop: Callable[[], Any] = weakref.finalize(self, _stop, actors if owned else [], self._own)
+        self._sealed: tuple[str, bytes] | None = None
+        self._own: Connection | None = None
+        self._steps_to_close: list[Callable[[], Any]] = []
+        self._finalizer = weakref.finalize(self, _close, self._steps_to_close)
 
-    def _open(self) -> None:
-        self._own = Connection(
-            [RemoteReplica(actor) for actor in self._actors], own_node(), ray.util.get_node_ip_address()
-        )
-        self._leave = weakref.finalize(self, self._own.close)
+    def _start_actors(self, placement: Placement, recipe: Recipe) -> None:
+        supervisor = Supervisor(placement, recipe)
+        self._actors = supervisor.actors
+        self._steps_to_close.append(supervisor.stop)
+
+    def _start_together(self, group: dist.ProcessGroup, parse: Callable[[], Any], seconds: float) -> None:
+        deadline, parsed = Deadline(seconds), []
+        joint.meet(group, deadline, lambda: parsed.extend(parse()))
+        placement, recipe = parsed
+        own_devices = joint.join_one_cluster(group, deadline)
+
+        def start() -> tuple[str, str] | None:
+            if group.rank():
+                return None
+            placement.devices = own_devices if placement.is_open else placement.devices
+            self._start_actors(placement, recipe._replace(seconds=deadline.left))
+            address, actors = self.__getstate__()
+            return address, base64.b64encode(actors).decode()
+
+        address, actors = joint.meet(group, deadline, start)[0]
+        if group.rank():
+            self._sealed = address, base64.b64decode(actors)
+        handles = joint.meet(group, deadline, lambda: [link.handle for link in self._connection().roster.reachable()])
+        if not group.rank():
+            others, own = [handle for theirs in handles[1:] for handle in theirs], self._connection()
+            self._steps_to_close.append(lambda: _outstay(own, others))
+
+    def _open(self) -> Connection:
+        self._own = Connection([RemoteReplica(actor) for actor in self._actors], address_for)
+        self._steps_to_close.append(self._own.close)
+        atexit.register(self._finalizer)  # so that it runs before Ray's own exit hook
+        return self._own
 
     def _open_connection(self) -> Connection:
         with self._lock:
             if self._closed:
                 raise NotReadyError("the pool has been closed")
-            if self._copied:
-                ensure_ray(self._copied[0])
-                self._actors = cloudpickle.loads(self._copied[1])
-                self._open()
-                self._copied = None
-            return self._own
+            if self._own is None and self._sealed:
+                ensure_ray(self._sealed[0])
+                self._actors = unseal(self._sealed[1])
+            return self._own or self._open()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        if not self._copied:
-            self._leave()
-            self._stop()
+        atexit.unregister(self._finalizer)
+        self._finalizer()
 
     def __getstate__(self) -> tuple[str, bytes]:
         if self._closed:
             raise NotReadyError("the pool has been closed")
         # The handles stay sealed until first use, since unpickling one would start a Ray of its own.
-        return self._copied or (ray.get_runtime_context().gcs_address, cloudpickle.dumps(self._actors))
+        self._sealed = self._sealed or (ray.get_runtime_context().gcs_address, seal(self._actors))
+        return self._sealed
 
     def __setstate__(self, state: tuple[str, bytes]) -> None:
-        self._lock, self._closed, self._copied = threading.Lock(), False, state
-        self._stop = lambda: None
+        self._reset()
+        self._sealed = state
 
 
-def _ray_options(place: Device | None, places: list[Device], share: float) -> dict[str, Any]:
-    if place is None:
-        return {"num_gpus": share}
-    # Ray cannot reserve a GPU by id, so a named one is only masked in.
-    variables = {"CUDA_VISIBLE_DEVICES": str(place.gpu), "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-    if place.gpu == "cpu":
-        cores = next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == place.node)
-        variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(max(int(cores) // places.count(place), 1))}
-    return {"scheduling_strategy": on_node(str(place.node)), "runtime_env": {"env_vars": variables}}
+def _close(steps: list[Callable[[], Any]]) -> None:
+    with contextlib.ExitStack() as stack:
+        for step in steps:
+            stack.callback(step)
 
 
-def _await_start(actors: list[Any], deadline: Deadline) -> None:
-    try:
-        scheduled = [as_future(actor.__ray_ready__.remote()) for actor in actors]
-        Deadline(min(SCHEDULING_SECONDS, deadline.left)).results(scheduled, "Ray to start the workers")
-    except TimeoutError as error:
-        free, total = (found.get("GPU", 0) for found in (ray.available_resources(), ray.cluster_resources()))
-        raise PlacementError(f"{error}; {free:g} of the cluster's {total:g} GPUs are free") from None
-    try:
-        deadline.results([as_future(actor.ready.remote()) for actor in actors], "the workers to load the model")
-    except TimeoutError as error:
-        raise WorkerDiedError(f"{error} (start_timeout)") from None
-
-
-def _stop(actors: list[Any], connection: Connection) -> None:
-    if not connection.forked:
-        # Killing does not wait, so the workers first give back their memory, which the caller may want at once.
-        futures.wait([RemoteReplica(actor).call("close") for actor in actors], timeout=10)
-        _kill(actors)
-
-
-def _kill(actors: list[Any]) -> None:
-    for actor in actors if ray.is_initialized() else ():
-        with contextlib.suppress(ActorHandleNotFoundError):  # it went with an earlier Ray
-            ray.kill(actor)
+def _outstay(own: Connection, handles: list[str]) -> None:
+    """Rank 0 may finish first, and must not take the workers from the other ranks."""
+    patience = Deadline(joint.PATIENCE_SECONDS)
+    with contextlib.suppress(RolloutError):
+        while patience.left and not own.forked:
+            loads = [load for found in own.roster.ask("loads", handles).values() for load in found.values()]
+            if not loads:
+                return
+            patience = Deadline(joint.PATIENCE_SECONDS) if any(loads) else patience
+            time.sleep(0.05)

@@ -1,30 +1,29 @@
-"""A replica behind Ray, with Ray's errors turned back into ours."""
+"""Calls to actors as futures, with Ray's errors turned back into ours."""
 
+import contextlib
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
 import ray
-from ray.exceptions import RayTaskError
+from ray._private.worker import _connect_or_shutdown_lock
+from ray.exceptions import ActorHandleNotFoundError, RayTaskError
 
 from .errors import RolloutError, WorkerDiedError
 
 
 class RemoteReplica:
+    """A worker behind an actor that has a method `_call`."""
+
     def __init__(self, actor: Any) -> None:
-        self.actor = actor
+        self.actor, self.id = actor, actor._actor_id.hex()
 
     def call(self, method: str, *args: Any) -> Future:
-        try:
-            if not ray.is_initialized():  # any call would start a new one
-                raise ConnectionError("Ray has been shut down")
-            return as_future(self.actor._call.remote(method, *args))
-        except Exception as error:
-            failed: Future = Future()
-            failed.set_exception(_ours(error))
-            return failed
+        return as_future(lambda: self.actor._call.remote(method, *args))
 
 
-def as_future(reference: Any) -> Future:
+def as_future(submit: Callable[[], Any]) -> Future:
+    """`submit` makes a remote call."""
     future: Future = Future()
     future.set_running_or_notify_cancel()
 
@@ -34,8 +33,23 @@ def as_future(reference: Any) -> Future:
         except BaseException as error:
             future.set_exception(_ours(error))
 
-    reference.future().add_done_callback(relay)
+    try:
+        with _connect_or_shutdown_lock:  # a call after the caller's ray.shutdown() would start a new Ray
+            if not ray.is_initialized():
+                raise ConnectionError("Ray has been shut down")
+            pending = submit().future()
+    except Exception as error:
+        future.set_exception(_ours(error))
+    else:
+        pending.add_done_callback(relay)
     return future
+
+
+def kill(actors: Iterable[Any], restart: bool = False) -> None:
+    with _connect_or_shutdown_lock:
+        for actor in actors if ray.is_initialized() else ():
+            with contextlib.suppress(ActorHandleNotFoundError):  # it went with an earlier Ray
+                ray.kill(actor, no_restart=not restart)
 
 
 def _ours(error: BaseException) -> RolloutError:

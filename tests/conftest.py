@@ -1,18 +1,16 @@
 import functools
 import os
-from pathlib import Path
 
 import pytest
 import torch
 
 import rollout
 
+from .processes import PATH
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
-
-# Lets Ray's workers import the package and these tests.
-_PATH = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
 
 def pytest_runtest_setup(item):
@@ -72,10 +70,20 @@ def several_steps(monkeypatch):
     monkeypatch.setitem(DECODE_STEPS, "cpu", DECODE_STEPS["cuda"])
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def local_ray():
+    """One node, with the GPUs that it really has."""
     import ray
 
-    rollout.start_local_ray(num_cpus=2, object_store_memory=1 << 28, runtime_env={"env_vars": {"PYTHONPATH": _PATH}})
+    rollout.start_local_ray(num_cpus=2, object_store_memory=1 << 28, runtime_env={"env_vars": {"PYTHONPATH": PATH}})
     yield ray
     ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Two nodes on loopback with two fake GPUs each. This process is connected, on the first."""
+    from .clusters import TwoNodes
+
+    with TwoNodes() as nodes:
+        yield nodes

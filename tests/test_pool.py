@@ -167,12 +167,6 @@ def test_bad_placement_is_refused_before_any_actor_starts(local_ray, folder, arg
         RolloutPool(folder, **arguments)
 
 
-def test_a_gpu_named_twice_is_refused(local_ray, folder, monkeypatch):
-    monkeypatch.setattr("rollout.gpus.list_gpus", lambda: ["GPU-a", "GPU-b"])
-    with pytest.raises(PlacementError, match="devices 1 and 'GPU-b' are the same GPU"):
-        RolloutPool(folder, devices=[1, "GPU-b"])
-
-
 def wait_until_gone(pid):
     if psutil.pid_exists(pid):
         assert not psutil.wait_procs([psutil.Process(pid)], timeout=60)[1]

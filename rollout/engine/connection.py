@@ -2,65 +2,93 @@
 
 import dataclasses
 import os
-import uuid
+import secrets
+from collections.abc import Callable
 from concurrent import futures
+from typing import Any
 
 import torch
 from torch import distributed as dist
 
-from ..errors import ConfigError, NotReadyError
-from ..weight_sync.deadline import Replica
-from ..weight_sync.sender import Receiver, Sender
+from ..errors import ConfigError, NotReadyError, WeightSyncError
+from ..weight_sync.deadline import Deadline, Replica
+from ..weight_sync.sender import Sender, UpdateReport
+from . import stats
 from .dispatch import Dispatcher
 from .jobs import Jobs
 from .link import answer
-from .worker import Greeting
-
-_LOOPBACK = "127.0.0.1"
+from .messages import WorkerInfo
+from .roster import Roster
 
 
 class Connection:
-    def __init__(self, replicas: list[Replica], node: str | None = None, address: str = _LOOPBACK) -> None:
-        """`node` and `address` are this process's in Ray. With no node, the one replica lives in this process."""
-        self._replicas, self._pid = replicas, os.getpid()
-        handle = uuid.uuid4().hex
+    def __init__(self, replicas: list[Replica], address_for: Callable[[set[str]], str] | None = None) -> None:
+        """`address_for` says at which address some nodes reach this process. Without it, the one replica is in it."""
+        self._pid = os.getpid()
+        self.roster = Roster(replicas)
+        links = self.roster.reachable()
+        first = links[0]
+        for link in links:
+            if link.greeting.model.manifest != first.greeting.model.manifest:
+                raise ConfigError(f"replica {link.index} has another model or dtype than replica {first.index}")
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-        calls = [replica.call("greet", handle, rank, i == 0) for i, replica in enumerate(replicas)]
-        greetings: list[Greeting] = [answer(call) for call in calls]
-        first = greetings[0]
-        for i, other in enumerate(greetings):
-            if other.model.manifest != first.model.manifest:
-                raise ConfigError(f"replica {i} has another model or dtype than replica 0")
-        self.model = first.model._replace(max_model_len=min(greeting.model.max_model_len for greeting in greetings))
-        self.workers = [dataclasses.replace(greeting.info, replica=i) for i, greeting in enumerate(greetings)]
-        self.known_version = first.version
-        self._versions = {greeting.version for greeting in greetings}
-        self.jobs = Jobs(self.model, (rank, first.earlier_handles))
+        tokenizer, earlier = answer(first.call("enrol", rank))
+        length = min(link.greeting.model.max_model_len for link in links)
+        self.model = first.greeting.model._replace(tokenizer=tokenizer, max_model_len=length)
+        self.known_version = max(links, key=lambda link: link.status.epoch).greeting.version
+        versions = {link: link.greeting.version for link in links if link.status.serving}
+        self._at_odds = list(versions) if len(set(versions.values())) > 1 else []
+        # Only the first life of replica 0 has counted all earlier handles, whose seeds this one must not repeat.
+        counted = first.index == 0 and not first.greeting.restarted
+        self.jobs = Jobs(self.model, (rank, earlier if counted else secrets.randbits(64)))
 
-        local_device = None if node else torch.device(first.info.device)
-        receivers = [
-            Receiver(replica, greeting.id, greeting.endpoint, local_device)
-            for replica, greeting in zip(replicas, greetings, strict=True)
-        ]
-        host = _LOOPBACK if all(worker.node == node for worker in self.workers) else address
-        self.sender = Sender(self.model.manifest, receivers, host)
-        self.dispatcher = Dispatcher(replicas, handle)
+        self._address_for = address_for
+        local_device = None if address_for else torch.device(first.greeting.workers[0].device)
+        self._sender = Sender(self.model.manifest, replicas[0].id, local_device)
+        self.dispatcher = Dispatcher(self.roster, rank + earlier)
 
     @property
     def forked(self) -> bool:
         return os.getpid() != self._pid
 
-    def stats(self) -> list[dict[str, float]]:
-        return [answer(call) for call in [replica.call("stats") for replica in self._replicas]]
+    def workers(self) -> list[WorkerInfo]:
+        links = self.roster.reachable()
+        return [dataclasses.replace(info, replica=link.index) for link in links for info in link.greeting.workers]
+
+    def stats(self) -> dict[str, float]:
+        return stats.combine(list(self.roster.ask("stats").values()), len(self.roster.links))
 
     def require_one_version(self) -> None:
         """Replicas that were found on different versions serve nothing until they agree."""
-        if len(self._versions) > 1:
-            self._versions = {int(own["weight_version"]) for own in self.stats()}
-        if len(self._versions) > 1:
-            raise NotReadyError(f"the replicas are on versions {sorted(self._versions)}; make a full update")
+        if versions := self._versions_at_odds():
+            raise NotReadyError(f"the replicas are on versions {versions}; make a full update")
+
+    def _versions_at_odds(self) -> list[int]:
+        if self._at_odds:
+            answers = self.roster.ask("stats")
+            versions = {int(answers[link]["weight_version"]) for link in self._at_odds if link in answers}
+            if len(versions) > 1:
+                return sorted(versions)
+            self._at_odds = []
+        return []
+
+    def update(
+        self, source: Any, version: int | None, running: str, partial: bool, group: Any, deadline: Deadline
+    ) -> UpdateReport:
+        def prepare() -> tuple[list[Any], str]:
+            if partial and (versions := self._versions_at_odds()):
+                raise WeightSyncError(f"the replicas are on versions {versions}, so only a full update will do")
+            nodes = {info.node for info in self.workers()}
+            return self.roster.reachable(), self._address_for(nodes) if self._address_for else ""
+
+        for link in self.roster.links:
+            link.flush()
+        report, epoch, indices = self._sender.update(source, version, running, partial, group, deadline, prepare)
+        self.roster.committed([link for link in self.roster.links if link.index in indices and not link.failure], epoch)
+        self.known_version = report.version
+        return report
 
     def close(self) -> None:
         if not self.forked:
-            self.sender.close()
+            self._sender.close()
             futures.wait(self.dispatcher.close(NotReadyError("the engine has been closed")), timeout=2)

@@ -1,5 +1,9 @@
-"""The only loop. It owns the scheduler and the runner, and the world reaches it through ordered commands."""
+"""The only loop. It owns the scheduler and the runner, and the world reaches it through ordered commands.
 
+Every rank of a replica runs this loop on the same commands. Before each step, rank 0 says how many of them are due.
+"""
+
+import contextlib
 import logging
 import queue
 import threading
@@ -13,11 +17,12 @@ from .messages import Abort, Add, Close, Command, Outcome, Pause, Resume
 from .runner import Decoded, Runner, Scored
 from .scheduler import Scheduler
 from .stream import Stream
+from .team import STEP_TIMEOUT, Team
 
 logger = logging.getLogger(__name__)
 
-STEP_TIMEOUT = 600.0
-"""Seconds after which a step that has not ended means that the device is stuck."""
+_IDLE_SECONDS = 10
+"""Rank 0 speaks at least this often, so that the others' wait for it can have a deadline."""
 
 
 class Core:
@@ -27,12 +32,15 @@ class Core:
         runner: Runner,
         ledger: Ledger,
         stream: Stream,
+        team: Team,
         deliver: Callable[[list[Outcome]], None],
         doubt: str | None,
     ) -> None:
         self.scheduler, self.runner = scheduler, runner
-        self._ledger, self._stream, self._deliver = ledger, stream, deliver
+        self._ledger, self._stream, self._team, self._deliver = ledger, stream, team, deliver
         self.version, self.doubt = 0, doubt
+        self.paused_for: str | None = None
+        """The ticket of the update for which the loop stands still."""
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self._in_flight: Callable[[], Scored | Decoded] | None = None
         self._pause: Pause | None = None
@@ -53,9 +61,13 @@ class Core:
         if (since := self._busy_since) and time.monotonic() - since > STEP_TIMEOUT:
             raise WorkerDiedError(f"a step on {self._stream.device} has not ended within {STEP_TIMEOUT:g} s")
 
-    def close(self) -> bool:
-        """Stop the loop and free what it ran on. Says whether it has stopped."""
+    def fail(self, error: RolloutError) -> None:
+        self._ended = self._ended or error
         self._commands.put([Close()])
+        self._deliver([])  # wakes those who wait, so that they learn of the end
+
+    def close(self) -> bool:
+        """After `Close`, wait for the loop and free what it ran on. Says whether it has stopped."""
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout=30)
         if self._thread.is_alive():
@@ -81,7 +93,6 @@ class Core:
             "kv_capacity_tokens": pages.size * PAGE,
             "cuda_graphs": len(self.runner.graphs),
             "busy_seconds": self._busy_seconds,
-            "weight_version": self.version,
         }
 
     def _run(self) -> None:
@@ -90,14 +101,12 @@ class Core:
                 while self._obey_commands():
                     self._step()
                 self._stream.synchronize()
-            self._ended = NotReadyError("the engine has been closed")
+            self.fail(NotReadyError("the engine has been closed"))
         except BaseException as error:
             logger.exception("the engine's loop failed")
-            self._ended = WorkerDiedError(
-                f"the engine on {self._stream.device} failed: {type(error).__name__}: {error}"
-            )
-            self._ended.__cause__ = error
-        self._deliver([])  # wakes those who wait, so that they learn of the end
+            failure = WorkerDiedError(f"the engine on {self._stream.device} failed: {type(error).__name__}: {error}")
+            failure.__cause__ = error
+            self.fail(failure)
 
     def _step(self) -> None:
         """Launch the next step before recording the last, so that the device never waits for the host."""
@@ -111,8 +120,8 @@ class Core:
         self._busy_since = None
         if outcomes := self._ledger.take_outcomes():
             self._deliver(outcomes)
-        if self._pause and not self._has_work() and not self._pause.paused.done():
-            self._pause.paused.set_result(None)
+        if self._pause and not self._has_work():
+            self.paused_for = self._pause.ticket
 
     def _holds_still(self) -> bool:
         return self._pause is not None and self._pause.running != "wait"
@@ -121,11 +130,17 @@ class Core:
         queued = bool(self.scheduler.running or self.scheduler.waiting)
         return self._in_flight is not None or (queued and not self._holds_still())
 
+    def _due_commands(self) -> list[Command]:
+        batches = []
+        if self._team.rank == 0 and not self._has_work():
+            with contextlib.suppress(queue.Empty):
+                batches.append(self._commands.get(timeout=_IDLE_SECONDS))
+        due = self._team.announce(len(batches) + self._commands.qsize())
+        batches += [self._commands.get_nowait() for _ in range(due - len(batches))]
+        return [command for batch in batches for command in batch]
+
     def _obey_commands(self) -> bool:
-        commands = [] if self._has_work() else self._commands.get()
-        for _ in range(self._commands.qsize()):
-            commands = commands + self._commands.get()
-        for command in commands:
+        for command in self._due_commands():
             match command:
                 case Add(request):
                     self._ledger.add(request)
@@ -144,7 +159,7 @@ class Core:
         return True
 
     def _resume(self, version: int | None, doubt: str | None) -> None:
-        self._pause = None
+        self._pause = self.paused_for = None
         if version is not None:
             self.version, self.doubt = version, None
             self.scheduler.weights_changed()
@@ -152,6 +167,7 @@ class Core:
             self.doubt = doubt
             self._held = dict.fromkeys(self._ledger.open)
         self._release_held()
+        self._deliver([])  # front ends want to hear of this at once
 
     def _release_held(self) -> None:
         if self._pause:

@@ -1,112 +1,153 @@
-"""Gives jobs to replicas, and holds their futures until they are answered."""
+"""Gives jobs to replicas, and holds their futures until they are answered. What one cannot serve goes to another."""
 
 import contextlib
 import threading
 from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..errors import RolloutError
-from ..weight_sync.deadline import Replica
+from ..errors import NotReadyError, RolloutError
 from .future import RequestFuture
 from .jobs import Job, require_queue_room
-from .link import Link
-from .messages import Abort, Add, Command, Outcome, Request
+from .link import Link, fresh_copy
+from .messages import Abort, Add, Command, Outcome, Request, Sample
+from .roster import Roster
 from .routing import Router
 
 
-class _Pending(NamedTuple):
+@dataclass(slots=True)
+class _Pending:
     job: Job
-    link: Link
     future: RequestFuture
+    link: Link | None = None
+    tried: frozenset[int] = frozenset()
+    """Each replica gets a job once at most, so one that brings workers down cannot do so for ever."""
+    aborted: bool = False
 
 
 class Dispatcher:
-    def __init__(self, replicas: list[Replica], handle: str) -> None:
-        self._handle = handle
+    def __init__(self, roster: Roster, first_choice: int) -> None:
+        """`first_choice` is the replica that is preferred among equally busy ones."""
+        self._roster, self._first_choice = roster, first_choice
         self._lock = threading.RLock()
         self._next_number = 0
         self._pending: dict[int, _Pending] = {}
         self._samples = 0
-        self.links = [Link(replica, handle, self._settle, self._fail) for replica in replicas]
-        self._router = Router(self.links)
+        self._router = Router(len(roster.links))
+        roster.start(self._settle, self._strand)
 
     def dispatch(self, jobs: list[Job], owner: Any) -> list[RequestFuture]:
         """Queue all jobs, or none."""
         with self._lock:
-            if not (alive := [link for link in self.links if not link.failure]):
-                raise _copy(self.links[0].failure)
+            links = self._roster.reachable()
             require_queue_room(self._samples + sum(len(job.starts) for job in jobs))
-            first, adds = self._next_number, {link: list[Command]() for link in alive}
+            first = self._next_number
             try:
-                futures = [self._assign(job, adds, owner) for job in jobs]
+                futures = [self._enter(job, owner) for job in jobs]
+                # With none known to serve, the replicas decide: an update may be about to end.
+                self._send(list(range(first, self._next_number)), _serving(links) or links)
             except BaseException:  # Ctrl-C
                 for number in range(first, self._next_number):
+                    self._abort(number)
                     self._forget(number)
                 raise
-            for link, commands in adds.items():
-                if commands:
-                    link.send(commands, len(commands))
             return futures
 
-    def _assign(self, job: Job, adds: dict[Link, list[Command]], owner: Any) -> RequestFuture:
-        if not job.starts:
-            future = RequestFuture()
-            future.set_result(job.finish([]))
-            return future
-        link, request_id = self._router.place(job, adds), (self._handle, self._next_number)
-        self._next_number += 1
-        pending = _Pending(job, link, RequestFuture(partial(link.send, [Abort(request_id)], 0), owner))
-        self._samples += len(job.starts)
-        self._pending[request_id[1]] = pending
-        adds[link].append(Add(Request(request_id, job.prompt, job.params, job.max_length, job.starts, job.scoring)))
-        return pending.future
-
     def refuse_to_block_a_link(self) -> None:
-        if any(threading.current_thread() is link.collector for link in self.links):
+        if any(threading.current_thread() is link.collector for link in self._roster.links):
             raise RolloutError("a future's callback must not wait for the engine that runs it; use submit there")
 
     def close(self, error: RolloutError) -> list[Future]:
         """Fail what is pending, and take leave of the replicas."""
+        return self._roster.close(error)
+
+    def _enter(self, job: Job, owner: Any) -> RequestFuture:
+        if not job.starts:
+            future = RequestFuture()
+            future.set_result(job.finish([]))
+            return future
+        number, self._next_number = self._next_number, self._next_number + 1
+        pending = _Pending(job, RequestFuture(partial(self._abort, number), owner))
+        self._samples += len(job.starts)
+        self._pending[number] = pending
+        return pending.future
+
+    def _send(self, numbers: list[int], links: list[Link]) -> None:
+        in_turn = sorted(links, key=lambda link: (link.index - self._first_choice) % len(self._roster.links))
+        batches = {link.index: (link, list[Command]()) for link in in_turn}
+        jobs = [self._pending[number].job for number in numbers]
+        places = self._router.place(jobs, {link.index: link.status.load for link in in_turn})
+        for number, job, place in zip(numbers, jobs, places, strict=True):
+            pending, (link, commands) = self._pending[number], batches[place]
+            pending.link, request_id = link, (link.handle, number)
+            commands.append(Add(Request(request_id, job.prompt, job.params, job.max_length, job.starts, job.scoring)))
+            if pending.aborted:
+                commands.append(Abort(request_id))
+        for link, commands in batches.values():
+            if commands:
+                link.send(commands)
+
+    def _abort(self, number: int) -> None:
         with self._lock:
-            aborts = [Abort((self._handle, number)) for number in self._pending]
-            alive = [link for link in self.links if not link.failure]
-            for link in self.links:
-                link.failure = error
-        for link in self.links:
-            link.fail(error)
-        return [link.replica.call("leave", self._handle, aborts) for link in alive]
+            if (pending := self._pending.get(number)) and pending.link:
+                pending.aborted = True
+                pending.link.send([Abort((pending.link.handle, number))])
 
     def _forget(self, number: int) -> _Pending | None:
         with self._lock:
             if pending := self._pending.pop(number, None):
                 self._samples -= len(pending.job.starts)
-                self._router.release(pending.job, pending.link)
+                if pending.link:
+                    self._router.release(pending.job, pending.link.index)
             return pending
 
-    def _settle(self, outcome: Outcome) -> None:
-        if (pending := self._forget(outcome.id[1])) is None:
-            return
-        with contextlib.suppress(InvalidStateError):  # it was cancelled
-            try:
-                if isinstance(outcome.result, RolloutError):
-                    raise outcome.result
-                result = pending.job.finish(outcome.result)
-            except Exception as error:
-                pending.future.set_exception(error)
-            else:
-                pending.future.set_result(result)
-
-    def _fail(self, link: Link) -> None:
+    def _settle(self, link: Link, outcome: Outcome) -> None:
+        if isinstance(outcome.result, NotReadyError):
+            return self._move(link, [outcome.id[1]], outcome.result)
         with self._lock:
-            numbers = [number for number, pending in self._pending.items() if pending.link is link]
-        for number in numbers:
-            self._settle(Outcome((self._handle, number), _copy(link.failure)))
+            pending = self._forget(outcome.id[1]) if self._is_with(link, outcome.id[1]) else None
+        if pending:
+            _resolve(pending, outcome.result)
+
+    def _strand(self, link: Link) -> None:
+        with self._lock:
+            numbers = list(self._pending)
+        self._move(link, numbers, fresh_copy(link.failure))
+
+    def _is_with(self, link: Link, number: int) -> bool:
+        return number in self._pending and self._pending[number].link is link
+
+    def _move(self, link: Link, numbers: list[int], error: RolloutError) -> None:
+        """Start the link's jobs over elsewhere, with the same random keys. With nowhere to go, they get the error."""
+        failed: list[_Pending | None] = []
+        with self._lock:
+            by_history: dict[frozenset[int], list[int]] = {}
+            for number in filter(partial(self._is_with, link), numbers):
+                pending = self._pending[number]
+                self._router.release(pending.job, link.index, answered=False)
+                pending.link, pending.tried = None, pending.tried | {link.index}
+                by_history.setdefault(pending.tried, []).append(number)
+            for tried, alike in by_history.items():
+                if others := [other for other in _serving(self._roster.links) if other.index not in tried]:
+                    self._send(alike, others)
+                else:
+                    failed += map(self._forget, alike)
+        for lost in filter(None, failed):
+            _resolve(lost, fresh_copy(error))
 
 
-def _copy(error: RolloutError | None) -> RolloutError:
-    """An exception that is raised again and again keeps every frame that it has passed through."""
-    assert error is not None
-    fresh = type(error)(*error.args)
-    fresh.__cause__ = error.__cause__
-    return fresh
+def _serving(links: list[Link]) -> list[Link]:
+    return [link for link in links if not link.failure and link.status.serving]
+
+
+def _resolve(pending: _Pending, result: list[Sample] | RolloutError) -> None:
+    with contextlib.suppress(InvalidStateError):  # it was cancelled
+        try:
+            if isinstance(result, RolloutError):
+                raise result
+            value = pending.job.finish(result)
+        except Exception as error:
+            pending.future.set_exception(error)
+        else:
+            pending.future.set_result(value)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..errors import NotReadyError, PlacementError
+from .assembly import Berth
 from .connection import Connection
 from .frontend import Frontend
 from .options import Options
@@ -21,7 +22,7 @@ class Engine(Frontend):
 
     def __init__(self, model: str | os.PathLike, *, device: str | torch.device = "auto", **options: Any) -> None:
         parsed, place = Options.parse(model, options), own_device(device)
-        self._hold(Worker(parsed, place))
+        self._hold(Worker(parsed, Berth(place)))
 
     @classmethod
     def _around(cls, worker: Worker) -> "Engine":

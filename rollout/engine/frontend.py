@@ -10,14 +10,14 @@ from tqdm.auto import tqdm
 from ..errors import ConfigError, NotReadyError, RolloutError
 from ..weight_sync.deadline import Deadline
 from ..weight_sync.sender import UpdateReport
-from . import checks, stats
+from . import checks
 from .connection import Connection
 from .future import RequestFuture
 from .jobs import Job
+from .messages import WorkerInfo
 from .outputs import RequestOutput
 from .params import SamplingParams
 from .prompts import as_batch
-from .worker import WorkerInfo
 
 Params = SamplingParams | Mapping[str, Any]
 
@@ -96,21 +96,16 @@ class Frontend:
         version = None if version is None else checks.integer(ConfigError, "version", version, -(2**62), 2**62)
         partial = checks.boolean(ConfigError, "partial", partial)
         deadline = Deadline(checks.real(ConfigError, "timeout", timeout, 0, 1e6, above=True))
-        if not isinstance(group, dist.ProcessGroup | None):
-            raise ConfigError(f"group must be a torch process group that holds this rank, but is {group!r}")
-        own = self._connection()
-        for link in own.dispatcher.links:
-            link.flush()
-        report = own.sender.update(source, version, running, partial, group, deadline)
-        own.known_version = report.version
-        return report
+        check_group(group)
+        return self._connection().update(source, version, running, partial, group, deadline)
 
     def stats(self) -> dict[str, float]:
         """Counters since the start and the present load, over all replicas. docs/api.md lists them."""
-        return stats.combine(self._connection().stats())
+        return self._connection().stats()
 
     def workers(self) -> list[WorkerInfo]:
-        return list(self._connection().workers)
+        """Those of the replicas that answer, by replica and then by rank."""
+        return self._connection().workers()
 
     @property
     def weight_version(self) -> int:
@@ -136,6 +131,11 @@ class Frontend:
         own = self._connection()
         own.require_one_version()
         return own.dispatcher.dispatch(jobs, self)
+
+
+def check_group(group: Any) -> None:
+    if not isinstance(group, dist.ProcessGroup | None):
+        raise ConfigError(f"group must be a torch process group that holds this rank, but is {group!r}")
 
 
 def gather(started: list[Any], kind: str, progress: bool = False) -> list[Any]:

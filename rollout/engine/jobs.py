@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 from ..errors import InvalidRequestError
 from . import checks
-from .messages import Sample, Start
+from .messages import ModelInfo, Sample, Start
 from .outputs import Completion, RequestOutput
 from .params import SamplingParams, check_temperature
 from .prompts import Encoder, as_batch
 from .stops import decode
-from .worker import ModelInfo
 
 MAX_QUEUED_SAMPLES = 1 << 20
 

@@ -1,14 +1,16 @@
 """A front end's line to one replica. Whatever piles up during a call goes out together in the next."""
 
+import contextlib
 import threading
+import uuid
 from collections.abc import Callable
 from concurrent import futures
-from concurrent.futures import Future
-from typing import Any
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, Protocol
 
 from ..errors import RolloutError, WorkerDiedError
 from ..weight_sync.deadline import Replica
-from .messages import Command, Outcome
+from .messages import Command, Greeting, Outcome, Status
 
 ANSWER_SECONDS = 60
 """How long a worker may leave a call unanswered that it could answer at once."""
@@ -22,26 +24,51 @@ def answer(call: Future) -> Any:
     raise WorkerDiedError(f"a worker has not answered for {ANSWER_SECONDS} s")
 
 
+def fresh_copy(error: RolloutError | None) -> RolloutError:
+    """An exception that is raised again and again keeps every frame that it has passed through."""
+    assert error is not None
+    fresh = type(error)(*error.args)
+    fresh.__cause__ = error.__cause__
+    return fresh
+
+
+class Listener(Protocol):
+    epoch: int
+    """The latest commit that the front end knows of. It goes out with every call."""
+
+    def on_answer(self, link: "Link", outcomes: list[Outcome]) -> None: ...
+
+    def on_failure(self, link: "Link") -> None: ...
+
+
 class Link:
-    def __init__(
-        self, replica: Replica, handle: str, on_outcome: Callable[[Outcome], None], on_failure: Callable[["Link"], None]
-    ) -> None:
-        self.replica = replica
+    """It lasts until its first failure. The replica is asked about once a second, so that one soon shows."""
+
+    def __init__(self, replica: Replica, index: int) -> None:
+        """Greets the replica. If that fails, so has the link."""
+        self.replica, self.index, self.handle = replica, index, uuid.uuid4().hex
         self.failure: RolloutError | None = None
-        self._handle, self._on_outcome, self._on_failure = handle, on_outcome, on_failure
+        self.collector: threading.Thread | None = None
         self._changed = threading.Condition()
         self._outbox: list[Command] = []
-        self._queued = self._delivered = self._awaited = 0
+        self._queued = self._delivered = 0
+        self._calls: set[Future] = set()
+        try:
+            self.greeting: Greeting = answer(replica.call("greet", self.handle))
+            self.status = self.greeting.status
+        except RolloutError as error:
+            self.failure = error
+
+    def start(self, listener: Listener) -> None:
+        self._listener = listener
         self.collector = threading.Thread(target=self._guard, args=[self._collect], name="rollout-collect", daemon=True)
         self.collector.start()
         threading.Thread(target=self._guard, args=[self._post], name="rollout-post", daemon=True).start()
 
-    def send(self, commands: list[Command], outcomes: int) -> None:
-        """Queue commands, which will bring this many outcomes."""
+    def send(self, commands: list[Command]) -> None:
         with self._changed:
             self._outbox += commands
             self._queued += len(commands)
-            self._awaited += outcomes
             self._changed.notify_all()
 
     def flush(self) -> None:
@@ -50,11 +77,38 @@ class Link:
             queued = self._queued
             self._changed.wait_for(lambda: self._delivered >= queued or self.failure)
 
+    def call(self, method: str, *args: Any) -> Future:
+        """Like the replica's own `call`, but the future fails as soon as the link does."""
+        own: Future = Future()
+
+        def relay(done: Future) -> None:
+            self._calls.discard(own)
+            with contextlib.suppress(InvalidStateError):  # the link has failed meanwhile
+                own.set_exception(error) if (error := done.exception()) else own.set_result(done.result())
+
+        with self._changed:
+            if self.failure:
+                own.set_exception(fresh_copy(self.failure))
+                return own
+            self._calls.add(own)
+        self.replica.call(method, *args).add_done_callback(relay)
+        return own
+
+    def note(self, status: Status) -> None:
+        with self._changed:
+            if status.epoch >= self.status.epoch:  # an answer may have been overtaken by a commit
+                self.status = status
+
     def fail(self, error: RolloutError) -> None:
         with self._changed:
-            self.failure = self.failure or error
+            if self.failure:
+                return
+            self.failure = error
             self._changed.notify_all()
-        self._on_failure(self)
+        for call in list(self._calls):
+            with contextlib.suppress(InvalidStateError):
+                call.set_exception(fresh_copy(error))
+        self._listener.on_failure(self)
 
     def _guard(self, turn: Callable[[], None]) -> None:
         try:
@@ -69,17 +123,12 @@ class Link:
         with self._changed:
             self._changed.wait_for(lambda: self._outbox or self.failure)
             commands, self._outbox = self._outbox, []
-        if not self.failure:
-            answer(self.replica.call("post", commands))
+        answer(self.call("post", self.handle, commands, self._listener.epoch))
         with self._changed:
             self._delivered += len(commands)
             self._changed.notify_all()
 
     def _collect(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._awaited or self.failure)
-        outcomes = [] if self.failure else answer(self.replica.call("collect", self._handle, 1.0))
-        with self._changed:
-            self._awaited -= len(outcomes)
-        for outcome in outcomes:
-            self._on_outcome(outcome)
+        outcomes, status = answer(self.call("collect", self.handle, self.status, self._listener.epoch, 1.0))
+        self.note(status)
+        self._listener.on_answer(self, outcomes)

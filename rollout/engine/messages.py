@@ -1,13 +1,13 @@
 """What front ends and the core say to each other. Token ids and logprobs travel as compact arrays."""
 
 from array import array
-from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import RolloutError
+from ..weight_sync.manifest import Manifest
 from .params import SamplingParams
 
 
@@ -29,6 +29,11 @@ class Request(NamedTuple):
     starts: list[Start]
     scoring: bool = False
     """Asks for the logprobs of the prompt, and for no new tokens."""
+
+
+def cost(request: Any) -> int:
+    """The most tokens that a `Request`, or a `Job` that will be one, can have computed."""
+    return len(request.prompt) + len(request.starts) * (request.max_length - len(request.prompt))
 
 
 @dataclass(slots=True)
@@ -62,7 +67,7 @@ class Pause(NamedTuple):
     """Stop between two steps, and hold back later requests until `Resume`."""
 
     running: str
-    paused: Future
+    ticket: str
 
 
 class Resume(NamedTuple):
@@ -77,3 +82,44 @@ class Close(NamedTuple):
 
 
 Command = Add | Abort | Pause | Resume | Close
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """Where a worker runs, as it sees it. `node` is a Ray node id, or the host's name for an `Engine`."""
+
+    replica: int
+    rank: int
+    node: str
+    pid: int
+    device: str
+    uuid: str | None
+
+
+class ModelInfo(NamedTuple):
+    """What a front end must know of the model."""
+
+    manifest: Manifest
+    vocab_size: int
+    max_model_len: int
+    eos_ids: frozenset[int]
+    tokenizer: Any
+    seed: int | None
+
+
+class Status(NamedTuple):
+    """What a replica says of itself with every answer."""
+
+    serving: bool
+    epoch: int
+    """The last commit that it took part in."""
+    load: int
+    """The cost of the other front ends' open requests."""
+
+
+class Greeting(NamedTuple):
+    workers: list[WorkerInfo]
+    model: ModelInfo
+    version: int
+    restarted: bool
+    status: Status

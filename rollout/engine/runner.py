@@ -43,7 +43,7 @@ class Runner:
     def __init__(self, model: Decoder, dtype: torch.dtype, limits: Limits, token_limit: int, stream: Stream) -> None:
         """Ids from `token_limit` on are never sampled."""
         spec, device = model.spec, stream.device
-        self._model, self._limits, self._token_limit, self._stream = model, limits, token_limit, stream
+        self._model, self.limits, self._token_limit, self._stream = model, limits, token_limit, stream
         self._group = spec.heads // spec.kv_heads
         self.kv_arena = Arena(limits.pages * page_bytes(spec, dtype), device)
         pages = self.kv_arena.bytes.view(dtype).view(spec.layers, 2, limits.pages, spec.kv_heads, PAGE, spec.head_dim)
@@ -152,17 +152,18 @@ class Runner:
         batch = Batch(self._seating.page_table, slots, positions, *planned)
         logits = self._model.logits(self._model.forward(tokens, self._cache, batch), self._logits[:rows])
         draws = sample(logits, state, slots, self._token_limit, self._scores)
+        self._model.team.copy_from_first(draws.tokens)  # ranks on unlike chips must not drift apart
         advance(state, slots, draws, self._record, self._counts)
 
     def _launch_every_kernel(self) -> None:
         """Launch, on rows that take no part, all that a request can, so that none waits for the compiler."""
-        self._decode_step(self._limits.slots, wide=True)
+        self._decode_step(self.limits.slots, wide=True)
         self._forward(np.zeros(1), np.array([self._seating.empty_slot]), np.array([-1]), [1], kv_only=False)
         logprobs(self._logits[:1], self._counts[:1, None], self._scores.cutoffs[:1])
-        self._model.compile_products(max(self._limits.prefill_tokens, self._limits.slots), len(self._logits))
+        self._model.compile_products(max(self.limits.prefill_tokens, self.limits.slots), len(self._logits))
 
     def _capture_decode(self) -> None:
-        most = self._limits.slots
+        most = self.limits.slots
         steps = (4, 8, 16, 32, *range(64, 1024, 64), *range(1024, most, 256))
         self._sizes = [*(size for size in steps if size < most), most]
         pool = torch.cuda.graph_pool_handle()

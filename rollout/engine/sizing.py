@@ -1,6 +1,7 @@
 """How much of everything an engine gets, worked out before anything is allocated."""
 
 import logging
+import sys
 
 import torch
 
@@ -33,8 +34,15 @@ def logit_rows(slots: int) -> int:
 
 
 def plan_limits(
-    spec: ModelSpec, dtype: torch.dtype, weight_bytes: int, device: torch.device, options: Options
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    weight_bytes: list[int],
+    device: torch.device,
+    options: Options,
+    ranks: int = 1,
+    host_bytes: int | None = None,
 ) -> Limits:
+    """For one of `ranks`, whose weights take `weight_bytes` each, and which may use `host_bytes` of its node."""
     length = options.max_model_len or spec.context_limit
     if length > spec.context_limit:
         raise ConfigError(
@@ -52,9 +60,12 @@ def plan_limits(
     )
     page = page_bytes(spec, dtype)
     if device.type == "cuda":
-        room = _gpu_cache_bytes(weight_bytes + _working_bytes(spec, dtype, limits), device, options)
+        _spare_host_bytes(2 * max(weight_bytes), "to load its largest weight", host_bytes)
+        room = _gpu_cache_bytes(sum(weight_bytes) + _working_bytes(spec, dtype, limits, ranks), device, options)
     else:
-        room = options.kv_cache_bytes or max(_CPU_CACHE_BYTES, -(-(options.max_model_len or 0) // PAGE) * page)
+        least = options.kv_cache_bytes or -(-(options.max_model_len or PAGE) // PAGE) * page
+        spare = _spare_host_bytes(sum(weight_bytes) + least, "for its weights and KV cache", host_bytes)
+        room = options.kv_cache_bytes or max(min(_CPU_CACHE_BYTES, least + spare // 2), least)
     # Beyond what all slots can fill, pages only lengthen the prefix cache's memory.
     pages = room // page if options.kv_cache_bytes else min(room // page, 2 * limits.pages)
 
@@ -67,11 +78,22 @@ def plan_limits(
     return limits._replace(pages=pages, max_length=min(length, pages * PAGE))
 
 
-def _working_bytes(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> int:
+def _spare_host_bytes(needed: int, purpose: str, share: int | None) -> int:
+    if share is not None and needed > share:
+        raise PlacementError(
+            f"the worker needs {needed / GIB:.2f} GiB of host memory {purpose}, but its share of the node's free "
+            f"memory is {share / GIB:.2f} GiB"
+        )
+    return sys.maxsize if share is None else share - needed
+
+
+def _working_bytes(spec: ModelSpec, dtype: torch.dtype, limits: Limits, ranks: int) -> int:
     """All but weights and KV. It is reckoned, since a measurement would count other processes' allocations."""
     per_token = spec.mlp_size + 4 * spec.hidden_size + (3 * spec.heads + 2 * spec.kv_heads) * spec.head_dim
     activations = (limits.prefill_tokens + 2 * limits.slots) * per_token * dtype.itemsize
     logits = logit_rows(limits.slots) * spec.vocab_size * (dtype.itemsize + 4)
+    if ranks > 1:  # they are gathered through temporaries, in the graphs and for scoring
+        logits += 3 * logit_rows(limits.slots) * spec.vocab_size * dtype.itemsize
     partials = limits.decode_chunks * spec.heads * (spec.head_dim + 4) * 4
     tables = limits.max_length * (5 * limits.slots + 4 * spec.head_dim)
     return activations + logits + partials + tables + _RUNTIME_BYTES

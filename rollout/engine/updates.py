@@ -1,29 +1,28 @@
-"""The worker's side of a weight update: one transaction at a time, ended by its deadline whatever the trainer does."""
+"""A replica's side of a weight update: one transaction at a time, ended by its deadline whatever the trainer does."""
 
+import contextlib
+import logging
 import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-
-import torch
+from typing import Any
 
 from ..errors import RolloutError, WeightSyncError
 from ..weight_sync.buckets import Bucket
-from ..weight_sync.deadline import Deadline
+from ..weight_sync.deadline import Deadline, Replica
 from ..weight_sync.manifest import Piece
 from ..weight_sync.sender import Claim
-from ..weight_sync.transports import Channel, Invitation
-from .core import Core
-from .mapper import Mapper, Weights
-from .messages import Pause, Resume
-from .stream import Stream
+from ..weight_sync.transports import Invitation
+from .intake import CANCELLED
+from .link import answer
+from .messages import Command, Pause, Resume
 
-_KEPT_CHANNELS = 4
-_CANCELLED = "weight update failed: it was cancelled, or ran past its timeout"
+logger = logging.getLogger(__name__)
+
 _TORN = "a weight update failed after it had begun to write; a full update_weights makes the engine usable again"
+_BEHIND = "this replica has been restarted or has missed a weight update; it serves again after a full update_weights"
 
 
 @dataclass
@@ -31,26 +30,36 @@ class _Transaction:
     ticket: str
     partial: bool
     deadline: Deadline
-    mapper: Mapper
     expiry: threading.Timer
-    busy: threading.Lock = field(default_factory=threading.Lock)
-    paused_at: float | None = None
-    channel: str | None = None
-    wrote: bool = False
+    paused_at: float = 0.0
     started: float = field(default_factory=time.perf_counter)
 
 
 class Updates:
-    def __init__(self, core: Core, weights: Weights, stream: Stream) -> None:
-        self._core, self._weights, self._stream = core, weights, stream
+    """Commits are numbered by `epoch`, across all replicas. One that hears of a commit which it lacks stops serving."""
+
+    def __init__(self, ranks: list[Replica], post: Callable[[list[Command]], None], whole: bool) -> None:
+        """`post` gives commands to the cores of all `ranks`."""
+        self._ranks, self._post = ranks, post
         self._turn = threading.Condition()
         self._current: _Transaction | None = None
         self._cancelled: deque[str] = deque(maxlen=256)
-        self._channels: OrderedDict[str, Channel] = OrderedDict()
-        self._staging: torch.Tensor | None = None
         # The core learns of these a moment later, with the command that resumes it.
-        self.version, self._whole = core.version, core.doubt is None
+        self.version, self.whole = 0, whole
+        self.epoch = self._latest_epoch = 0
         self.stats = {"weight_updates": 0, "last_update_seconds": 0.0, "last_update_stall_seconds": 0.0}
+
+    def hear_of(self, epoch: int) -> None:
+        if epoch > self._latest_epoch:
+            with self._turn:
+                self._latest_epoch = max(self._latest_epoch, epoch)
+                if self._current is None and self.epoch < epoch and self.whole:
+                    self._doubt(_BEHIND)
+
+    def missed(self, version: int, epoch: int) -> None:
+        """Take over the label of weights that this replica had in an earlier life."""
+        self.version, self._latest_epoch = version, epoch
+        self._doubt(_BEHIND)
 
     def claim_update(self, ticket: str, partial: bool, seconds: float) -> Claim:
         deadline = Deadline(seconds)
@@ -58,113 +67,90 @@ class Updates:
             free = self._turn.wait_for(lambda: self._current is None or ticket in self._cancelled, seconds)
             if not free or ticket in self._cancelled:
                 raise WeightSyncError("weight update failed: timed out waiting for another update to end")
-            self._core.check_alive()
-            if partial and not self._whole:
-                raise WeightSyncError("weight update failed: the engine has no whole set of weights to change in part")
+            receivers = [answer(call) for call in self._call_ranks("open_intake", ticket, deadline.left)]
             expiry = threading.Timer(deadline.left + 1, self.cancel_update, [ticket])
             expiry.daemon = True
-            self._current = _Transaction(ticket, partial, deadline, self._weights.mapper(), expiry)
+            self._current = _Transaction(ticket, partial, deadline, expiry)
             expiry.start()
-            return Claim(self.version, list(self._channels))
+            return Claim(self.version, self.epoch, self._latest_epoch, self.whole, receivers)
 
-    def join_channel(self, ticket: str, invitation: Invitation) -> None:
-        with self._step(ticket) as update:
-            while len(self._channels) >= _KEPT_CHANNELS:  # trainers that are gone never say so
-                self._channels.popitem(last=False)[1].close()
-            update.channel = invitation.id
-            channel = self._channels[invitation.id] = Channel(invitation, self._stream.device)
-            channel.connect(update.deadline, lambda: self._check(ticket))
+    def join_channels(self, ticket: str, invitations: list[Invitation]) -> None:
+        deadline = self._transaction(ticket).deadline
+        _await(
+            [rank.call("tune_in", ticket, own) for rank, own in zip(self._ranks, invitations, strict=True)], deadline
+        )
 
     def pause_for_update(self, ticket: str, running: str) -> None:
-        with self._step(ticket) as update:
-            paused: Future = Future()
-            self._core.post([Pause(running, paused)])
-            update.deadline.poll(paused.done, f"requests to end ({running=})", lambda: self._check(ticket))
-            update.paused_at = time.perf_counter()
+        with self._turn:
+            update = self._transaction(ticket)
+            self._post([Pause(running, ticket)])
+        _await(self._call_ranks("await_pause", ticket, running), update.deadline)
+        update.paused_at = time.perf_counter()
 
-    def receive_bucket(self, ticket: str, channel_id: str, pieces: list[Piece]) -> None:
-        with self._step(ticket) as update:
-            update.channel, channel = channel_id, self._channels[channel_id]
-            self._channels.move_to_end(channel_id)
-            size = sum(piece.box.size for piece in pieces)
-            if self._staging is None or len(self._staging) < size or self._staging.device != channel.device:
-                self._staging = None  # freed before its successor is allocated
-                self._staging = torch.empty(size, dtype=self._weights.manifest.dtype, device=channel.device)
-            channel.broadcast(self._staging[:size], update.deadline, lambda: self._check(ticket))
-            self._write(update, Bucket(pieces, self._staging[:size]))
+    def receive_bucket(self, ticket: str, pieces: list[Piece]) -> None:
+        deadline = self._transaction(ticket).deadline
+        _await(self._call_ranks("take_broadcast", ticket, pieces), deadline)
 
     def write_bucket(self, ticket: str, bucket: Bucket) -> None:
-        with self._step(ticket) as update:
-            self._write(update, bucket)
+        deadline = self._transaction(ticket).deadline
+        _await(self._call_ranks("take_bucket", ticket, bucket), deadline)
 
-    def commit_update(self, ticket: str, version: int) -> float:
+    def commit_update(self, ticket: str, version: int, epoch: int) -> float:
         """Returns for how long generation stood still."""
-        with self._step(ticket) as update:
-            if not update.partial:
-                update.mapper.coverage.require_all()
-            assert update.paused_at is not None
+        update = self._transaction(ticket)
+        if not update.partial:
+            _await(self._call_ranks("require_coverage", ticket), update.deadline)
+        with self._turn:
+            self._transaction(ticket)
             now = time.perf_counter()
-            self.version, self._whole = version, True
+            self.version, self.epoch, self.whole = version, epoch, True
+            self._latest_epoch = max(self._latest_epoch, epoch)
             self.stats["weight_updates"] += 1
             self.stats["last_update_seconds"] = now - update.started
             self.stats["last_update_stall_seconds"] = now - update.paused_at
-            self._end(update, Resume(version))
+            self._end(update)
+            self._post([Resume(version)])
             return now - update.paused_at
 
     def cancel_update(self, ticket: str) -> None:
-        with self._turn:
+        with self._turn, contextlib.suppress(RolloutError):  # a replica that has ended has nothing to undo
             self._cancelled.append(ticket)
             self._turn.notify_all()
-            update = self._current
-        if update is None or update.ticket != ticket:
-            return
-        with update.busy:  # a step under way sees the cancellation and ends
-            if update is not self._current:
+            if (update := self._current) is None or update.ticket != ticket:
                 return
-            if channel := self._channels.pop(update.channel or "", None):
-                channel.close()
-                self._staging = None  # an abandoned broadcast may yet write to it
-            self._whole = self._whole and not update.wrote
-            self._end(update, Resume(doubt=_TORN if update.wrote else None))
+            self._end(update)
+            if any([answer(call) for call in self._call_ranks("abandon", ticket)]):
+                self._doubt(_TORN)
+            elif self.whole and self.epoch < self._latest_epoch:
+                self._doubt(_BEHIND)
+            else:
+                self._post([Resume()])
 
     def close(self) -> None:
         if update := self._current:
             self.cancel_update(update.ticket)
-        while self._channels:
-            self._channels.popitem()[1].close()
-        self._staging = None
 
-    def _write(self, update: _Transaction, bucket: Bucket) -> None:
-        assert update.paused_at is not None
-        update.wrote = True
-        try:
-            for piece, tensor in bucket.tensors():
-                update.mapper.write(piece, tensor)
-        finally:
-            self._stream.synchronize()  # the bucket's memory is about to be reused
+    def _transaction(self, ticket: str) -> _Transaction:
+        if (update := self._current) is None or update.ticket != ticket:
+            raise WeightSyncError(CANCELLED)
+        return update
 
-    def _end(self, update: _Transaction, resume: Resume) -> None:
+    def _call_ranks(self, method: str, *args: Any) -> list[Any]:
+        return [rank.call(method, *args) for rank in self._ranks]
+
+    def _end(self, update: _Transaction) -> None:
         update.expiry.cancel()
-        with self._turn:
-            self._current = None
-            self._turn.notify_all()
-            self._core.post([resume])
+        self._current = None
+        self._turn.notify_all()
 
-    def _check(self, ticket: str) -> None:
-        self._core.check_alive()
-        if ticket in self._cancelled:
-            raise WeightSyncError(_CANCELLED)
+    def _doubt(self, reason: str) -> None:
+        logger.info(reason)
+        self.whole = False
+        self._post([Resume(doubt=reason)])
 
-    @contextmanager
-    def _step(self, ticket: str) -> Iterator[_Transaction]:
-        update = self._current
-        if update is None or update.ticket != ticket:
-            raise WeightSyncError(_CANCELLED)
-        try:
-            with update.busy, self._stream.active():
-                self._check(ticket)
-                yield update
-        except RolloutError:
-            raise
-        except Exception as error:
-            raise WeightSyncError(f"weight update failed in the worker on {self._stream.device}: {error}") from error
+
+def _await(calls: list[Any], deadline: Deadline) -> None:
+    try:
+        Deadline(deadline.left + 1).results(calls, "a rank")  # a rank's own error says more, and is due first
+    except TimeoutError as error:
+        raise WeightSyncError(f"weight update failed: {error}") from None

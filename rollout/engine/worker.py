@@ -1,156 +1,136 @@
-"""One replica: builds the engine on a device, and answers the calls of any number of front ends."""
+"""One device's part of a replica. Rank 0 answers the calls of any number of front ends, and leads the other ranks."""
 
+import contextlib
 import os
 import socket
 import threading
 import uuid
 from collections import Counter
+from collections.abc import Sequence
+from concurrent import futures
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from ..errors import ConfigError
-from ..weight_sync.deadline import in_thread
-from ..weight_sync.manifest import Manifest
-from ..weight_sync.transports import Endpoint
-from .checkpoint import Checkpoint, eos_token_ids, load_config, load_tokenizer
+from ..errors import RolloutError, WorkerDiedError
+from ..weight_sync.deadline import Replica, in_thread
+from ..weight_sync.transports import gpu_uuid
+from .assembly import Berth, assemble
 from .core import Core
+from .intake import Intake
 from .ledger import Ledger
-from .loaders import LoadContext, load_weights
-from .mapper import Weights
-from .messages import Command, Outcome
-from .models.decoder import Decoder, layout
-from .models.spec import ModelSpec, rotary_table
-from .options import DTYPES, Options
-from .runner import Runner
+from .link import answer
+from .mailboxes import Mailboxes
+from .messages import Close, Command, Greeting, Outcome, Status, WorkerInfo
+from .options import Options
 from .scheduler import Scheduler
-from .sizing import plan_limits
-from .stream import Stream
 from .updates import Updates
 
-
-@dataclass(frozen=True)
-class WorkerInfo:
-    """Where a worker runs, as it sees it. `node` is a Ray node id, or the host's name for an `Engine`."""
-
-    replica: int
-    rank: int
-    node: str
-    pid: int
-    device: str
-    uuid: str | None
-
-
-class ModelInfo(NamedTuple):
-    """What a front end must know of the model."""
-
-    manifest: Manifest
-    vocab_size: int
-    max_model_len: int
-    eos_ids: frozenset[int]
-    tokenizer: Any
-    seed: int | None
-
-
-class Greeting(NamedTuple):
-    id: str
-    info: WorkerInfo
-    endpoint: Endpoint
-    model: ModelInfo
-    version: int
-    earlier_handles: int
-    """How many handles of the caller's trainer rank came before this one."""
+_EMPTY = "the engine has no weights yet (loader='empty'); call update_weights"
 
 
 class Worker:
-    def __init__(self, options: Options, device: torch.device, node: str | None = None) -> None:
-        checkpoint = Checkpoint(options.model, options.revision)
-        config = load_config(checkpoint, options.config)
-        spec = ModelSpec.from_config(config)
-        dtype = _choose_dtype(options.dtype, config, device)
-        if device.type == "cuda" and any(size % 8 for size in (spec.hidden_size, spec.mlp_size, spec.head_dim)):
-            raise ConfigError("on a GPU, hidden_size, intermediate_size and head_dim must be multiples of 8")
-        tokenizer = load_tokenizer(checkpoint, options)
-        token_limit = min(max(tokenizer.get_vocab().values()) + 1, spec.vocab_size) if tokenizer else spec.vocab_size
-        eos_ids = eos_token_ids(checkpoint, config, tokenizer)
-        plan = layout(spec)
-        limits = plan_limits(spec, dtype, sum(plan.sizes(dtype)), device, options)
-
-        stream = Stream(device)
-        with stream.active():
-            self.weights = Weights(plan, dtype, device)
-            if options.loader != "empty":
-                context = LoadContext(options.model, config, device, dtype, 0, 1, options.loader_options or {})
-                load_weights(options.loader, checkpoint, context, self.weights)
-            cos_sin = rotary_table(config, spec.head_dim, limits.max_length).to(device)
-            runner = Runner(Decoder(spec, self.weights.stored, cos_sin), dtype, limits, token_limit, stream)
-
-        self._id, self._endpoint = uuid.uuid4().hex, Endpoint.of(device)
-        self.info = WorkerInfo(0, 0, node or socket.gethostname(), os.getpid(), str(device), self._endpoint.gpu)
-        self._model = ModelInfo(
-            self.weights.manifest, spec.vocab_size, limits.max_length, eos_ids, tokenizer, options.seed
-        )
-        self._handles: Counter[int] = Counter()
-        self._mail: dict[str, list[Outcome]] = {}
-        self._mail_changed = threading.Condition()
-        scheduler = Scheduler(limits)
-        doubt = (
-            "the engine has no weights yet (loader='empty'); call update_weights" if options.loader == "empty" else None
-        )
-        self.core = Core(scheduler, runner, Ledger(scheduler, tokenizer, eos_ids), stream, self._deliver, doubt)
-        self._updates = Updates(self.core, self.weights, stream)
+    def __init__(self, options: Options, berth: Berth, followers: Sequence[Replica] = ()) -> None:
+        """`followers` are the other ranks, if this is rank 0. They must be starting at the same time."""
+        self.weights, runner, self._model, stream = assemble(options, berth)
+        self.id, self._berth, self._followers = uuid.uuid4().hex, berth, followers
+        node, gpu = berth.node or socket.gethostname(), berth.gpu or gpu_uuid(berth.device)
+        self._info = WorkerInfo(0, berth.team.rank, node, os.getpid(), str(berth.device), gpu)
+        self._enrolled: Counter[int] = Counter()
+        self._posting = threading.RLock()
+        self._mail = Mailboxes()
+        scheduler = Scheduler(runner.limits)
+        ledger = Ledger(scheduler, self._model.tokenizer, self._model.eos_ids)
+        doubt = _EMPTY if options.loader == "empty" else None
+        self.core = Core(scheduler, runner, ledger, stream, berth.team, self._mail.deliver, doubt)
+        self._intake = Intake(self.core, self.weights, stream)
+        self.updates = Updates([self, *followers], self._post_to_all, whole=doubt is None)
 
     def call(self, method: str, *args: Any) -> Future:
-        """Start a method of this class or of `Updates`."""
-        return in_thread(getattr(self if hasattr(self, method) else self._updates, method), *args)
+        """Start a method of this class, of `Updates` or of `Intake`."""
+        owner = next(part for part in (self, self.updates, self._intake) if hasattr(part, method))
+        return in_thread(getattr(owner, method), *args)
 
-    def greet(self, handle: str, rank: int, with_tokenizer: bool) -> Greeting:
-        with self._mail_changed:
-            self._mail[handle] = []
-            earlier = self._handles[rank]
-            self._handles[rank] += 1
-        model = self._model if with_tokenizer else self._model._replace(tokenizer=None)
-        return Greeting(self._id, self.info, self._endpoint, model, self._updates.version, earlier)
+    def greet(self, handle: str) -> Greeting:
+        self.check_alive()
+        model, workers = self._model._replace(tokenizer=None), self.workers()
+        self._mail.open(handle)
+        return Greeting(workers, model, self.updates.version, self._berth.restarted, self._status(handle))
 
-    def post(self, commands: list[Command]) -> None:
-        self.core.post(commands)
+    def enrol(self, trainer_rank: int) -> tuple[Any, int]:
+        """The tokenizer, and how many handles of this trainer rank came before."""
+        with self._posting:
+            self._enrolled[trainer_rank] += 1
+            return self._model.tokenizer, self._enrolled[trainer_rank] - 1
 
-    def collect(self, handle: str, patience: float) -> list[Outcome]:
-        """The handle's answered requests, waiting a little for the first. An empty answer shows that all is well."""
-        with self._mail_changed:
-            if not self._mail.get(handle):
-                self.core.check_alive()
-                self._mail_changed.wait(patience)
-            mail = self._mail.get(handle, [])
-            outcomes = mail.copy()
-            mail.clear()
-        return outcomes
+    def post(self, handle: str, commands: list[Command], epoch: int) -> None:
+        self.updates.hear_of(epoch)
+        with self._posting:
+            self._mail.expect(handle, commands)
+            self._post_to_all(commands)
 
-    def leave(self, handle: str, aborts: list[Command]) -> None:
-        with self._mail_changed:
-            self._mail.pop(handle, None)
-            self._mail_changed.notify_all()
-        self.core.post(aborts)
+    def collect(self, handle: str, known: Status, epoch: int, patience: float) -> tuple[list[Outcome], Status]:
+        """The handle's answered requests, waiting a little for the first or for news of the weights."""
+
+        def has_news() -> bool:
+            self.check_alive()
+            return (self.updates.whole, self.updates.epoch) != (known.serving, known.epoch)
+
+        self.updates.hear_of(epoch)
+        return self._mail.take(handle, patience, has_news), self._status(handle)
+
+    def leave(self, handle: str) -> None:
+        with self._posting:
+            self._post_to_all(self._mail.close(handle))
+
+    def loads(self, handles: list[str]) -> dict[str, int]:
+        """The cost of the open requests of those handles that have not left."""
+        return {handle: load for handle, load in self._mail.loads().items() if handle in handles}
+
+    def workers(self) -> list[WorkerInfo]:
+        return [self._info, *(answer(follower.call("workers"))[0] for follower in self._followers)]
 
     def stats(self) -> dict[str, float]:
+        self.check_alive()
+        updates = self.updates
+        own = {"weight_version": updates.version, "epoch": updates.epoch, "serving_replicas": int(updates.whole)}
+        return self.core.stats() | updates.stats | own
+
+    def sizes(self) -> dict[str, int]:
+        """The options that would give another worker the same cache."""
+        return {"kv_cache_bytes": len(self.core.runner.kv_arena.bytes), "max_model_len": self._model.max_model_len}
+
+    def check_alive(self) -> None:
         self.core.check_alive()
-        return self.core.stats() | self._updates.stats | {"weight_version": self._updates.version}
+
+    def fail(self, error: RolloutError) -> None:
+        """End the replica, since one of its ranks is lost."""
+        self.core.fail(error)
+        self._berth.team.close()
 
     def close(self) -> None:
-        self._updates.close()
+        self.updates.close()
+        self._intake.close()
+        with contextlib.suppress(RolloutError):  # it has ended already
+            self._post_to_all([Close()])
+        closing = [follower.call("close") for follower in self._followers]
         if self.core.close():
             self.weights.arena.unmap()
+        futures.wait(closing, timeout=5)
 
-    def _deliver(self, outcomes: list[Outcome]) -> None:
-        with self._mail_changed:
-            for outcome in outcomes:
-                self._mail.get(outcome.id[0], []).append(outcome)
-            self._mail_changed.notify_all()
+    def queue_commands(self, commands: list[Command]) -> None:
+        self.core.post(commands)
 
+    def _post_to_all(self, commands: list[Command]) -> None:
+        """The others get them first, so that they have them when this rank's core says that they are due."""
+        with self._posting:
+            self.check_alive()
+            for rank, call in enumerate([other.call("queue_commands", commands) for other in self._followers], 1):
+                try:
+                    answer(call)
+                except RolloutError as error:
+                    self.fail(WorkerDiedError(f"rank {rank} of the replica is lost: {error}"))
+            self.queue_commands(commands)
 
-def _choose_dtype(asked: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:
-    if asked != "auto":
-        return DTYPES[asked] if isinstance(asked, str) else asked
-    return config.dtype if device.type == "cuda" and config.dtype in DTYPES.values() else torch.float32
+    def _status(self, handle: str) -> Status:
+        load = sum(load for other, load in self._mail.loads().items() if other != handle)
+        return Status(self.updates.whole, self.updates.epoch, load)

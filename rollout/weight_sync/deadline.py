@@ -11,6 +11,9 @@ from typing import Any, Protocol
 class Replica(Protocol):
     """A worker, in this process or behind Ray."""
 
+    id: str
+    """The same for every handle on it, and after a restart."""
+
     def call(self, method: str, *args: Any) -> Future:
         """Start a method of `Worker`. Calls may run at once and in any order."""
 

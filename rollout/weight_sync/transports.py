@@ -1,6 +1,7 @@
-"""Private, disposable process groups that carry buckets from a trainer to workers."""
+"""Private, disposable process groups that carry buckets from a trainer to workers, or join a replica's ranks."""
 
 import os
+import platform
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from .deadline import Deadline, in_thread
 # By default NCCL's watchdog ends the whole process when a peer fails. A group reads these as it is built.
 _SURVIVE_FAILURES = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 _ENVIRONMENT_LOCK = threading.Lock()
+LOOPBACK = "127.0.0.1"
 
 
 class Endpoint(NamedTuple):
@@ -44,6 +46,31 @@ def choose_transports(sender: Endpoint, receivers: list[Endpoint]) -> list[str]:
     return chosen
 
 
+def library_version(transport: str) -> str:
+    """Peers must agree on this, since other releases may speak another protocol."""
+    if transport == "nccl":
+        return "NCCL " + ".".join(map(str, torch.cuda.nccl.version()))
+    return f"the gloo of torch {torch.__version__.partition('+')[0]}"
+
+
+def on_wsl() -> bool:
+    return "microsoft" in platform.release().lower()
+
+
+def advice(transport: str) -> str:
+    """What to try when a group does not form."""
+    steps = [f"set {transport.upper()}_SOCKET_IFNAME to an interface on which the nodes reach each other"]
+    if transport == "nccl":
+        steps = [
+            *(["on WSL2, set NCCL_CUMEM_ENABLE=0 and NCCL_CUMEM_HOST_ENABLE=0"] if on_wsl() else []),
+            "set NCCL_DEBUG=INFO for NCCL's own log",
+            *steps,
+            "rule out a transport with NCCL_P2P_DISABLE=1, NCCL_SHM_DISABLE=1 or NCCL_IB_DISABLE=1",
+            "give a container at least 1 GiB of /dev/shm",
+        ]
+    return f"Try: {'; '.join(steps)}; open the firewall between the nodes. `rollout doctor` tests this with no model."
+
+
 class Invitation(NamedTuple):
     """How to join a channel. The sender is rank 0."""
 
@@ -66,7 +93,7 @@ def _family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
-def _own_address_towards(host: str, port: int) -> str:
+def own_address_towards(host: str, port: int) -> str:
     with socket.socket(_family(host), socket.SOCK_DGRAM) as probe:
         probe.connect((host, port))  # looks up the route, and sends nothing
         return probe.getsockname()[0]
@@ -78,13 +105,19 @@ class Channel:
     def __init__(self, invitation: Invitation, device: torch.device, store: dist.Store | None = None) -> None:
         self.invitation = invitation
         self.device = device if invitation.transport == "nccl" else torch.device("cpu")
-        self._store = store
-        self._group: Any = None
+        self.store: Any = store and dist.PrefixStore(invitation.id, store)
+        self.group: Any = None
         self._last_work: Any = None
+
+    def reach_store(self, deadline: Deadline) -> None:
+        name, _, host, port, *_ = self.invitation
+        timeout = timedelta(seconds=deadline.left + 1)
+        self.store = self.store or dist.PrefixStore(name, dist.TCPStore(host, port, is_master=False, timeout=timeout))
+        self.store.set_timeout(timeout)
 
     def connect(self, deadline: Deadline, watch: Callable[[], None]) -> None:
         # Joining blocks in C++ until all ranks have come, so it is left to a thread that can be abandoned.
-        joining = in_thread(self._join, timedelta(seconds=deadline.left + 1))
+        joining = in_thread(self._join, deadline)
         deadline.poll(joining.done, f"the {self.invitation.transport} group to form", watch)
         joining.result()
         # NCCL connects lazily, and blocks the host while it does.
@@ -92,18 +125,16 @@ class Channel:
         deadline.poll(greeting.done, f"a first {self.invitation.transport} broadcast", watch)
         greeting.result()
 
-    def _join(self, timeout: timedelta) -> None:
+    def _join(self, deadline: Deadline) -> None:
         _, transport, host, port, rank, size = self.invitation
-        self._store = self._store or dist.TCPStore(host, port, is_master=False, timeout=timeout)
-        self._store.set_timeout(timeout)
+        self.reach_store(deadline)
         if transport == "gloo":
             options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname=_own_address_towards(host, port))]
-            options._timeout = timeout
-            self._group = dist.ProcessGroupGloo(self._store, rank, size, options)
+            options._devices, options._timeout = [_gloo_device(host, port)], timedelta(seconds=deadline.left + 1)
+            self.group = dist.ProcessGroupGloo(self.store, rank, size, options)
         else:
             with _ENVIRONMENT_LOCK, temporary_environment(_SURVIVE_FAILURES), torch.cuda.device(self.device):
-                self._group = dist.ProcessGroupNCCL(self._store, rank, size, dist.ProcessGroupNCCL.Options())
+                self.group = dist.ProcessGroupNCCL(self.store, rank, size, dist.ProcessGroupNCCL.Options())
 
     def broadcast(self, data: torch.Tensor, deadline: Deadline, watch: Callable[[], None]) -> None:
         self.start(data, deadline)
@@ -112,7 +143,7 @@ class Channel:
     def start(self, data: torch.Tensor, deadline: Deadline) -> None:
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = 0, timedelta(seconds=deadline.left + 1)
-        self._last_work = self._group.broadcast([data], options)
+        self._last_work = self.group.broadcast([data], options)
 
     def finish(self, deadline: Deadline, watch: Callable[[], None]) -> None:
         deadline.poll(self._last_work.is_completed, f"a {self.invitation.transport} broadcast", watch)
@@ -121,9 +152,16 @@ class Channel:
 
     def close(self) -> None:
         # A gloo group's destructor waits for unfinished work, and aborting NCCL waits for its kernels.
-        closing = in_thread(_dispose, [self._group, self._last_work, self._store], self.invitation.transport)
-        self._group = self._last_work = self._store = None
+        closing = in_thread(_dispose, [self.group, self._last_work, self.store], self.invitation.transport)
+        self.group = self._last_work = self.store = None
         futures.wait([closing], timeout=2)
+
+
+def _gloo_device(host: str, port: int) -> Any:
+    """Loopback on one node. Else the interface that the user has named, or the one that leads to the store."""
+    if host != LOOPBACK and (interfaces := os.environ.get("GLOO_SOCKET_IFNAME")):
+        return dist.ProcessGroupGloo.create_device(interface=interfaces.split(",")[0])
+    return dist.ProcessGroupGloo.create_device(hostname=own_address_towards(host, port))
 
 
 def _dispose(parts: list[Any], transport: str) -> None:

@@ -23,7 +23,7 @@ class Calls(RuleBasedStateMachine):
             folder, max_num_seqs=5, max_prefill_tokens=24, kv_cache_bytes=cache_bytes(models[0].config, 112)
         )
         self.core, self.models, self.totals = self.engine._parts[0].core, models, totals
-        self.collector = self.engine._parts[1].dispatcher.links[0].collector
+        self.collector = self.engine._parts[1].roster.links[0].collector
         self.futures, self.endings, self.answers = [], Counter(), Counter()
         self.exact = True  # whether no sample has gone on from another version's keys and values
 

@@ -1,7 +1,8 @@
 """What the families have in common, and how each one's config maps onto it."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -53,6 +54,27 @@ class ModelSpec:
         if spec.heads % spec.kv_heads:
             raise ConfigError(f"{spec.heads} attention heads cannot share {spec.kv_heads} KV heads evenly")
         return spec
+
+    def of_one_rank(self, size: int) -> "ModelSpec":
+        """The heads and the MLP that each of `size` tensor-parallel ranks has, at most."""
+
+        def divides(ranks: int) -> bool:
+            return self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
+
+        most = min(self.heads, self.mlp_size // self.mlp_unit, self.vocab_size)
+        if size > most or not divides(size):
+            sizes = ", ".join(str(ranks) for ranks in range(1, most + 1) if divides(ranks))
+            raise ConfigError(
+                f"tensor_parallel_size={size} does not divide a model with {self.heads} attention heads, "
+                f"{self.kv_heads} KV heads and an MLP of {self.mlp_size}; these sizes do: {sizes}"
+            )
+        mlp_size = -(-self.mlp_size // self.mlp_unit // size) * self.mlp_unit
+        return replace(self, heads=self.heads // size, kv_heads=max(self.kv_heads // size, 1), mlp_size=mlp_size)
+
+    @property
+    def mlp_unit(self) -> int:
+        """The MLP is split in multiples of this, which keeps its rows aligned."""
+        return math.gcd(self.mlp_size, 8)
 
 
 def _refuse_unsupported(config: Any) -> None:

@@ -1,0 +1,91 @@
+"""Which replicas a front end can reach. It goes on greeting those that it has lost."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from ..errors import RolloutError, WorkerDiedError
+from ..weight_sync.deadline import Replica, in_thread
+from .link import Link, answer, fresh_copy
+from .messages import Outcome
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+
+
+class Roster:
+    def __init__(self, replicas: list[Replica]) -> None:
+        greeting = [in_thread(Link, replica, index) for index, replica in enumerate(replicas)]
+        self.links: list[Link] = [link.result() for link in greeting]
+        """The latest link to each replica."""
+        self.epoch = max(link.status.epoch for link in self.reachable())
+        self._lock, self._closed = threading.Lock(), threading.Event()
+
+    def start(self, settle: Callable[[Link, Outcome], None], strand: Callable[[Link], None]) -> None:
+        """`settle` is given every outcome, and `strand` every link that fails."""
+        self._settle, self._strand = settle, strand
+        for link in list(self.links):
+            self.on_failure(link) if link.failure else link.start(self)
+
+    def reachable(self) -> list[Link]:
+        """Raises if there are none."""
+        links = list(self.links)
+        if found := [link for link in links if not link.failure]:
+            return found
+        raise fresh_copy(links[0].failure)
+
+    def ask(self, method: str, *args: Any) -> dict[Link, Any]:
+        """The answers of the replicas that give one. Raises if none does."""
+        answers, failure = {}, None
+        for link, call in [(link, link.call(method, *args)) for link in self.reachable()]:
+            try:
+                answers[link] = answer(call)
+            except WorkerDiedError as error:
+                failure = error
+        if not answers:
+            raise fresh_copy(failure)
+        return answers
+
+    def committed(self, links: list[Link], epoch: int) -> None:
+        for link in links:
+            link.note(link.status._replace(serving=True, epoch=epoch))
+            self.on_answer(link, [])
+
+    def on_answer(self, link: Link, outcomes: list[Outcome]) -> None:
+        with self._lock:
+            self.epoch = max(self.epoch, link.status.epoch)
+        for outcome in outcomes:
+            self._settle(link, outcome)
+
+    def on_failure(self, link: Link) -> None:
+        if not self._closed.is_set():
+            if isinstance(link.failure, WorkerDiedError):
+                logger.warning("lost replica %d: %s", link.index, link.failure)
+            in_thread(self._reconnect, link)
+        self._strand(link)
+
+    def close(self, error: RolloutError) -> list[Future]:
+        """Fail every link, and take leave of the replicas."""
+        with self._lock:
+            self._closed.set()
+        reachable = [link for link in self.links if not link.failure]
+        for link in reachable:
+            link.fail(error)
+        return [link.replica.call("leave", link.handle) for link in reachable]
+
+    def _reconnect(self, lost: Link) -> None:
+        while not self._closed.wait(_RETRY_SECONDS):
+            if (link := Link(lost.replica, lost.index)).failure:
+                continue
+            lost.replica.call("leave", lost.handle)  # it may only have been silent, and still have the old requests
+            with self._lock:
+                if self._closed.is_set():
+                    lost.replica.call("leave", link.handle)
+                    return
+                link.start(self)
+                self.links[link.index] = link
+            logger.info("replica %d answers again", link.index)
+            return

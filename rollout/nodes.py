@@ -1,0 +1,60 @@
+"""The nodes of the Ray cluster, and what they have. Ray runs this module in small processes, so it imports no torch."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import psutil
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from . import gpus
+from .errors import PlacementError
+
+SCHEDULING_SECONDS = 120
+"""How long Ray may take to start a process."""
+
+
+class Survey(NamedTuple):
+    gpus: list[str]
+    free_bytes: int
+
+
+def own_node() -> str:
+    """Over `ray://`, the head."""
+    return ray.get_runtime_context().get_node_id()
+
+
+def live_nodes() -> dict[str, dict[str, Any]]:
+    return {entry["NodeID"]: entry for entry in ray.nodes() if entry["Alive"]}
+
+
+def node_id(name: str | None) -> str:
+    """The node with this id, address or host name."""
+    if name is None:
+        return own_node()
+    names = {node: (entry["NodeManagerAddress"], entry["NodeManagerHostname"]) for node, entry in live_nodes().items()}
+    matches = [node for node, others in names.items() if name in (node, *others)]
+    if len(matches) != 1:
+        listing = "".join(f"\n  {node} at {address} ({host})" for node, (address, host) in names.items())
+        raise PlacementError(f"node {name!r} matches {len(matches)} of the cluster's nodes:{listing}")
+    return matches[0]
+
+
+def on_node(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+def on_each(nodes: Iterable[str], function: Callable[[], Any]) -> dict[str, Any]:
+    task = ray.remote(function)
+    calls = {node: task.options(num_cpus=0, scheduling_strategy=on_node(node)).remote() for node in set(nodes)}
+    results = {}
+    for node, call in calls.items():
+        try:
+            results[node] = ray.get(call, timeout=SCHEDULING_SECONDS)
+        except ray.exceptions.RayError as error:
+            raise PlacementError(f"cannot run rollout on node {node}; is it installed there? {error}") from error
+    return results
+
+
+def survey() -> Survey:
+    return Survey(gpus.list_gpus(), psutil.virtual_memory().available)

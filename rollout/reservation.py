@@ -1,0 +1,93 @@
+"""Has Ray set GPUs aside, and learns which they are. No torch is imported here, so a holder is a small process.
+
+A worker could hold its own GPU, but Ray might then restart it on another, and the GPU would be known only once the
+worker ran on it. A holder dies with its owner, which a placement group made inside an actor would not.
+"""
+
+import time
+from collections import Counter
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from .errors import PlacementError
+from .nodes import SCHEDULING_SECONDS, live_nodes, own_node
+
+_GRACE_SECONDS = 5
+"""Ray takes a moment to count what has just been released."""
+
+Given = tuple[str, list[str]]
+"""A node, and the ids of GPUs on it."""
+
+
+def given_by_ray() -> Given:
+    """What this actor holds. Ray's order of the ids is not stable."""
+    return own_node(), sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu))
+
+
+class _Holder:
+    def given(self) -> Given:
+        return given_by_ray()
+
+
+def in_bundle(group: PlacementGroup, index: int) -> PlacementGroupSchedulingStrategy:
+    return PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
+
+
+class Reservation:
+    def __init__(self) -> None:
+        self.holders: list[Any] = []
+
+    def from_cluster(self, workers: int, share: float) -> list[Given]:
+        """On one node, if any has enough GPUs."""
+        per_node = {node: entry["Resources"].get("GPU", 0) for node, entry in live_nodes().items()}
+        listing = ", ".join(f"{count:g} on node {node}" for node, count in per_node.items())
+        if workers > sum(per_node.values()):
+            raise PlacementError(f"asked for {workers} GPUs, but the cluster has {sum(per_node.values()):g}: {listing}")
+        _require_free("GPU", workers * share, f"the cluster ({listing})")
+        amounts = [workers] if share == 1 and workers <= max(per_node.values()) else [share] * workers
+        return self._hold([{"num_gpus": amount, "scheduling_strategy": "DEFAULT"} for amount in amounts])
+
+    def from_bundles(self, group: PlacementGroup, bundles: list[int], share: float) -> list[Given]:
+        """A bundle with no GPU gives none."""
+        specs = group.bundle_specs
+        asked = {index: count * share for index, count in Counter(bundles).items() if specs[index].get("GPU")}
+        for index, amount in asked.items():
+            if amount > specs[index]["GPU"] + 1e-6:
+                raise PlacementError(f"asked for {amount:g} GPUs of bundle {index}, which is {specs[index]}")
+        if not group.wait(_GRACE_SECONDS):
+            raise PlacementError(
+                f"the placement group {specs} is not ready, and the cluster has {ray.cluster_resources()}; "
+                "if nodes are still to come, wait for its ready() first"
+            )
+        for index, amount in asked.items():
+            _require_free(f"GPU_group_{index}_{group.id.hex()}", amount, f"bundle {index}, which is {specs[index]},")
+        return self._hold(
+            [
+                {"num_gpus": share * (index in asked), "scheduling_strategy": in_bundle(group, index)}
+                for index in bundles
+            ]
+        )
+
+    def _hold(self, requests: list[dict[str, Any]]) -> list[Given]:
+        holders: list[Any] = [ray.remote(_Holder).options(num_cpus=0, **request).remote() for request in requests]
+        self.holders += holders
+        try:
+            return ray.get([holder.given.remote() for holder in holders], timeout=SCHEDULING_SECONDS)
+        except ray.exceptions.RayError as error:
+            amounts = [request["num_gpus"] for request in requests]
+            raise PlacementError(f"Ray did not set aside GPUs in the amounts {amounts}: {error}") from error
+
+
+def _require_free(resource: str, amount: float, place: str) -> None:
+    """Ray itself would wait for ever."""
+    end = time.monotonic() + _GRACE_SECONDS
+    while (free := ray.available_resources().get(resource, 0)) < amount - 1e-6:
+        if time.monotonic() > end:
+            raise PlacementError(
+                f"asked for {amount:g} GPUs, but {place} has {free:g} free. To share GPUs with the trainer, "
+                "give both a fraction (gpus_per_worker), or name the devices"
+            )
+        time.sleep(0.1)

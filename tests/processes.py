@@ -1,0 +1,68 @@
+"""Other processes, as the tests start and watch them."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from .waiting import wait_for
+
+ROOT = Path(__file__).parents[1]
+PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+"""Lets other processes import the package and these tests."""
+LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@contextlib.contextmanager
+def python(*arguments, **variables):
+    """A Python process whose output can be read. It does not outlive the block, nor do its children."""
+    environment = os.environ | {"PYTHONPATH": PATH, "PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            for member in family(process.pid) if process.poll() is None else ():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+def run_python(*arguments, **variables):
+    with python(*arguments, **variables) as process:
+        output = process.stdout.read()
+        assert process.wait() == 0, output
+    return output
+
+
+def family(pid=None):
+    parent = psutil.Process(pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+def addresses(processes):
+    """Those that the processes listen on or are connected to."""
+    found = set()
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found |= {end.ip for own in process.net_connections() for end in (own.laddr, own.raddr) if end}
+    return found
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_until_gone(*pids):
+    wait_for(lambda: all(map(is_gone, pids)))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
