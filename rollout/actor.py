@@ -66,14 +66,13 @@ class RolloutActor:
         _orders: Orders | None = None,
         **options: Any,
     ) -> None:
-        context, own = ray.get_runtime_context(), given_by_ray()
-        name, restarted = str(context.get_actor_id()), context.was_current_actor_reconstructed
+        name, own = str(ray.get_runtime_context().get_actor_id()), given_by_ray()
         self._memory = _orders.memory if _orders else Memory(name)
         self._reservation = Reservation()
 
         def start() -> Worker:
             if _orders:
-                return _start(_orders, name, restarted)
+                return _start(_orders, name)
             where = (devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests)
             recipe = Recipe.of(Options.parse(model, options), start_seconds(start_timeout))
             try:
@@ -83,7 +82,7 @@ class RolloutActor:
                         f"a RolloutActor is one replica, but was given {len(sites) * (1 + len(more))} devices "
                         f"for tensor_parallel_size={tensor_parallel_size}"
                     )
-                return _start(Orders(sites, recipe, self._memory), name, restarted)
+                return _start(Orders(sites, recipe, self._memory), name)
             except BaseException:
                 kill(self._reservation.holders)
                 raise
@@ -151,10 +150,10 @@ async def _run(start: Callable[[], list[Any]], kind: str, progress: bool = False
         raise
 
 
-def _start(orders: Orders, name: str, restarted: bool) -> Worker:
+def _start(orders: Orders, name: str) -> Worker:
     sites, recipe, memory = orders
-    if restarted:  # the GPU may have another amount free by now, but the handles count on the same limits
-        overrides = (memory.recall(name) or {}) | ({"loader": "empty"} if memory.recall("commit") else {})
+    if sizes := memory.recall(name):  # after a restart, the handles count on the same limits as before
+        overrides = sizes | ({"loader": "empty"} if memory.recall("commit") else {})
         recipe = recipe._replace(overrides=overrides, restarted=True)
     try:
         (worker,) = Deadline(recipe.seconds).results([in_thread(start_replica, sites, recipe)], "the model to load")

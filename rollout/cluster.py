@@ -23,7 +23,7 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 
 from .errors import PlacementError
 from .nodes import SCHEDULING_SECONDS, live_nodes, own_node
-from .weight_sync.transports import LOOPBACK, own_address_towards, temporary_environment
+from .weight_sync.transports import ONE_NODE, own_address_towards, temporary_environment
 
 _STARTING = threading.RLock()
 
@@ -107,7 +107,7 @@ def ensure_ray(address: str | None = None) -> None:
 def is_loopback(address: str) -> bool:
     """Whether a cluster at this `host:port` is out of other machines' reach."""
     try:
-        return ipaddress.ip_address(address.rpartition(":")[0].strip("[]")).is_loopback
+        return ipaddress.ip_address(address.removeprefix("ray://").rpartition(":")[0].strip("[]")).is_loopback
     except ValueError:
         return False
 
@@ -117,12 +117,12 @@ def _is_client() -> bool:
 
 
 def address_for(nodes: set[str]) -> str:
-    """The address at which these nodes reach this process: loopback, if it is on the only one."""
+    """The address at which these nodes reach this process, or `ONE_NODE` if it is on the only one."""
     others = nodes if _is_client() else nodes - {own_node()}
     if not others:
-        return LOOPBACK
+        return ONE_NODE
     addresses = [entry["NodeManagerAddress"] for node, entry in live_nodes().items() if node in others]
-    return own_address_towards(addresses[0], 1) if addresses else LOOPBACK
+    return own_address_towards(addresses[0], 1) if addresses else ONE_NODE
 
 
 def seal(actors: list[Any]) -> bytes:

@@ -50,8 +50,8 @@ def on_each(nodes: Iterable[str], function: Callable[[], Any]) -> dict[str, Any]
     results = {}
     for node, call in calls.items():
         try:
-            results[node] = ray.get(call, timeout=SCHEDULING_SECONDS)
-        except ray.exceptions.RayError as error:
+            results[node] = call.future().result(SCHEDULING_SECONDS)  # ray.get would warn in an async actor
+        except (ray.exceptions.RayError, TimeoutError) as error:
             raise PlacementError(f"cannot run rollout on node {node}; is it installed there? {error}") from error
     return results
 

@@ -75,8 +75,8 @@ class Reservation:
         holders: list[Any] = [ray.remote(_Holder).options(num_cpus=0, **request).remote() for request in requests]
         self.holders += holders
         try:
-            return ray.get([holder.given.remote() for holder in holders], timeout=SCHEDULING_SECONDS)
-        except ray.exceptions.RayError as error:
+            return [holder.given.remote().future().result(SCHEDULING_SECONDS) for holder in holders]
+        except (ray.exceptions.RayError, TimeoutError) as error:
             amounts = [request["num_gpus"] for request in requests]
             raise PlacementError(f"Ray did not set aside GPUs in the amounts {amounts}: {error}") from error
 

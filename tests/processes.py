@@ -18,11 +18,13 @@ LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 @contextlib.contextmanager
-def python(*arguments, **variables):
+def python(*arguments, fds=(), **variables):
     """A Python process whose output can be read. It does not outlive the block, nor do its children."""
     environment = os.environ | {"PYTHONPATH": PATH, "PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
     command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, pass_fds=fds
+    ) as process:
         try:
             yield process
         finally:

@@ -3,7 +3,6 @@ import pickle
 import signal
 import threading
 
-import psutil
 import pytest
 import ray
 import torch
@@ -21,9 +20,12 @@ from rollout import (
     WeightSyncError,
     WorkerDiedError,
 )
+from rollout.placement import Placement
+from rollout.reservation import Reservation
 from rollout.weight_sync.buckets import BUCKET_BYTES
 
 from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
+from .processes import LOOPBACK, addresses, family, wait_until_gone
 from .waiting import wait_for
 
 PROMPTS = random_prompts(40, 7, 20, 33)
@@ -85,9 +87,7 @@ def test_an_update_reaches_every_replica_over_a_private_group_on_loopback(pool, 
     assert_matches_oracle(new, pool.generate(PROMPTS, fixed(4)))
     assert not torch.distributed.is_initialized()
     assert dict(os.environ) == environment
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    listeners = {c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
-    assert listeners and listeners <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert set() < addresses(family()) <= LOOPBACK
 
 
 def test_bad_input_keeps_its_error_type_and_the_pool_goes_on(pool, model, monkeypatch):
@@ -158,6 +158,10 @@ def test_replicas_on_different_versions_serve_nothing_until_a_full_update(pool, 
         ({"devices": []}, PlacementError, "empty"),
         ({"devices": [Device(0, node="nowhere")]}, PlacementError, "node 'nowhere' matches 0"),
         ({"tensor_parallel_size": 0}, ConfigError, "tensor_parallel_size"),
+        ({"devices": ["cpu"] * 3, "tensor_parallel_size": 2}, PlacementError, "3 devices make no whole replicas"),
+        ({"bundles": [0]}, ConfigError, "bundles needs a placement_group"),
+        ({"placement_group": "mine"}, ConfigError, "must be a Ray placement group"),
+        ({"group": 0}, ConfigError, "must be a torch process group"),
         ({"device": "cpu"}, ConfigError, "unknown option 'device'"),
         ({"loader_options": {"lock": threading.Lock()}}, ConfigError, "picklable"),
     ],
@@ -165,11 +169,6 @@ def test_replicas_on_different_versions_serve_nothing_until_a_full_update(pool, 
 def test_bad_placement_is_refused_before_any_actor_starts(local_ray, folder, arguments, error, message):
     with pytest.raises(error, match=message):
         RolloutPool(folder, **arguments)
-
-
-def wait_until_gone(pid):
-    if psutil.pid_exists(pid):
-        assert not psutil.wait_procs([psutil.Process(pid)], timeout=60)[1]
 
 
 def test_a_failed_start_names_its_cause_and_leaves_no_worker(local_ray, folder):
@@ -218,10 +217,9 @@ def test_an_actor_serves_alone_or_in_a_pool_and_its_death_is_an_error(local_ray,
 
 @pytest.mark.gpu
 def test_a_gpu_is_named_by_id_uuid_or_torch_device_and_can_be_shared_with_the_trainer(local_ray, folder):
-    from rollout.placement import resolve
-
     uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
-    assert {resolve([form], 1)[0].gpu for form in ("cuda:0", torch.device("cuda", 0), uuid)} == {uuid}
+    forms = [0, "cuda:0", torch.device("cuda", 0), uuid]
+    assert {site.gpu for (site,) in Placement(forms, share_gpus_for_tests=True).plan(Reservation())} == {uuid}
     actor = RolloutActor.remote(folder, devices=[uuid], max_num_seqs=4)
     with RolloutPool.from_actors([actor]) as pool:
         assert pool.workers()[0].uuid == uuid

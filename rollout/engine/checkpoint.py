@@ -23,7 +23,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 class Checkpoint:
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision = name, revision
+        self.name, self.revision = os.path.expanduser(name), revision
 
     def file(self, name: str) -> Path | None:
         """Where a file of the model is, after downloading it if need be; None if the model has no such file."""

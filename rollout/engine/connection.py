@@ -13,6 +13,7 @@ from torch import distributed as dist
 from ..errors import ConfigError, NotReadyError, WeightSyncError
 from ..weight_sync.deadline import Deadline, Replica
 from ..weight_sync.sender import Sender, UpdateReport
+from ..weight_sync.transports import ONE_NODE
 from . import stats
 from .dispatch import Dispatcher
 from .jobs import Jobs
@@ -79,7 +80,7 @@ class Connection:
             if partial and (versions := self._versions_at_odds()):
                 raise WeightSyncError(f"the replicas are on versions {versions}, so only a full update will do")
             nodes = {info.node for info in self.workers()}
-            return self.roster.reachable(), self._address_for(nodes) if self._address_for else ""
+            return self.roster.reachable(), self._address_for(nodes) if self._address_for else ONE_NODE
 
         for link in self.roster.links:
             link.flush()

@@ -71,6 +71,9 @@ class Options:
 
 
 def _anchored(name: str | os.PathLike) -> str:
-    """A path that exists here is made absolute, since a worker may run in another directory."""
+    """A path that exists here is made absolute, since a worker may run in another directory.
+
+    Any other is left for the worker, whose node may have it.
+    """
     path = os.path.expanduser(os.fspath(name))
-    return os.path.abspath(path) if os.path.exists(path) else path
+    return os.path.abspath(path) if os.path.exists(path) else os.fspath(name)

@@ -31,6 +31,7 @@ class _Transaction:
     partial: bool
     deadline: Deadline
     expiry: threading.Timer
+    pausing: bool = False
     paused_at: float = 0.0
     started: float = field(default_factory=time.perf_counter)
 
@@ -53,7 +54,8 @@ class Updates:
         if epoch > self._latest_epoch:
             with self._turn:
                 self._latest_epoch = max(self._latest_epoch, epoch)
-                if self._current is None and self.epoch < epoch and self.whole:
+                # While it is paused, the commit may be on its way, and requests wait for that.
+                if self.whole and self.epoch < epoch and not (self._current and self._current.pausing):
                     self._doubt(_BEHIND)
 
     def missed(self, version: int, epoch: int) -> None:
@@ -83,6 +85,7 @@ class Updates:
     def pause_for_update(self, ticket: str, running: str) -> None:
         with self._turn:
             update = self._transaction(ticket)
+            update.pausing = True
             self._post([Pause(running, ticket)])
         _await(self._call_ranks("await_pause", ticket, running), update.deadline)
         update.paused_at = time.perf_counter()

@@ -18,7 +18,7 @@ from torch import distributed as dist
 
 from ..errors import RolloutError, WeightSyncError, WorkerDiedError
 from .buckets import BUCKET_BYTES, Bucket, pack
-from .deadline import Deadline, raise_failed
+from .deadline import Deadline, Replica, raise_failed
 from .manifest import BadWeightError, Manifest
 from .ranks import together
 from .sources import Source, as_source, implied_group
@@ -58,9 +58,10 @@ class Claim(NamedTuple):
 
 
 class Target(Protocol):
-    """A replica, and its place among the others."""
+    """A line to a replica, whose calls fail once it is taken for lost."""
 
     index: int
+    replica: Replica
 
     def call(self, method: str, *args: Any) -> Future: ...
 
@@ -160,7 +161,7 @@ class Sender:
             return UpdateReport(*report), epoch, indices
         except BaseException:
             if leads:
-                cancelling = _call(tried, "cancel_update", ticket)
+                cancelling = [target.replica.call("cancel_update", ticket) for target in tried]
                 self.close()
                 futures.wait(cancelling, timeout=5)
             raise
@@ -241,6 +242,7 @@ def _claim(targets: list[Target], ticket: str, partial: bool, deadline: Deadline
             try:
                 (claims[target],) = deadline.results([call], "another update to end")
             except WorkerDiedError:
+                target.replica.call("cancel_update", ticket)  # in case it wakes up, and finds the claim
                 if not claims and not waiting:
                     raise
     if partial:

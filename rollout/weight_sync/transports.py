@@ -18,7 +18,9 @@ from .deadline import Deadline, in_thread
 # By default NCCL's watchdog ends the whole process when a peer fails. A group reads these as it is built.
 _SURVIVE_FAILURES = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 _ENVIRONMENT_LOCK = threading.Lock()
-LOOPBACK = "127.0.0.1"
+_LOOPBACK = "127.0.0.1"
+ONE_NODE = ""
+"""Stands for the host of a group whose members share a node, and so keep to loopback."""
 
 
 class Endpoint(NamedTuple):
@@ -84,6 +86,7 @@ class Invitation(NamedTuple):
 
 def open_store(host: str) -> dist.TCPStore:
     """A store on a free port of `host` alone. Left to itself, it would listen on every interface."""
+    host = host or _LOOPBACK
     listener = socket.create_server((host, 0), family=_family(host))
     port = listener.getsockname()[1]
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -111,7 +114,7 @@ class Channel:
 
     def reach_store(self, deadline: Deadline) -> None:
         name, _, host, port, *_ = self.invitation
-        timeout = timedelta(seconds=deadline.left + 1)
+        host, timeout = host or _LOOPBACK, timedelta(seconds=deadline.left + 1)
         self.store = self.store or dist.PrefixStore(name, dist.TCPStore(host, port, is_master=False, timeout=timeout))
         self.store.set_timeout(timeout)
 
@@ -159,9 +162,9 @@ class Channel:
 
 def _gloo_device(host: str, port: int) -> Any:
     """Loopback on one node. Else the interface that the user has named, or the one that leads to the store."""
-    if host != LOOPBACK and (interfaces := os.environ.get("GLOO_SOCKET_IFNAME")):
+    if host != ONE_NODE and (interfaces := os.environ.get("GLOO_SOCKET_IFNAME")):
         return dist.ProcessGroupGloo.create_device(interface=interfaces.split(",")[0])
-    return dist.ProcessGroupGloo.create_device(hostname=own_address_towards(host, port))
+    return dist.ProcessGroupGloo.create_device(hostname=own_address_towards(host or _LOOPBACK, port))
 
 
 def _dispose(parts: list[Any], transport: str) -> None:

@@ -1,0 +1,67 @@
+import pickle
+
+import pytest
+import ray
+import torch
+
+from rollout import RolloutPool
+
+from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
+from .processes import LOOPBACK, run_python, wait_until_gone
+
+
+@pytest.fixture(scope="module")
+def seen(checkpoint, tmp_path_factory):
+    """What two ranks under torchrun saw, with no Ray running beforehand."""
+    results = tmp_path_factory.mktemp("ranks")
+    run_python("-c", TORCHRUN, results, checkpoint()[1], TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    return [pickle.loads((results / str(rank)).read_bytes()) for rank in range(2)]
+
+
+# torchrun's own store would listen on every interface, so it is given one on loopback to meet in.
+TORCHRUN = """
+import os, sys
+from torch.distributed.run import main
+from rollout.weight_sync.transports import ONE_NODE, open_store
+
+store = open_store(ONE_NODE)
+rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=0"]
+main([*rendezvous, "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.trainer_rank", sys.argv[2], sys.argv[1]])
+"""
+
+
+def test_the_ranks_share_one_pool_with_a_worker_each(seen):
+    assert seen[0]["workers"] == seen[1]["workers"]
+    assert [(worker.replica, worker.uuid is not None) for worker in seen[0]["workers"]] == [
+        (replica, torch.cuda.is_available()) for replica in range(2)
+    ]
+    assert seen[0]["addresses"] | seen[1]["addresses"] <= LOOPBACK
+    wait_until_gone(*(worker.pid for worker in seen[0]["workers"]))
+
+
+def test_all_ranks_get_the_same_error(seen):
+    assert seen[0]["errors"] == seen[1]["errors"]
+    (first, first_text), (second, second_text) = seen[0]["errors"]
+    assert (first, second) == ("ConfigError", "PlacementError")
+    assert "max_num_seqs" in first_text and "trainer rank 1" in first_text and "99 does not exist" in second_text
+
+
+def test_they_generate_at_once_without_repeating_each_other_even_while_rank_0_closes(seen, model):
+    assert seen[0]["report"] == seen[1]["report"]
+    for moment, weights in (("before", model), ("after", tiny_model(seed=1))):
+        outputs = seen[0][moment] + seen[1][moment]
+        assert_matches_oracle(weights, outputs)
+        assert len({tuple(sample) for group in tokens_of(outputs) for sample in group}) == 8
+
+
+@ray.remote(num_cpus=0)
+def generate(pool):
+    with pool:
+        return pool.generate(random_prompts(9), fixed(8, seed=None))
+
+
+def test_copies_in_ray_tasks_spread_over_the_replicas_and_do_not_repeat_each_other(local_ray, folder):
+    with RolloutPool(folder, devices=["cpu"] * 2, seed=0) as pool:
+        first, second = ray.get([generate.remote(pool) for _ in range(2)])
+        assert tokens_of(first) != tokens_of(second)
+        assert [ray.get(actor.stats.remote())["generated_tokens"] for actor in pool._actors] == [8, 8]
