@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import site
+import socket
 import sys
 import tempfile
 import threading
@@ -26,6 +27,7 @@ from .nodes import SCHEDULING_SECONDS, live_nodes, own_node
 from .weight_sync.transports import ONE_NODE, own_address_towards, temporary_environment
 
 _STARTING = threading.RLock()
+_CONNECT_SECONDS = 30
 
 
 def start_local_ray(**options: Any) -> Any:
@@ -98,16 +100,23 @@ def ensure_ray(address: str | None = None) -> None:
             start_local_ray()
             return
         try:
+            if endpoint := _endpoint(address):  # Ray would try a closed port for minutes
+                socket.create_connection(endpoint, _CONNECT_SECONDS).close()
             with kept_local() if is_loopback(address) else nullcontext():
                 ray.init(address, logging_level=logging.WARNING)
-        except ConnectionError as error:
+        except OSError as error:
             raise PlacementError(f"cannot reach the Ray cluster at {address}: {error}") from error
+
+
+def _endpoint(address: str) -> tuple[str, int] | None:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    return (host.strip("[]"), int(port)) if host and port.isdecimal() and int(port) < 1 << 16 else None
 
 
 def is_loopback(address: str) -> bool:
     """Whether a cluster at this `host:port` is out of other machines' reach."""
     try:
-        return ipaddress.ip_address(address.removeprefix("ray://").rpartition(":")[0].strip("[]")).is_loopback
+        return ipaddress.ip_address((_endpoint(address) or [""])[0]).is_loopback
     except ValueError:
         return False
 

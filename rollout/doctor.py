@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import socket
 import uuid
 from collections.abc import Callable
 from concurrent import futures
@@ -221,9 +220,6 @@ class Doctor:
 
 
 def _join(address: str) -> None:
-    host, _, port = address.removeprefix("ray://").rpartition(":")
-    if host and port.isdecimal():  # Ray would try a closed port for minutes
-        socket.create_connection((host.strip("[]"), int(port)), _JOIN_SECONDS).close()
     # Off the main thread, Ray warns that it cannot handle SIGTERM. The command does that itself.
     logging.getLogger("ray._private.worker").addFilter(lambda record: "SIGTERM" not in record.getMessage())
     ensure_ray(address)

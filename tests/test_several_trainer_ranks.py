@@ -14,19 +14,19 @@ from .processes import LOOPBACK, run_python, wait_until_gone
 def seen(checkpoint, tmp_path_factory):
     """What two ranks under torchrun saw, with no Ray running beforehand."""
     results = tmp_path_factory.mktemp("ranks")
-    run_python("-c", TORCHRUN, results, checkpoint()[1], TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    run_python("-c", TORCHRUN, checkpoint()[1], results, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
     return [pickle.loads((results / str(rank)).read_bytes()) for rank in range(2)]
 
 
 # torchrun's own store would listen on every interface, so it is given one on loopback to meet in.
 TORCHRUN = """
-import os, sys
+import sys
 from torch.distributed.run import main
 from rollout.weight_sync.transports import ONE_NODE, open_store
 
 store = open_store(ONE_NODE)
 rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=0"]
-main([*rendezvous, "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.trainer_rank", sys.argv[2], sys.argv[1]])
+main([*rendezvous, "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.trainer_rank", *sys.argv[1:]])
 """
 
 

@@ -24,7 +24,9 @@ for wrong in ({"max_num_seqs": 1 - rank}, {"devices": [99]}):
     except RolloutError as error:
         seen["errors"].append((type(error).__name__, str(error)))
 
-with RolloutPool(folder, group=world, seed=0, max_num_seqs=8, share_gpus_for_tests=True) as pool:
+with RolloutPool(
+    folder, group=world, seed=0, max_num_seqs=8, kv_cache_bytes=1 << 24, share_gpus_for_tests=True
+) as pool:
     seen |= {"workers": pool.workers(), "before": pool.generate(prompts, fixed(8, n=2, seed=None))}
     seen["report"] = pool.update_weights(torch.nn.parallel.DistributedDataParallel(tiny_model(seed=1)))
     seen["addresses"] = addresses(family())
