@@ -37,11 +37,14 @@ class Router:
         """`others` has the replicas to choose from, in order of preference, each with the load from other handles."""
         costs: Counter[bytes] = Counter()
         for job in jobs:
-            costs[job.digest] += cost(job)
+            costs[job.digest] += _new_tokens(job)
         free = {}
         for job in {job.digest: job for job in jobs}.values():
             home = self._under_way.get(job.digest)
             if home is None or home.replica not in others:
+                if home:
+                    self._load[home.replica] -= len(job.prompt)
+                costs[job.digest] += len(job.prompt)  # once, since equal prompts share their prefill
                 *earlier, key = _prefix_keys(job.prompt) if len(self._load) > 1 else [0]
                 followed = -1 if job.scoring else self._follow(earlier)  # scoring reads nothing from the cache
                 home = self._under_way[job.digest] = _Home(followed, key, home.jobs if home else 0)
@@ -58,11 +61,12 @@ class Router:
         return [self._under_way[job.digest].replica for job in jobs]
 
     def release(self, job: Job, replica: int, answered: bool = True) -> None:
-        self._load[replica] -= cost(job)
+        self._load[replica] -= _new_tokens(job)
         home = self._under_way[job.digest]
         home.jobs -= 1
         if not home.jobs:
             del self._under_way[job.digest]
+            self._load[home.replica] -= len(job.prompt)
         if answered and not job.scoring:
             before, turns = self._answered.pop(home.key, (replica, 0))
             self._answered[home.key] = replica, len(job.starts) + (turns if before == replica else 0)
@@ -77,6 +81,10 @@ class Router:
         if turns > 1:
             self._answered[key] = replica, turns - 1
         return replica
+
+
+def _new_tokens(job: Job) -> int:
+    return cost(job) - len(job.prompt)
 
 
 def _prefix_keys(prompt: array) -> list[int]:

@@ -81,3 +81,12 @@ def test_nothing_follows_a_job_to_where_it_was_not_answered():
     place(router, [job([1])], alive="b")
     router.release(job([1]), 1, answered=False)
     assert serve(router, [job([1, 2])]) == "a"
+
+
+def test_a_repeated_prompt_counts_once_and_no_load_is_left_over():
+    router = Router(2)
+    assert serve(router, [job(SYSTEM)] * 3 + [job([1], n=14), job([2])]) == "bbbab"
+    place(router, [job(SYSTEM)], alive="a")
+    serve(router, [job(SYSTEM)], alive="b")
+    router.release(job(SYSTEM), 0)
+    assert router._load == [0, 0]
