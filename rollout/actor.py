@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +28,12 @@ from .replica import Recipe, start_replica
 from .reservation import Reservation, given_by_ray
 from .weight_sync.deadline import Deadline, in_thread
 
+logger = logging.getLogger(__name__)
+
 START_SECONDS = 1800.0
+LONGEST_PAUSE_SECONDS = 60
+"""Between two tries to restart."""
+_OTHER_WEIGHTS = "after a restart, the loader gave other weights than before; a full update_weights is needed"
 _METRICS_SECONDS = 2
 
 
@@ -152,18 +158,37 @@ async def _run(start: Callable[[], list[Any]], kind: str, progress: bool = False
 
 def _start(orders: Orders, name: str) -> Worker:
     sites, recipe, memory = orders
-    if sizes := memory.recall(name):  # after a restart, the handles count on the same limits as before
-        overrides = sizes | ({"loader": "empty"} if memory.recall("commit") else {})
+    if first_life := memory.recall(name):  # the handles count on the same limits as before
+        overrides = first_life["sizes"] | ({"loader": "empty"} if memory.recall("commit") else {})
         recipe = recipe._replace(overrides=overrides, restarted=True)
     try:
-        (worker,) = Deadline(recipe.seconds).results([in_thread(start_replica, sites, recipe)], "the model to load")
+        with _backing_off(memory, f"{name}/crashes"):
+            starting = in_thread(start_replica, sites, recipe)
+            (worker,) = Deadline(recipe.seconds).results([starting], "the model to load")
     except TimeoutError as error:
         raise WorkerDiedError(f"{error} (start_timeout)") from None
     if commit := memory.recall("commit"):
         worker.updates.missed(*commit)
-    memory.keep(name, worker.sizes())
+    elif first_life and worker.checksums() != first_life["checksums"]:
+        logger.warning(_OTHER_WEIGHTS)
+        worker.updates.missed(0, 0, _OTHER_WEIGHTS)
+    if not first_life:
+        memory.keep(name, {"sizes": worker.sizes(), "checksums": worker.checksums()})
     in_thread(_export_metrics, worker, sites[0].gpu)
     return worker
+
+
+@contextlib.contextmanager
+def _backing_off(memory: Memory, topic: str) -> Iterator[None]:
+    """Ray restarts a process at once, however often it has died in this block."""
+    if crashes := memory.recall(topic) or 0:
+        logger.warning("this worker's process has died %d times in a row while it started; out of memory?", crashes)
+        time.sleep(min(2**crashes, LONGEST_PAUSE_SECONDS))
+    memory.keep(topic, crashes + 1)
+    try:
+        yield
+    finally:
+        memory.keep(topic, 0)
 
 
 def _export_metrics(worker: Worker, device: str) -> None:

@@ -23,7 +23,7 @@ from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from .errors import PlacementError
-from .nodes import SCHEDULING_SECONDS, live_nodes, own_node
+from .nodes import SCHEDULING_SECONDS, live_nodes, own_node, ray_context
 from .weight_sync.transports import ONE_NODE, own_address_towards, temporary_environment
 
 _STARTING = threading.RLock()
@@ -121,13 +121,20 @@ def is_loopback(address: str) -> bool:
         return False
 
 
-def _is_client() -> bool:
+def is_client() -> bool:
     return ray.util.client.ray.is_connected()
+
+
+def own_cluster() -> str:
+    """The address by which a process like this one joins."""
+    if is_client():
+        return f"ray://{ray.util.client.ray.get_context().client_worker._conn_str}"
+    return ray_context().gcs_address
 
 
 def address_for(nodes: set[str]) -> str:
     """The address at which these nodes reach this process, or `ONE_NODE` if it is on the only one."""
-    others = nodes if _is_client() else nodes - {own_node()}
+    others = nodes if is_client() else nodes - {own_node()}
     if not others:
         return ONE_NODE
     addresses = [entry["NodeManagerAddress"] for node, entry in live_nodes().items() if node in others]
@@ -144,7 +151,7 @@ def unseal(sealed: bytes) -> list[Any]:
 
 def _in_cluster(function: Callable[[Any], Any], argument: Any) -> Any:
     """A `ray://` client has only stand-ins for actor handles."""
-    if not _is_client():
+    if not is_client():
         return function(argument)
     task: Any = ray.remote(lambda value: function(value)).options(num_cpus=0)
     return ray.get(task.remote(argument), timeout=SCHEDULING_SECONDS)

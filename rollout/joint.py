@@ -1,7 +1,9 @@
 """One pool for all ranks of a trainer: rank 0 starts it, and the others get copies."""
 
+import contextlib
 import os
 import socket
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,8 +12,9 @@ import ray
 import torch
 from torch import distributed as dist
 
-from .cluster import ensure_ray, is_loopback
-from .errors import PlacementError, RolloutError, WorkerDiedError
+from .cluster import ensure_ray, is_loopback, own_cluster
+from .engine.connection import Connection
+from .errors import ConfigError, PlacementError, RolloutError, WorkerDiedError
 from .nodes import own_node
 from .placement import Device
 from .weight_sync.deadline import Deadline
@@ -39,6 +42,12 @@ def meet(group: dist.ProcessGroup, deadline: Deadline, step: Callable[[], Any]) 
         raise WorkerDiedError(f"{error} (start_timeout)") from None
 
 
+def require_same_arguments(described: list[str]) -> None:
+    for rank, own in enumerate(described):
+        if own != described[0]:
+            raise ConfigError(f"all ranks must ask for the same pool, but 0 has {described[0]}, and {rank} has {own}")
+
+
 def join_one_cluster(group: dist.ProcessGroup, deadline: Deadline) -> list[Device]:
     """Brings all ranks into the Ray of rank 0, and returns the device of each."""
 
@@ -46,7 +55,7 @@ def join_one_cluster(group: dist.ProcessGroup, deadline: Deadline) -> list[Devic
         if group.rank():
             return None
         ensure_ray()
-        return ray.get_runtime_context().gcs_address, socket.gethostname()
+        return own_cluster(), socket.gethostname()
 
     def join(address: str, host_name: str) -> tuple[str, str]:
         if is_loopback(address) and not ray.is_initialized() and socket.gethostname() != host_name:
@@ -59,6 +68,18 @@ def join_one_cluster(group: dist.ProcessGroup, deadline: Deadline) -> list[Devic
 
     first = meet(group, deadline, host)[0]
     return [Device(*own) for own in meet(group, deadline, partial(join, *first))]
+
+
+def outstay(own: Connection, others: list[str]) -> None:
+    """Rank 0 may finish first, and must not take the workers from the other ranks' front ends."""
+    patience = Deadline(PATIENCE_SECONDS)
+    with contextlib.suppress(RolloutError):
+        while patience.left and not own.forked:
+            departed, busy = zip(*own.roster.ask("attendance", others).values(), strict=True)
+            if not set(others).difference(*departed):
+                return
+            patience = Deadline(PATIENCE_SECONDS) if any(busy) else patience
+            time.sleep(0.05)
 
 
 def _own_gpu(group: dist.ProcessGroup) -> str | None:

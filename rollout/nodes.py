@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from . import gpus
-from .errors import PlacementError
+from .errors import PlacementError, WorkerDiedError
 
 SCHEDULING_SECONDS = 120
 """How long Ray may take to start a process."""
@@ -19,9 +19,15 @@ class Survey(NamedTuple):
     free_bytes: int
 
 
+def ray_context() -> Any:
+    if not ray.is_initialized():  # asking would start a new Ray
+        raise WorkerDiedError("Ray has been shut down")
+    return ray.get_runtime_context()
+
+
 def own_node() -> str:
     """Over `ray://`, the head."""
-    return ray.get_runtime_context().get_node_id()
+    return ray_context().get_node_id()
 
 
 def live_nodes() -> dict[str, dict[str, Any]]:

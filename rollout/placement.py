@@ -11,6 +11,7 @@ import torch
 from ray.util.placement_group import PlacementGroup
 
 from . import gpus
+from .cluster import is_client
 from .engine import checks
 from .engine.engine import own_device
 from .errors import ConfigError, PlacementError
@@ -37,6 +38,8 @@ class Site(NamedTuple):
     host_bytes: int
     threads: int
     shares_gpu: bool
+    alone: bool
+    """Whether no peer can be on another node."""
 
     def __str__(self) -> str:
         return f"{self.gpu} of node {self.node}"
@@ -57,6 +60,8 @@ class Site(NamedTuple):
             raise PlacementError(f"Ray started this actor on node {own_node()}; schedule it where its first device is")
         if self.shares_gpu:  # NCCL takes a GPU twice only if it believes the processes to be on different hosts
             os.environ.update(NCCL_HOSTID=f"rollout-{os.getpid()}", NCCL_IB_DISABLE="1")
+        if self.alone:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         return torch.device("cpu") if self.gpu == "cpu" else gpus.attach(self.gpu)
 
 
@@ -84,6 +89,11 @@ class Placement:
         self.devices, self._bundles = _as_list("devices", devices), _as_list("bundles", bundles)
         self._group = placement_group
 
+    def __str__(self) -> str:
+        group = self._group and self._group.id.hex()
+        where = f"placement_group={group}, bundles={self._bundles}" if group else f"devices={self.devices}"
+        return f"{where}, tensor_parallel_size={self.ranks}"
+
     @property
     def is_open(self) -> bool:
         """Whether the caller has said nothing of where to run."""
@@ -98,7 +108,9 @@ class Placement:
         elif self._group is not None:
             indices = self._checked_bundles(self._group)
             named = _devices([own]) if own and own[1] else []
-            named += _devices(reservation.from_bundles(self._group, indices[len(named) :], self._share))
+            named += _devices(
+                reservation.from_bundles(self._group, indices[len(named) :], self._share, self._may_repeat)
+            )
             labels, bundles = [f"bundle {index}" for index in indices], [(self._group, index) for index in indices]
         else:
             named = self._by_default(reservation, own)
@@ -183,5 +195,6 @@ def _sites(places: list[tuple[str, str]], bundles: list[Any], surveys: dict[str,
         # Ray's figure knows of a container's limit, and the system's of what other programs use.
         free = min(surveys[node].free_bytes, int(resources.get("memory", surveys[node].free_bytes)))
         threads = max(int(resources.get("CPU", 1)) // alike, 1) if gpu == "cpu" else 1
-        sites.append(Site(gpu, node, bundle, free // workers[node], threads, gpu != "cpu" and alike > 1))
+        shared, alone = gpu != "cpu" and alike > 1, len(nodes) == 1 and not is_client()
+        sites.append(Site(gpu, node, bundle, free // workers[node], threads, shared, alone))
     return sites

@@ -5,25 +5,24 @@ import base64
 import contextlib
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Self
 
-import ray
 from torch import distributed as dist
 
 from . import joint
 from .actor import START_SECONDS, start_seconds
-from .cluster import address_for, ensure_ray, seal, unseal
+from .cluster import address_for, ensure_ray, own_cluster, seal, unseal
 from .engine.connection import Connection
 from .engine.frontend import Frontend, check_group
 from .engine.options import Options
-from .errors import ConfigError, NotReadyError, RolloutError
+from .errors import ConfigError, NotReadyError
 from .placement import Placement
 from .remote import RemoteReplica
 from .replica import Recipe
-from .supervisor import Supervisor, await_start
+from .supervisor import Supervisor, await_actors
 from .weight_sync.deadline import Deadline
 
 
@@ -76,7 +75,7 @@ class RolloutPool(Frontend):
             raise ConfigError(f"from_actors needs one or more handles of RolloutActor, but got {actors!r:.200}")
         if len({RemoteReplica(actor).id for actor in actors}) < len(actors):
             raise ConfigError("from_actors was given an actor twice")
-        await_start(actors, Deadline(START_SECONDS))
+        await_actors(actors, Deadline(START_SECONDS))
         pool = cls.__new__(cls)
         pool._reset()
         pool._actors = actors
@@ -97,7 +96,12 @@ class RolloutPool(Frontend):
 
     def _start_together(self, group: dist.ProcessGroup, parse: Callable[[], Any], seconds: float) -> None:
         deadline, parsed = Deadline(seconds), []
-        joint.meet(group, deadline, lambda: parsed.extend(parse()))
+
+        def describe() -> str:
+            parsed.extend(parse())
+            return f"model={parsed[1].model!r}, {parsed[0]}"
+
+        joint.require_same_arguments(joint.meet(group, deadline, describe))
         placement, recipe = parsed
         own_devices = joint.join_one_cluster(group, deadline)
 
@@ -112,10 +116,9 @@ class RolloutPool(Frontend):
         address, actors = joint.meet(group, deadline, start)[0]
         if group.rank():
             self._sealed = address, base64.b64decode(actors)
-        handles = joint.meet(group, deadline, lambda: [link.handle for link in self._connection().roster.reachable()])
+        members = joint.meet(group, deadline, lambda: self._connection().roster.id)
         if not group.rank():
-            others, own = [handle for theirs in handles[1:] for handle in theirs], self._connection()
-            self._steps_to_close.append(lambda: _outstay(own, others))
+            self._steps_to_close.append(partial(joint.outstay, self._connection(), members[1:]))
 
     def _open(self) -> Connection:
         self._own = Connection([RemoteReplica(actor) for actor in self._actors], address_for)
@@ -142,7 +145,7 @@ class RolloutPool(Frontend):
         if self._closed:
             raise NotReadyError("the pool has been closed")
         # The handles stay sealed until first use, since unpickling one would start a Ray of its own.
-        self._sealed = self._sealed or (ray.get_runtime_context().gcs_address, seal(self._actors))
+        self._sealed = self._sealed or (own_cluster(), seal(self._actors))
         return self._sealed
 
     def __setstate__(self, state: tuple[str, bytes]) -> None:
@@ -154,15 +157,3 @@ def _close(steps: list[Callable[[], Any]]) -> None:
     with contextlib.ExitStack() as stack:
         for step in steps:
             stack.callback(step)
-
-
-def _outstay(own: Connection, handles: list[str]) -> None:
-    """Rank 0 may finish first, and must not take the workers from the other ranks."""
-    patience = Deadline(joint.PATIENCE_SECONDS)
-    with contextlib.suppress(RolloutError):
-        while patience.left and not own.forked:
-            loads = [load for found in own.roster.ask("loads", handles).values() for load in found.values()]
-            if not loads:
-                return
-            patience = Deadline(joint.PATIENCE_SECONDS) if any(loads) else patience
-            time.sleep(0.05)

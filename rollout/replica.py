@@ -7,6 +7,8 @@ import os
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent import futures
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import ray
@@ -30,6 +32,7 @@ from .weight_sync.transports import Invitation, open_store
 class Recipe(NamedTuple):
     """What every rank starts from."""
 
+    model: str
     options: bytes
     """Pickled, so that no user code is imported until the device is settled."""
     overrides: dict[str, Any]
@@ -39,9 +42,18 @@ class Recipe(NamedTuple):
     @classmethod
     def of(cls, options: Options, seconds: float) -> "Recipe":
         try:
-            return cls(cloudpickle.dumps(vars(options)), {}, seconds)
+            return cls(options.model, cloudpickle.dumps(vars(options)), {}, seconds)
         except Exception as error:
             raise ConfigError(f"the loader and the other options must be picklable: {error}") from error
+
+
+class _Following(RemoteReplica):
+    def call(self, method: str, *args: Any) -> Future:
+        future = super().call(method, *args)
+        if method == "close":  # left to its owner's death, it would exit slowly, and with noise from its libraries
+            futures.wait([future], timeout=5)
+            kill([self.actor])
+        return future
 
 
 @contextlib.contextmanager
@@ -70,7 +82,7 @@ def start_replica(sites: list[Site], recipe: Recipe) -> Worker:
         _Follower.options(**site.ray_options()).remote(recipe, site, invitation._replace(rank=rank))  # type: ignore[attr-defined]
         for rank, site in enumerate(sites[1:], 1)
     ]
-    followers = [RemoteReplica(actor) for actor in actors]
+    followers: list[RemoteReplica] = [_Following(actor) for actor in actors]
     try:
         starts = [in_thread(_start_rank, recipe, sites[0], device, team, followers)]
         starts += [in_thread(_await_follower, rank, sites[rank], own) for rank, own in enumerate(followers, 1)]

@@ -4,6 +4,7 @@ A worker could hold its own GPU, but Ray might then restart it on another, and t
 worker ran on it. A holder dies with its owner, which a placement group made inside an actor would not.
 """
 
+import math
 import time
 from collections import Counter
 from typing import Any
@@ -14,9 +15,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from .errors import PlacementError
 from .nodes import SCHEDULING_SECONDS, live_nodes, own_node
+from .remote import kill
 
 _GRACE_SECONDS = 5
 """Ray takes a moment to count what has just been released."""
+_MOST_BLOCKERS = 64
 
 Given = tuple[str, list[str]]
 """A node, and the ids of GPUs on it."""
@@ -50,13 +53,17 @@ class Reservation:
         amounts = [workers] if share == 1 and workers <= max(per_node.values()) else [share] * workers
         return self._hold([{"num_gpus": amount, "scheduling_strategy": "DEFAULT"} for amount in amounts])
 
-    def from_bundles(self, group: PlacementGroup, bundles: list[int], share: float) -> list[Given]:
+    def from_bundles(self, group: PlacementGroup, bundles: list[int], share: float, may_repeat: bool) -> list[Given]:
         """A bundle with no GPU gives none."""
         specs = group.bundle_specs
         asked = {index: count * share for index, count in Counter(bundles).items() if specs[index].get("GPU")}
         for index, amount in asked.items():
-            if amount > specs[index]["GPU"] + 1e-6:
-                raise PlacementError(f"asked for {amount:g} GPUs of bundle {index}, which is {specs[index]}")
+            workers, has = bundles.count(index), specs[index]["GPU"]
+            if amount > has + 1e-6 or (workers > math.ceil(has) and not may_repeat):
+                raise PlacementError(
+                    f"asked for {workers} workers with {share:g} of a GPU each in bundle {index}, "
+                    f"which is {specs[index]}"
+                )
         if not group.wait(_GRACE_SECONDS):
             raise PlacementError(
                 f"the placement group {specs} is not ready, and the cluster has {ray.cluster_resources()}; "
@@ -64,21 +71,34 @@ class Reservation:
             )
         for index, amount in asked.items():
             _require_free(f"GPU_group_{index}_{group.id.hex()}", amount, f"bundle {index}, which is {specs[index]},")
-        return self._hold(
-            [
-                {"num_gpus": share * (index in asked), "scheduling_strategy": in_bundle(group, index)}
-                for index in bundles
-            ]
-        )
+        requests = [{"num_gpus": share * (i in asked), "scheduling_strategy": in_bundle(group, i)} for i in bundles]
+        return self._hold(requests, may_repeat)
 
-    def _hold(self, requests: list[dict[str, Any]]) -> list[Given]:
-        holders: list[Any] = [ray.remote(_Holder).options(num_cpus=0, **request).remote() for request in requests]
-        self.holders += holders
-        try:
-            return [holder.given.remote().future().result(SCHEDULING_SECONDS) for holder in holders]
-        except (ray.exceptions.RayError, TimeoutError) as error:
-            amounts = [request["num_gpus"] for request in requests]
-            raise PlacementError(f"Ray did not set aside GPUs in the amounts {amounts}: {error}") from error
+    def _hold(self, requests: list[dict[str, Any]], may_repeat: bool = False) -> list[Given]:
+        holders = list(map(self._new_holder, requests))
+        given = [_given_to(holder, SCHEDULING_SECONDS) for holder in holders]
+        # Ray packs fractions onto one GPU. A holder that got a GPU twice stays, until the next must go elsewhere.
+        blockers: list[Any] = []
+        for i, request in enumerate(requests):
+            while given[i][1] and given[i] in given[:i] and not may_repeat and len(blockers) < _MOST_BLOCKERS:
+                blockers.append(holders[i])
+                holders[i] = self._new_holder(request)
+                given[i] = _given_to(holders[i], 4 * _GRACE_SECONDS)
+        kill(blockers)
+        return given
+
+    def _new_holder(self, request: dict[str, Any]) -> Any:
+        self.holders.append(ray.remote(_Holder).options(num_cpus=0, **request).remote())
+        return self.holders[-1]
+
+
+def _given_to(holder: Any, seconds: float) -> Given:
+    try:
+        return holder.given.remote().future().result(seconds)
+    except TimeoutError:
+        raise PlacementError(f"Ray found no GPU with enough of it free for each worker in {seconds:g} s") from None
+    except ray.exceptions.RayError as error:
+        raise PlacementError(f"Ray did not set a GPU aside: {error}") from error
 
 
 def _require_free(resource: str, amount: float, place: str) -> None:

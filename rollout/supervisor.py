@@ -1,26 +1,28 @@
 """The original handle's power over its actors: it restarts those that fail, and stops them all in the end."""
 
-import contextlib
 import logging
 import os
 import threading
+import time
 import uuid
 from concurrent import futures
+from concurrent.futures import Future
 from typing import Any
 
-from .actor import Orders, RolloutActor
+from ray.exceptions import ActorUnavailableError, RayTaskError
+
+from .actor import LONGEST_PAUSE_SECONDS, Orders, RolloutActor
 from .engine.link import answer
-from .errors import WorkerDiedError
+from .errors import RolloutError, WorkerDiedError
 from .memory import Memory
-from .placement import Placement
+from .nodes import live_nodes
+from .placement import Placement, Site
 from .remote import RemoteReplica, as_future, kill
 from .replica import Recipe, await_scheduling
 from .reservation import Reservation
 from .weight_sync.deadline import Deadline, in_thread
 
 logger = logging.getLogger(__name__)
-
-_LONGEST_PAUSE_SECONDS = 60
 
 
 class Supervisor:
@@ -33,15 +35,16 @@ class Supervisor:
         deadline = Deadline(recipe.seconds)
         actor_class: Any = RolloutActor
         try:
-            for sites in placement.plan(self._reservation):
+            replicas = placement.plan(self._reservation)
+            for sites in replicas:
                 starter = actor_class.options(max_restarts=-1, **sites[0].ray_options())
                 self.actors.append(starter.remote(None, _orders=Orders(sites, recipe, self._memory)))
-            await_start(self.actors, deadline)
+            _await([in_thread(_started, *own) for own in zip(self.actors, replicas, strict=True)], deadline)
         except BaseException:
             self._release()
             raise
         for index, actor in enumerate(self.actors):
-            in_thread(self._watch, index, actor)
+            in_thread(self._watch, index, actor, replicas[index])
 
     def stop(self) -> None:
         if os.getpid() == self._pid and not self._stopped.is_set():
@@ -54,7 +57,7 @@ class Supervisor:
         kill([*self.actors, *self._reservation.holders])
         self._memory.erase()
 
-    def _watch(self, index: int, actor: Any) -> None:
+    def _watch(self, index: int, actor: Any, sites: list[Site]) -> None:
         pause = 1
         while not self._stopped.wait(pause):
             call = as_future(actor._health.remote)
@@ -65,18 +68,42 @@ class Supervisor:
             if serves:
                 pause = 1
             elif fault and not self._stopped.is_set():
+                if gone := {site.node for site in sites} - live_nodes().keys():
+                    logger.warning("giving up replica %d: node %s has left the cluster", index, gone.pop())
+                    return kill([actor])
                 logger.warning("restarting replica %d: %s", index, fault)
-                with contextlib.suppress(ConnectionError):
-                    kill([actor], restart=True)
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                kill([actor], restart=True)
+                pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
 
-def await_start(actors: list[Any], deadline: Deadline) -> None:
-    def started(actor: Any) -> None:
+def _started(actor: Any, sites: list[Site]) -> None:
+    try:
         await_scheduling(actor)
         as_future(actor.ready.remote).result()
+    except RolloutError as error:
+        if isinstance(error.__cause__, RayTaskError):  # the worker's own word, which says where it was
+            raise
+        raise type(error)(f"rank 0 on {sites[0]} did not start: {error}") from error
 
+
+def await_actors(actors: list[Any], deadline: Deadline) -> None:
+    """For actors that the caller made, which Ray may be restarting."""
+
+    def started(actor: Any) -> None:
+        while True:
+            try:
+                await_scheduling(actor)
+                return as_future(actor.ready.remote).result()
+            except WorkerDiedError as error:
+                if not isinstance(error.__cause__, ActorUnavailableError) or not deadline.left:
+                    raise
+                time.sleep(0.5)
+
+    _await([in_thread(started, actor) for actor in actors], deadline)
+
+
+def _await(starts: list[Future], deadline: Deadline) -> None:
     try:
-        deadline.results([in_thread(started, actor) for actor in actors], "the workers to load the model")
+        deadline.results(starts, "the workers to load the model")
     except TimeoutError as error:
         raise WorkerDiedError(f"{error} (start_timeout)") from None

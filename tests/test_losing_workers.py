@@ -11,6 +11,7 @@ import torch
 
 from rollout import NotReadyError, RolloutActor, RolloutError, RolloutPool, WorkerDiedError
 from rollout.engine import link
+from rollout.weight_sync.buckets import BUCKET_BYTES
 
 from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
 from .processes import family, python, wait_until_gone
@@ -89,6 +90,42 @@ def test_a_silent_replica_loses_no_sample_and_never_serves_old_weights(pool, mon
     assert pool.stats()["serving_replicas"] == 2
     with RolloutPool.from_actors(pool._actors[1:]) as restarted:
         assert_matches_oracle(new, restarted.generate(PROMPTS, fixed(4)))
+
+
+def test_an_update_goes_on_without_a_replica_that_dies_in_the_middle_of_it(pool, monkeypatch):
+    monkeypatch.setitem(BUCKET_BYTES, "cpu", 50_000)
+    monkeypatch.setitem(BUCKET_BYTES, "cuda", 50_000)
+    new, lost = tiny_model(seed=2).to("cuda" if ON_GPU else "cpu"), pids(pool)[0]
+
+    def source():
+        for number, item in enumerate(new.named_parameters()):
+            if number == 12:
+                os.kill(lost, signal.SIGKILL)
+            yield item
+
+    futures = [pool.submit(prompt, LONG) for prompt in PROMPTS]
+    version = pool.update_weights(source(), running="keep").version
+    assert {future.result().outputs[0].weight_versions[-1] for future in futures} == {version}
+    assert_matches_oracle(new, pool.generate(PROMPTS, fixed(4)))
+    wait_for_restart(pool, lost, 2)
+    assert pool.stats()["serving_replicas"] == 1
+    pool.update_weights(new)
+
+
+def test_replicas_may_be_lost_in_turn_but_not_come_back_with_other_weights(local_ray, model, tmp_path):
+    model.save_pretrained(tmp_path)
+    with RolloutPool(tmp_path, devices=[DEVICE] * 2, **OPTIONS) as pool:
+        futures, (first, second) = [pool.submit([token], fixed(1000, n=4096)) for token in (5, 6)], pids(pool)
+        os.kill(first, signal.SIGKILL)
+        wait_for_restart(pool, first, 2)
+        tiny_model(seed=1).save_pretrained(tmp_path)
+        os.kill(second, signal.SIGKILL)
+        wait_for_restart(pool, second, 2)
+        assert pool.stats()["serving_replicas"] == 1
+        for future in futures:
+            future.abort()
+            assert future.result().outputs[0].token_ids
+        assert_matches_oracle(model, pool.generate(PROMPTS, fixed(4)))
 
 
 def test_a_lost_rank_takes_its_replica_down_and_it_comes_back_whole(local_ray, model, folder):

@@ -7,7 +7,8 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
 from rollout import Device, PlacementError, RolloutActor, RolloutPool
-from rollout.reservation import in_bundle
+from rollout.placement import Placement
+from rollout.reservation import Reservation, in_bundle
 
 from .clusters import live_actors, wait_until_nothing_is_held
 from .models import assert_matches_oracle, fixed, random_prompts
@@ -69,6 +70,15 @@ def test_bundles_are_shared_with_the_trainer_through_fractions(group, model, fol
         assert_matches_oracle(model, pool.generate(PROMPTS, fixed(4)))
 
 
+def test_fractions_are_spread_over_the_gpus_although_ray_would_pack_them():
+    group, reservation = placement_group([{"GPU": 2}]), Reservation()
+    for arguments in ({"placement_group": group}, {}):
+        (sites,) = Placement(tensor_parallel_size=2, gpus_per_worker=0.5, **arguments).plan(reservation)
+        assert sites[0].gpu != sites[1].gpu
+    wait_for(lambda: len(live_actors()) == 4)
+    remove_placement_group(group)
+
+
 def test_with_no_placement_one_node_s_gpus_are_reserved_until_the_owner_dies(folder):
     trainer = Trainer.remote()
     workers = ray.get(trainer.start_pool.remote(folder))
@@ -119,8 +129,8 @@ def test_bad_devices_are_refused_with_what_exists(folder, arguments, message):
     [
         ({"bundles": [0, 5]}, "bundle 5 does not exist: the placement group has 5"),
         ({"bundles": [-1]}, "bundle -1 does not exist"),
-        ({"bundles": [0, 0]}, "asked for 2 GPUs of bundle 0"),
-        ({"bundles": [0, 0], "gpus_per_worker": 0.5}, "bundle 0 and bundle 0 are the same GPU"),
+        ({"bundles": [0, 0]}, "asked for 2 workers with 1 of a GPU each in bundle 0"),
+        ({"bundles": [0, 0], "gpus_per_worker": 0.5}, "2 workers with 0.5 of a GPU each in bundle 0"),
         ({"tensor_parallel_size": 3}, "4 bundles make no whole replicas"),
     ],
 )
@@ -137,3 +147,13 @@ def test_what_ray_would_wait_for_is_refused(group, folder):
     with pytest.raises(PlacementError, match="placement group .* is not ready"):
         RolloutPool(folder, placement_group=second)
     remove_placement_group(second)
+
+
+def test_a_replica_whose_node_has_left_is_given_up_and_the_others_go_on(cluster, model, folder, caplog):
+    node = cluster.add_node("c")
+    with RolloutPool(folder, devices=[0, Device(0, node), 1, Device(0, cluster.b)], tensor_parallel_size=2) as pool:
+        cluster.remove_node(node)
+        assert_matches_oracle(model, pool.generate(PROMPTS, fixed(4)))
+        assert pool.update_weights(model).version == 1
+        wait_for(lambda: f"giving up replica 0: node {node}" in caplog.text)
+        assert {worker.replica for worker in pool.workers()} == {1}

@@ -41,9 +41,11 @@ def test_the_ranks_share_one_pool_with_a_worker_each(seen):
 
 def test_all_ranks_get_the_same_error(seen):
     assert seen[0]["errors"] == seen[1]["errors"]
-    (first, first_text), (second, second_text) = seen[0]["errors"]
-    assert (first, second) == ("ConfigError", "PlacementError")
-    assert "max_num_seqs" in first_text and "trainer rank 1" in first_text and "99 does not exist" in second_text
+    kinds, texts = zip(*seen[0]["errors"], strict=True)
+    assert kinds == ("ConfigError", "PlacementError", "ConfigError")
+    assert "max_num_seqs" in texts[0] and "trainer rank 1" in texts[0]
+    assert "99 does not exist" in texts[1]
+    assert "devices=[0]" in texts[2] and "devices=[1]" in texts[2]
 
 
 def test_they_generate_at_once_without_repeating_each_other_even_while_rank_0_closes(seen, model):
@@ -65,3 +67,7 @@ def test_copies_in_ray_tasks_spread_over_the_replicas_and_do_not_repeat_each_oth
         first, second = ray.get([generate.remote(pool) for _ in range(2)])
         assert tokens_of(first) != tokens_of(second)
         assert [ray.get(actor.stats.remote())["generated_tokens"] for actor in pool._actors] == [8, 8]
+
+        with RolloutPool.from_actors(pool._actors) as one, RolloutPool.from_actors(pool._actors[::-1]) as other:
+            first, second = (own.generate([[5]], fixed(8, seed=None)) for own in (one, other))
+        assert tokens_of(first) != tokens_of(second)

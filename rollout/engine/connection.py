@@ -13,7 +13,6 @@ from torch import distributed as dist
 from ..errors import ConfigError, NotReadyError, WeightSyncError
 from ..weight_sync.deadline import Deadline, Replica
 from ..weight_sync.sender import Sender, UpdateReport
-from ..weight_sync.transports import ONE_NODE
 from . import stats
 from .dispatch import Dispatcher
 from .jobs import Jobs
@@ -28,7 +27,8 @@ class Connection:
         self._pid = os.getpid()
         self.roster = Roster(replicas)
         links = self.roster.reachable()
-        first = links[0]
+        pool_id = min(replica.id for replica in replicas)  # the same in whatever order a handle has them
+        first = min(links, key=lambda link: link.replica.id)
         for link in links:
             if link.greeting.model.manifest != first.greeting.model.manifest:
                 raise ConfigError(f"replica {link.index} has another model or dtype than replica {first.index}")
@@ -36,16 +36,16 @@ class Connection:
         tokenizer, earlier = answer(first.call("enrol", rank))
         length = min(link.greeting.model.max_model_len for link in links)
         self.model = first.greeting.model._replace(tokenizer=tokenizer, max_model_len=length)
-        self.known_version = max(links, key=lambda link: link.status.epoch).greeting.version
+        self.known_version = max(links, key=lambda link: link.greeting.latest_epoch).greeting.version
         versions = {link: link.greeting.version for link in links if link.status.serving}
         self._at_odds = list(versions) if len(set(versions.values())) > 1 else []
-        # Only the first life of replica 0 has counted all earlier handles, whose seeds this one must not repeat.
-        counted = first.index == 0 and not first.greeting.restarted
+        # Only the first life of that replica has counted all earlier handles, whose seeds this one must not repeat.
+        counted = first.replica.id == pool_id and not first.greeting.restarted
         self.jobs = Jobs(self.model, (rank, earlier if counted else secrets.randbits(64)))
 
         self._address_for = address_for
         local_device = None if address_for else torch.device(first.greeting.workers[0].device)
-        self._sender = Sender(self.model.manifest, replicas[0].id, local_device)
+        self._sender = Sender(self.model.manifest, pool_id, local_device)
         self.dispatcher = Dispatcher(self.roster, rank + earlier)
 
     @property
@@ -76,11 +76,11 @@ class Connection:
     def update(
         self, source: Any, version: int | None, running: str, partial: bool, group: Any, deadline: Deadline
     ) -> UpdateReport:
-        def prepare() -> tuple[list[Any], str]:
+        def prepare() -> tuple[list[Any], str | None]:
             if partial and (versions := self._versions_at_odds()):
                 raise WeightSyncError(f"the replicas are on versions {versions}, so only a full update will do")
             nodes = {info.node for info in self.workers()}
-            return self.roster.reachable(), self._address_for(nodes) if self._address_for else ONE_NODE
+            return self.roster.reachable(), self._address_for(nodes) if self._address_for else None
 
         for link in self.roster.links:
             link.flush()
@@ -92,4 +92,4 @@ class Connection:
     def close(self) -> None:
         if not self.forked:
             self._sender.close()
-            futures.wait(self.dispatcher.close(NotReadyError("the engine has been closed")), timeout=2)
+            futures.wait(self.roster.close(NotReadyError("the engine has been closed")), timeout=2)

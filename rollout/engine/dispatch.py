@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import InvalidStateError
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,8 +21,7 @@ class _Pending:
     job: Job
     future: RequestFuture
     link: Link | None = None
-    tried: frozenset[int] = frozenset()
-    """Each replica gets a job once at most, so one that brings workers down cannot do so for ever."""
+    losses: int = 0
     aborted: bool = False
 
 
@@ -57,10 +56,6 @@ class Dispatcher:
     def refuse_to_block_a_link(self) -> None:
         if any(threading.current_thread() is link.collector for link in self._roster.links):
             raise RolloutError("a future's callback must not wait for the engine that runs it; use submit there")
-
-    def close(self, error: RolloutError) -> list[Future]:
-        """Fail what is pending, and take leave of the replicas."""
-        return self._roster.close(error)
 
     def _enter(self, job: Job, owner: Any) -> RequestFuture:
         if not job.starts:
@@ -120,21 +115,23 @@ class Dispatcher:
 
     def _move(self, link: Link, numbers: list[int], error: RolloutError) -> None:
         """Start the link's jobs over elsewhere, with the same random keys. With nowhere to go, they get the error."""
-        failed: list[_Pending | None] = []
+        # A job that brings workers down must not do so for ever, but all replicas may well be lost in turn.
+        most_losses = len(self._roster.links) + 2
         with self._lock:
-            by_history: dict[frozenset[int], list[int]] = {}
+            others = [other for other in _serving(self._roster.links) if other is not link]
+            moving, failed = list[int](), list[_Pending]()
             for number in filter(partial(self._is_with, link), numbers):
                 pending = self._pending[number]
                 self._router.release(pending.job, link.index, answered=False)
-                pending.link, pending.tried = None, pending.tried | {link.index}
-                by_history.setdefault(pending.tried, []).append(number)
-            for tried, alike in by_history.items():
-                if others := [other for other in _serving(self._roster.links) if other.index not in tried]:
-                    self._send(alike, others)
+                pending.link, pending.losses = None, pending.losses + bool(link.failure)
+                if others and pending.losses < most_losses:
+                    moving.append(number)
                 else:
-                    failed += map(self._forget, alike)
-        for lost in filter(None, failed):
-            _resolve(lost, fresh_copy(error))
+                    failed.append(pending)
+                    self._forget(number)
+            self._send(moving, others)
+        for pending in failed:
+            _resolve(pending, fresh_copy(error))
 
 
 def _serving(links: list[Link]) -> list[Link]:

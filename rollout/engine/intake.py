@@ -12,7 +12,7 @@ from ..errors import RolloutError, WeightSyncError
 from ..weight_sync.buckets import Bucket
 from ..weight_sync.deadline import Deadline
 from ..weight_sync.manifest import Piece
-from ..weight_sync.sender import Receiver
+from ..weight_sync.transfer import Receiver
 from ..weight_sync.transports import Channel, Endpoint, Invitation
 from .core import Core
 from .mapper import Mapper, Weights
@@ -29,8 +29,10 @@ class _Update:
     mapper: Mapper
     busy: threading.Lock = field(default_factory=threading.Lock)
     channel: str = ""
-    wrote: bool = False
-    ended: bool = False
+    buckets: int = 0
+    """How many it has begun to write."""
+    spoilt: bool = False
+    halted: bool = False
 
 
 class Intake:
@@ -62,51 +64,57 @@ class Intake:
             what = f"requests to end ({running=})"
             update.deadline.poll(lambda: self._core.paused_for == ticket, what, lambda: self._check(update))
 
-    def take_broadcast(self, ticket: str, pieces: list[Piece]) -> None:
+    def take_broadcast(self, ticket: str, number: int, pieces: list[Piece]) -> None:
         with self._step(ticket) as update:
             channel, size = self._channels[update.channel], sum(piece.box.size for piece in pieces)
             if self._staging is None or len(self._staging) < size or self._staging.device != channel.device:
                 self._staging = None  # freed before its successor is allocated
                 self._staging = torch.empty(size, dtype=self._weights.manifest.dtype, device=channel.device)
             channel.broadcast(self._staging[:size], update.deadline, lambda: self._check(update))
-            self._write(update, Bucket(pieces, self._staging[:size]))
+            self._write(update, number, Bucket(pieces, self._staging[:size]))
 
-    def take_bucket(self, ticket: str, bucket: Bucket) -> None:
+    def take_bucket(self, ticket: str, number: int, bucket: Bucket) -> None:
         with self._step(ticket) as update:
-            self._write(update, bucket)
+            self._write(update, number, bucket)
 
     def require_coverage(self, ticket: str) -> None:
         with self._step(ticket) as update:
             update.mapper.coverage.require_all()
 
-    def abandon(self, ticket: str) -> bool:
-        """End a step that is under way, and say whether anything was written."""
+    def halt(self, ticket: str, for_good: bool) -> bool:
+        """End a step that is under way, and drop its channel. Says whether anything has been written."""
         if (update := self._current) is None or update.ticket != ticket:
             return False
-        update.ended = True
+        update.halted = True
         with update.busy:
             if channel := self._channels.pop(update.channel, None):
                 channel.close()
                 self._staging = None  # an abandoned broadcast may yet write to it
-            return update.wrote
+            update.halted, update.spoilt = False, update.spoilt or for_good
+            return update.buckets > 0
 
     def close(self) -> None:
         while self._channels:
             self._channels.popitem()[1].close()
         self._staging = None
 
-    def _write(self, update: _Update, bucket: Bucket) -> None:
+    def _write(self, update: _Update, number: int, bucket: Bucket) -> None:
         assert self._core.paused_for == update.ticket
-        update.wrote = True
+        if number < update.buckets:  # it was sent again, for the sake of another replica
+            return
+        update.buckets += 1
         try:
             for piece, tensor in bucket.tensors():
                 update.mapper.write(piece, tensor)
+        except BaseException:
+            update.spoilt = True
+            raise
         finally:
             self._stream.synchronize()  # the bucket's memory is about to be reused
 
     def _check(self, update: _Update) -> None:
         self._core.check_alive()
-        if update.ended:
+        if update.halted or update.spoilt:
             raise WeightSyncError(CANCELLED)
 
     @contextmanager

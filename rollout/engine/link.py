@@ -32,6 +32,10 @@ def fresh_copy(error: RolloutError | None) -> RolloutError:
     return fresh
 
 
+def front_end_of(handle: str) -> str:
+    return handle.partition("/")[0]
+
+
 class Listener(Protocol):
     epoch: int
     """The latest commit that the front end knows of. It goes out with every call."""
@@ -44,9 +48,9 @@ class Listener(Protocol):
 class Link:
     """It lasts until its first failure. The replica is asked about once a second, so that one soon shows."""
 
-    def __init__(self, replica: Replica, index: int) -> None:
+    def __init__(self, replica: Replica, index: int, front_end: str) -> None:
         """Greets the replica. If that fails, so has the link."""
-        self.replica, self.index, self.handle = replica, index, uuid.uuid4().hex
+        self.replica, self.index, self.handle = replica, index, f"{front_end}/{uuid.uuid4().hex}"
         self.failure: RolloutError | None = None
         self.collector: threading.Thread | None = None
         self._changed = threading.Condition()

@@ -38,6 +38,7 @@ class Weights:
     def __init__(self, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
         sizes = layout.sizes(dtype)
         self.arena = Arena(sum(sizes), device)
+        self.arena.bytes.zero_()  # the gaps between tensors are part of the checksum
         self.stored: dict[str, torch.Tensor] = {}
         self._targets: dict[str, tuple[Box, torch.Tensor]] = {}
         for (key, parts), memory in zip(layout.stored.items(), self.arena.bytes.split(sizes), strict=True):
@@ -54,6 +55,9 @@ class Weights:
 
     def mapper(self) -> "Mapper":
         return Mapper(self.manifest, self._targets)
+
+    def checksum(self) -> int:
+        return int(self.arena.bytes.view(torch.int64).sum())
 
     def require_finite(self) -> None:
         require_finite(((name, view) for name, (_, view) in self._targets.items()), self.manifest.dtype)

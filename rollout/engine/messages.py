@@ -121,5 +121,6 @@ class Greeting(NamedTuple):
     workers: list[WorkerInfo]
     model: ModelInfo
     version: int
+    latest_epoch: int
     restarted: bool
     status: Status

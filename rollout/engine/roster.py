@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -18,10 +19,11 @@ _RETRY_SECONDS = 0.5
 
 class Roster:
     def __init__(self, replicas: list[Replica]) -> None:
-        greeting = [in_thread(Link, replica, index) for index, replica in enumerate(replicas)]
+        self.id = uuid.uuid4().hex
+        greeting = [in_thread(Link, replica, index, self.id) for index, replica in enumerate(replicas)]
         self.links: list[Link] = [link.result() for link in greeting]
         """The latest link to each replica."""
-        self.epoch = max(link.status.epoch for link in self.reachable())
+        self.epoch = max(link.greeting.latest_epoch for link in self.reachable())
         self._lock, self._closed = threading.Lock(), threading.Event()
 
     def start(self, settle: Callable[[Link, Outcome], None], strand: Callable[[Link], None]) -> None:
@@ -72,19 +74,23 @@ class Roster:
         with self._lock:
             self._closed.set()
         reachable = [link for link in self.links if not link.failure]
+        for link in reachable:  # so that no request is moved to the next
+            link.status = link.status._replace(serving=False)
         for link in reachable:
             link.fail(error)
-        return [link.replica.call("leave", link.handle) for link in reachable]
+        return [link.replica.call("leave", link.handle, True) for link in reachable]
 
     def _reconnect(self, lost: Link) -> None:
         while not self._closed.wait(_RETRY_SECONDS):
-            if (link := Link(lost.replica, lost.index)).failure:
+            if (link := Link(lost.replica, lost.index, self.id)).failure:
+                lost.failure = link.failure  # it may say why a restart fails
                 continue
-            lost.replica.call("leave", lost.handle)  # it may only have been silent, and still have the old requests
+            lost.replica.call("leave", lost.handle, False)  # if it was only silent, it still has the old requests
             with self._lock:
                 if self._closed.is_set():
-                    lost.replica.call("leave", link.handle)
+                    lost.replica.call("leave", link.handle, True)
                     return
+                self.epoch = max(self.epoch, link.greeting.latest_epoch)
                 link.start(self)
                 self.links[link.index] = link
             logger.info("replica %d answers again", link.index)

@@ -13,7 +13,7 @@ from ..errors import RolloutError, WeightSyncError
 from ..weight_sync.buckets import Bucket
 from ..weight_sync.deadline import Deadline, Replica
 from ..weight_sync.manifest import Piece
-from ..weight_sync.sender import Claim
+from ..weight_sync.transfer import Claim
 from ..weight_sync.transports import Invitation
 from .intake import CANCELLED
 from .link import answer
@@ -47,21 +47,21 @@ class Updates:
         self._cancelled: deque[str] = deque(maxlen=256)
         # The core learns of these a moment later, with the command that resumes it.
         self.version, self.whole = 0, whole
-        self.epoch = self._latest_epoch = 0
+        self.epoch = self.latest_epoch = 0
         self.stats = {"weight_updates": 0, "last_update_seconds": 0.0, "last_update_stall_seconds": 0.0}
 
     def hear_of(self, epoch: int) -> None:
-        if epoch > self._latest_epoch:
+        if epoch > self.latest_epoch:
             with self._turn:
-                self._latest_epoch = max(self._latest_epoch, epoch)
+                self.latest_epoch = max(self.latest_epoch, epoch)
                 # While it is paused, the commit may be on its way, and requests wait for that.
                 if self.whole and self.epoch < epoch and not (self._current and self._current.pausing):
                     self._doubt(_BEHIND)
 
-    def missed(self, version: int, epoch: int) -> None:
-        """Take over the label of weights that this replica had in an earlier life."""
-        self.version, self._latest_epoch = version, epoch
-        self._doubt(_BEHIND)
+    def missed(self, version: int, epoch: int, reason: str = _BEHIND) -> None:
+        """Take over the label of weights that this replica had in an earlier life, and no longer has."""
+        self.version, self.latest_epoch = version, epoch
+        self._doubt(reason)
 
     def claim_update(self, ticket: str, partial: bool, seconds: float) -> Claim:
         deadline = Deadline(seconds)
@@ -74,7 +74,7 @@ class Updates:
             expiry.daemon = True
             self._current = _Transaction(ticket, partial, deadline, expiry)
             expiry.start()
-            return Claim(self.version, self.epoch, self._latest_epoch, self.whole, receivers)
+            return Claim(self.version, self.epoch, self.latest_epoch, self.whole, receivers)
 
     def join_channels(self, ticket: str, invitations: list[Invitation]) -> None:
         deadline = self._transaction(ticket).deadline
@@ -85,18 +85,23 @@ class Updates:
     def pause_for_update(self, ticket: str, running: str) -> None:
         with self._turn:
             update = self._transaction(ticket)
-            update.pausing = True
-            self._post([Pause(running, ticket)])
+            if not update.pausing:
+                update.pausing = True
+                self._post([Pause(running, ticket)])
         _await(self._call_ranks("await_pause", ticket, running), update.deadline)
-        update.paused_at = time.perf_counter()
+        update.paused_at = update.paused_at or time.perf_counter()
 
-    def receive_bucket(self, ticket: str, pieces: list[Piece]) -> None:
+    def receive_bucket(self, ticket: str, number: int, pieces: list[Piece]) -> None:
         deadline = self._transaction(ticket).deadline
-        _await(self._call_ranks("take_broadcast", ticket, pieces), deadline)
+        _await(self._call_ranks("take_broadcast", ticket, number, pieces), deadline)
 
-    def write_bucket(self, ticket: str, bucket: Bucket) -> None:
+    def write_bucket(self, ticket: str, number: int, bucket: Bucket) -> None:
         deadline = self._transaction(ticket).deadline
-        _await(self._call_ranks("take_bucket", ticket, bucket), deadline)
+        _await(self._call_ranks("take_bucket", ticket, number, bucket), deadline)
+
+    def drop_channels(self, ticket: str) -> None:
+        deadline = self._transaction(ticket).deadline
+        _await(self._call_ranks("halt", ticket, False), deadline)
 
     def commit_update(self, ticket: str, version: int, epoch: int) -> float:
         """Returns for how long generation stood still."""
@@ -107,7 +112,7 @@ class Updates:
             self._transaction(ticket)
             now = time.perf_counter()
             self.version, self.epoch, self.whole = version, epoch, True
-            self._latest_epoch = max(self._latest_epoch, epoch)
+            self.latest_epoch = max(self.latest_epoch, epoch)
             self.stats["weight_updates"] += 1
             self.stats["last_update_seconds"] = now - update.started
             self.stats["last_update_stall_seconds"] = now - update.paused_at
@@ -122,9 +127,9 @@ class Updates:
             if (update := self._current) is None or update.ticket != ticket:
                 return
             self._end(update)
-            if any([answer(call) for call in self._call_ranks("abandon", ticket)]):
+            if any([answer(call) for call in self._call_ranks("halt", ticket, True)]):
                 self._doubt(_TORN)
-            elif self.whole and self.epoch < self._latest_epoch:
+            elif self.whole and self.epoch < self.latest_epoch:
                 self._doubt(_BEHIND)
             else:
                 self._post([Resume()])

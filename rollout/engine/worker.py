@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent import futures
 from concurrent.futures import Future
@@ -18,11 +18,12 @@ from .assembly import Berth, assemble
 from .core import Core
 from .intake import Intake
 from .ledger import Ledger
-from .link import answer
+from .link import answer, front_end_of
 from .mailboxes import Mailboxes
 from .messages import Close, Command, Greeting, Outcome, Status, WorkerInfo
 from .options import Options
 from .scheduler import Scheduler
+from .team import STEP_TIMEOUT
 from .updates import Updates
 
 _EMPTY = "the engine has no weights yet (loader='empty'); call update_weights"
@@ -31,18 +32,19 @@ _EMPTY = "the engine has no weights yet (loader='empty'); call update_weights"
 class Worker:
     def __init__(self, options: Options, berth: Berth, followers: Sequence[Replica] = ()) -> None:
         """`followers` are the other ranks, if this is rank 0. They must be starting at the same time."""
-        self.weights, runner, self._model, stream = assemble(options, berth)
+        self.weights, runner, self._model, self._stream = assemble(options, berth)
         self.id, self._berth, self._followers = uuid.uuid4().hex, berth, followers
         node, gpu = berth.node or socket.gethostname(), berth.gpu or gpu_uuid(berth.device)
         self._info = WorkerInfo(0, berth.team.rank, node, os.getpid(), str(berth.device), gpu)
         self._enrolled: Counter[int] = Counter()
+        self._departed: deque[str] = deque(maxlen=4096)
         self._posting = threading.RLock()
         self._mail = Mailboxes()
         scheduler = Scheduler(runner.limits)
         ledger = Ledger(scheduler, self._model.tokenizer, self._model.eos_ids)
         doubt = _EMPTY if options.loader == "empty" else None
-        self.core = Core(scheduler, runner, ledger, stream, berth.team, self._mail.deliver, doubt)
-        self._intake = Intake(self.core, self.weights, stream)
+        self.core = Core(scheduler, runner, ledger, self._stream, berth.team, self._mail.deliver, doubt)
+        self._intake = Intake(self.core, self.weights, self._stream)
         self.updates = Updates([self, *followers], self._post_to_all, whole=doubt is None)
 
     def call(self, method: str, *args: Any) -> Future:
@@ -54,7 +56,8 @@ class Worker:
         self.check_alive()
         model, workers = self._model._replace(tokenizer=None), self.workers()
         self._mail.open(handle)
-        return Greeting(workers, model, self.updates.version, self._berth.restarted, self._status(handle))
+        version, latest = self.updates.version, self.updates.latest_epoch
+        return Greeting(workers, model, version, latest, self._berth.restarted, self._status(handle))
 
     def enrol(self, trainer_rank: int) -> tuple[Any, int]:
         """The tokenizer, and how many handles of this trainer rank came before."""
@@ -78,13 +81,21 @@ class Worker:
         self.updates.hear_of(epoch)
         return self._mail.take(handle, patience, has_news), self._status(handle)
 
-    def leave(self, handle: str) -> None:
+    def leave(self, handle: str, for_good: bool) -> None:
         with self._posting:
+            self._departed.extend([front_end_of(handle)] * for_good)
             self._post_to_all(self._mail.close(handle))
 
-    def loads(self, handles: list[str]) -> dict[str, int]:
-        """The cost of the open requests of those handles that have not left."""
-        return {handle: load for handle, load in self._mail.loads().items() if handle in handles}
+    def attendance(self, front_ends: list[str]) -> tuple[set[str], bool]:
+        """Which of them have left for good, and whether any has a request open."""
+        busy = any(load and front_end_of(handle) in front_ends for handle, load in self._mail.loads().items())
+        return set(front_ends) & set(self._departed.copy()), busy
+
+    def checksums(self) -> list[int]:
+        """Of each rank's weights."""
+        calls = [follower.call("checksums") for follower in self._followers]
+        with self._stream.active():
+            return [self.weights.checksum(), *(call.result(STEP_TIMEOUT)[0] for call in calls)]
 
     def workers(self) -> list[WorkerInfo]:
         return [self._info, *(answer(follower.call("workers"))[0] for follower in self._followers)]
@@ -112,7 +123,7 @@ class Worker:
         self._intake.close()
         with contextlib.suppress(RolloutError):  # it has ended already
             self._post_to_all([Close()])
-        closing = [follower.call("close") for follower in self._followers]
+        closing = [in_thread(follower.call, "close") for follower in self._followers]
         if self.core.close():
             self.weights.arena.unmap()
         futures.wait(closing, timeout=5)

@@ -29,7 +29,10 @@ def in_thread(function: Callable[..., Any], *args: Any) -> Future:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="rollout-call", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="rollout-call", daemon=True).start()
+    except RuntimeError as error:  # some Pythons start no threads once they are exiting
+        future.set_exception(error)
     return future
 
 
