@@ -132,7 +132,7 @@ class RolloutActor:
             return False, None
         try:
             self._worker.result().check_alive()
-        except RolloutError as error:
+        except Exception as error:
             return False, str(error)
         return True, None
 

@@ -7,6 +7,7 @@ worker ran on it. A holder dies with its owner, which a placement group made ins
 import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -14,11 +15,12 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from .errors import PlacementError
-from .nodes import SCHEDULING_SECONDS, live_nodes, own_node
+from .nodes import live_nodes, own_node
 from .remote import kill
 
 _GRACE_SECONDS = 5
 """Ray takes a moment to count what has just been released."""
+_HOLDER_SECONDS = 30
 _MOST_BLOCKERS = 64
 
 Given = tuple[str, list[str]]
@@ -51,7 +53,9 @@ class Reservation:
             raise PlacementError(f"asked for {workers} GPUs, but the cluster has {sum(per_node.values()):g}: {listing}")
         _require_free("GPU", workers * share, f"the cluster ({listing})")
         amounts = [workers] if share == 1 and workers <= max(per_node.values()) else [share] * workers
-        return self._hold([{"num_gpus": amount, "scheduling_strategy": "DEFAULT"} for amount in amounts])
+        return self._hold(
+            [{"num_gpus": amount, "scheduling_strategy": "DEFAULT"} for amount in amounts], lambda _: True
+        )
 
     def from_bundles(self, group: PlacementGroup, bundles: list[int], share: float, may_repeat: bool) -> list[Given]:
         """A bundle with no GPU gives none."""
@@ -72,18 +76,18 @@ class Reservation:
         for index, amount in asked.items():
             _require_free(f"GPU_group_{index}_{group.id.hex()}", amount, f"bundle {index}, which is {specs[index]},")
         requests = [{"num_gpus": share * (i in asked), "scheduling_strategy": in_bundle(group, i)} for i in bundles]
-        return self._hold(requests, may_repeat)
+        return self._hold(requests, lambda i: not may_repeat and specs[bundles[i]]["GPU"] > 1)
 
-    def _hold(self, requests: list[dict[str, Any]], may_repeat: bool = False) -> list[Given]:
+    def _hold(self, requests: list[dict[str, Any]], has_choice: Callable[[int], bool]) -> list[Given]:
         holders = list(map(self._new_holder, requests))
-        given = [_given_to(holder, SCHEDULING_SECONDS) for holder in holders]
+        given = [_given_to(holder) for holder in holders]
         # Ray packs fractions onto one GPU. A holder that got a GPU twice stays, until the next must go elsewhere.
         blockers: list[Any] = []
         for i, request in enumerate(requests):
-            while given[i][1] and given[i] in given[:i] and not may_repeat and len(blockers) < _MOST_BLOCKERS:
+            while given[i][1] and given[i] in given[:i] and has_choice(i) and len(blockers) < _MOST_BLOCKERS:
                 blockers.append(holders[i])
                 holders[i] = self._new_holder(request)
-                given[i] = _given_to(holders[i], 4 * _GRACE_SECONDS)
+                given[i] = _given_to(holders[i])
         kill(blockers)
         return given
 
@@ -92,11 +96,15 @@ class Reservation:
         return self.holders[-1]
 
 
-def _given_to(holder: Any, seconds: float) -> Given:
+def _given_to(holder: Any) -> Given:
     try:
-        return holder.given.remote().future().result(seconds)
+        return holder.given.remote().future().result(_HOLDER_SECONDS)
     except TimeoutError:
-        raise PlacementError(f"Ray found no GPU with enough of it free for each worker in {seconds:g} s") from None
+        free = ray.available_resources().get("GPU", 0)
+        raise PlacementError(
+            f"Ray found no place for the workers in {_HOLDER_SECONDS} s. Outside placement groups {free:g} GPUs are "
+            "free, but they may be scattered over nodes or in fractions; name the devices, or give each a bundle"
+        ) from None
     except ray.exceptions.RayError as error:
         raise PlacementError(f"Ray did not set a GPU aside: {error}") from error
 

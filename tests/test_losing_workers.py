@@ -92,7 +92,8 @@ def test_a_silent_replica_loses_no_sample_and_never_serves_old_weights(pool, mon
         assert_matches_oracle(new, restarted.generate(PROMPTS, fixed(4)))
 
 
-def test_an_update_goes_on_without_a_replica_that_dies_in_the_middle_of_it(pool, monkeypatch):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
+def test_an_update_goes_on_without_a_replica_that_is_lost_in_the_middle_of_it(pool, monkeypatch, how):
     monkeypatch.setitem(BUCKET_BYTES, "cpu", 50_000)
     monkeypatch.setitem(BUCKET_BYTES, "cuda", 50_000)
     new, lost = tiny_model(seed=2).to("cuda" if ON_GPU else "cpu"), pids(pool)[0]
@@ -100,11 +101,15 @@ def test_an_update_goes_on_without_a_replica_that_dies_in_the_middle_of_it(pool,
     def source():
         for number, item in enumerate(new.named_parameters()):
             if number == 12:
-                os.kill(lost, signal.SIGKILL)
+                patch.setattr(link, "ANSWER_SECONDS", 5)
+                time.sleep(2.5)  # until the waits that began with the usual limit have ended
+                os.kill(lost, how)
             yield item
 
     futures = [pool.submit(prompt, LONG) for prompt in PROMPTS]
-    version = pool.update_weights(source(), running="keep").version
+    with monkeypatch.context() as patch:
+        version = pool.update_weights(source(), running="keep", timeout=100).version
+        wait_until_gone(lost)
     assert {future.result().outputs[0].weight_versions[-1] for future in futures} == {version}
     assert_matches_oracle(new, pool.generate(PROMPTS, fixed(4)))
     wait_for_restart(pool, lost, 2)

@@ -79,6 +79,13 @@ def test_fractions_are_spread_over_the_gpus_although_ray_would_pack_them():
     remove_placement_group(group)
 
 
+def test_two_bundles_that_ray_has_put_on_one_gpu_are_refused(folder):
+    group = placement_group([{"GPU": 0.5}] * 2, "STRICT_PACK")
+    with pytest.raises(PlacementError, match="bundle 0 and bundle 1 are the same GPU"):
+        RolloutPool(folder, placement_group=group, gpus_per_worker=0.5)
+    remove_placement_group(group)
+
+
 def test_with_no_placement_one_node_s_gpus_are_reserved_until_the_owner_dies(folder):
     trainer = Trainer.remote()
     workers = ray.get(trainer.start_pool.remote(folder))

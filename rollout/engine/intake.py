@@ -100,12 +100,12 @@ class Intake:
 
     def _write(self, update: _Update, number: int, bucket: Bucket) -> None:
         assert self._core.paused_for == update.ticket
-        if number < update.buckets:  # it was sent again, for the sake of another replica
-            return
-        update.buckets += 1
+        self._check(update)
+        # A bucket comes again after a peer's death. The first copy is in doubt: an aborted NCCL may pass on garbage.
+        again, update.buckets = number < update.buckets, number + 1
         try:
             for piece, tensor in bucket.tensors():
-                update.mapper.write(piece, tensor)
+                update.mapper.write(piece, tensor, again)
         except BaseException:
             update.spoilt = True
             raise

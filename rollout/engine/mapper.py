@@ -70,8 +70,9 @@ class Mapper:
         self._tied, self._targets = manifest.tied, targets
         self.coverage = Coverage(manifest, {name: kept for name, (kept, _) in targets.items()})
 
-    def write(self, piece: Piece, tensor: torch.Tensor) -> None:
-        self.coverage.add(piece)
+    def write(self, piece: Piece, tensor: torch.Tensor, again: bool = False) -> None:
+        if not again:
+            self.coverage.add(piece)
         kept, target = self._targets[self._tied.get(piece.name, piece.name)]
         box = piece.box.overlap(kept)
         for earlier in self.coverage.under_other_name(piece.name):

@@ -101,7 +101,7 @@ class Updates:
 
     def drop_channels(self, ticket: str) -> None:
         deadline = self._transaction(ticket).deadline
-        _await(self._call_ranks("halt", ticket, False), deadline)
+        _await(self._call_ranks("halt", ticket, False) + self._call_ranks("check_alive"), deadline)
 
     def commit_update(self, ticket: str, version: int, epoch: int) -> float:
         """Returns for how long generation stood still."""

@@ -166,8 +166,11 @@ class Transfer:
         """Says whether there were any. A death breaks the channels, and often shows first as another's error."""
         before = len(self.claims)
         self._channels.close()
-        self._ask_the_living(self.claims, "the workers to leave a broken group", "drop_channels")
-        futures.wait(self._calls, self._deadline.left)
+        while True:  # an earlier call may reach its worker late, and must be halted too
+            self._ask_the_living(self.claims, "the workers to leave a broken group", "drop_channels")
+            if not futures.wait(self._calls, timeout=1).not_done:
+                break
+            self._deadline.check("the workers to leave a broken group")
         return len(self.claims) < before
 
     def _catch_up(self) -> None:

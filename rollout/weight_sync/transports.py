@@ -155,9 +155,9 @@ class Channel:
 
     def close(self) -> None:
         # A gloo group's destructor waits for unfinished work, and aborting NCCL waits for its kernels.
-        closing = in_thread(_dispose, [self.group, self._last_work, self.store], self.invitation.transport)
-        self.group = self._last_work = self.store = None
-        futures.wait([closing], timeout=2)
+        parts = [self.group, self._last_work, self.store]
+        self.group = self._last_work = self.store = None  # first, so that the other thread drops the last references
+        futures.wait([in_thread(_dispose, parts, self.invitation.transport)], timeout=2)
 
 
 def _gloo_device(host: str, port: int) -> Any:
