@@ -7,6 +7,7 @@ from ray._private.state import actors as actor_table
 from ray.cluster_utils import Cluster
 
 from rollout.cluster import kept_local
+from rollout.weight_sync.transports import temporary_environment
 
 from .processes import PATH, free_port
 from .waiting import wait_for
@@ -17,7 +18,8 @@ class TwoNodes:
 
     def __enter__(self):
         port = free_port()
-        with kept_local():
+        # With gRPC's fork handlers, the process that Ray forks for a ray:// client now and then dies at once.
+        with kept_local(), temporary_environment({"GRPC_ENABLE_FORK_SUPPORT": "0"}):
             self._cluster = Cluster()
             self.a = self.add_node("a", include_dashboard=False, ray_client_server_port=port)
             self.b = self.add_node("b")
