@@ -1,6 +1,11 @@
 """The nodes of the Ray cluster, and what they have. Ray runs this module in small processes, so it imports no torch."""
 
+import contextlib
+import importlib.util
+import os
+import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -17,6 +22,7 @@ SCHEDULING_SECONDS = 120
 class Survey(NamedTuple):
     gpus: list[str]
     free_bytes: int
+    bytecode_cache: str | None
 
 
 def ray_context() -> Any:
@@ -63,4 +69,16 @@ def on_each(nodes: Iterable[str], function: Callable[[], Any]) -> dict[str, Any]
 
 
 def survey() -> Survey:
-    return Survey(gpus.list_gpus(), psutil.virtual_memory().available)
+    return Survey(gpus.list_gpus(), psutil.virtual_memory().available, _bytecode_cache())
+
+
+def _bytecode_cache() -> str | None:
+    """A folder for the workers' bytecode, if torch has none: compiling it anew would take most of every start."""
+    torch = importlib.util.find_spec("torch")
+    if sys.pycache_prefix or not (torch and torch.cached) or os.path.exists(torch.cached):
+        return None
+    with contextlib.suppress(OSError, RuntimeError):  # there is no home to write to
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollout", "bytecode")
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        return str(folder) if os.access(folder, os.W_OK) else None
+    return None

@@ -40,6 +40,7 @@ class Site(NamedTuple):
     shares_gpu: bool
     alone: bool
     """Whether no peer can be on another node."""
+    bytecode_cache: str | None
 
     def __str__(self) -> str:
         return f"{self.gpu} of node {self.node}"
@@ -51,6 +52,8 @@ class Site(NamedTuple):
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "OMP_NUM_THREADS": str(self.threads),
         }
+        if self.bytecode_cache:
+            variables |= {"PYTHONPYCACHEPREFIX": self.bytecode_cache, "PYTHONDONTWRITEBYTECODE": ""}
         strategy = in_bundle(*self.bundle) if self.bundle else on_node(self.node)
         return {"scheduling_strategy": strategy, "runtime_env": {"env_vars": variables}}
 
@@ -196,5 +199,6 @@ def _sites(places: list[tuple[str, str]], bundles: list[Any], surveys: dict[str,
         free = min(surveys[node].free_bytes, int(resources.get("memory", surveys[node].free_bytes)))
         threads = max(int(resources.get("CPU", 1)) // alike, 1) if gpu == "cpu" else 1
         shared, alone = gpu != "cpu" and alike > 1, len(nodes) == 1 and not is_client()
-        sites.append(Site(gpu, node, bundle, free // workers[node], threads, shared, alone))
+        host_bytes, cache = free // workers[node], surveys[node].bytecode_cache
+        sites.append(Site(gpu, node, bundle, host_bytes, threads, shared, alone, cache))
     return sites

@@ -14,9 +14,10 @@ import torch
 try:
     import triton.language as tl
     from triton import AsyncCompileMode, jit
+    from triton.runtime import driver
     from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:  # Triton has Linux wheels only; elsewhere the references run.
-    tl = AsyncCompileMode = TensorDescriptor = None
+    tl = AsyncCompileMode = driver = TensorDescriptor = None
 
     def jit(fn: Any = None, **_: Any) -> Any:
         return fn or jit
@@ -66,29 +67,34 @@ def chains_launches() -> bool:
     return torch.cuda.is_initialized() and chip(torch.device("cuda", torch.cuda.current_device())).hopper
 
 
-_rehearsing = ContextVar("rehearsing", default=False)
+_rehearsed: ContextVar[set[Any]] = ContextVar("rehearsed")
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
-    if _rehearsing.get():
-        kernel.warmup(*args, grid=grid, **meta, **launch_options())
+    if (rehearsed := _rehearsed.get(None)) is not None:
+        rehearsed.add(kernel.warmup(*args, grid=grid, **meta, **launch_options()))
     else:
         kernel[grid](*args, **meta, **launch_options())
 
 
 def compile_ahead(work: Callable[[], None]) -> None:
-    """Compile side by side the kernels that `work` would launch. Any that fails does so again when it is launched.
-
-    Loading is left to the first launch: Triton 3.6 mixes up the launchers of kernels that are loaded at once.
-    """
+    """Compile side by side the kernels that `work` would launch. Any that fails does so again when it is launched."""
 
     def rehearse() -> None:
-        _rehearsing.set(True)
-        threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "rollout-compile")
-        with threads, AsyncCompileMode(threads, ignore_errors=True):
-            work()
+        _rehearsed.set(set())
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "rollout-compile") as threads:
+            with AsyncCompileMode(threads, ignore_errors=True):
+                work()
+            for pending in _rehearsed.get():
+                threads.submit(_build_launcher, pending)
 
     copy_context().run(rehearse)  # Triton's mode is a context variable too, which Ctrl-C would leave set
+
+
+def _build_launcher(pending: Any) -> None:
+    """Only to fill the cache on disk. It is not kept, since Triton 3.6 mixes up launchers that are loaded at once."""
+    kernel = pending.result()
+    driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 def launch_options() -> dict[str, bool]:
