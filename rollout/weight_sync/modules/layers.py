@@ -1,0 +1,108 @@
+"""The weights that a module's forward pass amounts to, once wrappers are seen through and adapters applied."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..manifest import BadWeightError
+from .storage import Storage, Stored
+
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_LINEAR, _EMBEDDING = "peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.Embedding"
+
+
+class Lora(NamedTuple):
+    scale: float
+    a: Stored
+    b: Stored
+    transposed: bool
+
+    def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The two matrices whose product, scaled, is added to the weight."""
+        a, b = self.a.whole(), self.b.whole()
+        return (a.T, b.T) if self.transposed else (b, a)
+
+
+class Weight(NamedTuple):
+    base: Stored
+    adapters: tuple[Lora, ...] = ()
+
+    @property
+    def parts(self) -> list[Stored]:
+        return [self.base, *(factor for lora in self.adapters for factor in (lora.a, lora.b))]
+
+    @property
+    def is_split(self) -> bool:
+        return any(part.groups for part in self.parts)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """A merge stays in fp32, so that its only rounding is the one to the engine's dtype."""
+        return torch.float32 if self.adapters else self.base.local.dtype
+
+    def blocks(self, height: int) -> Iterator[tuple[int, torch.Tensor]]:
+        """Runs of `height` rows, each with the index of its first."""
+        factors = [(lora.scale, *lora.factors()) for lora in self.adapters]
+        for start in range(0, self.base.shape[0], height):
+            stop = min(start + height, self.base.shape[0])
+            block = self.base.rows(start, stop).to(self.dtype, copy=not self.base.groups)
+            for scale, left, right in factors:
+                block.addmm_(left[start:stop].to(block), right.to(block), alpha=scale)
+            yield start, block
+
+
+def weights_of(module: Any, storage: Storage) -> dict[str, Weight]:
+    """By their paths from `module`."""
+    # FSDP2 gives a module a subclass of its own making.
+    classes = [f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__]
+    kind = next((name for name in classes if not name.startswith("torch.")), "")
+    if vars(module).get("is_quantized") or any(map(_is_quantised, module._parameters.values())):
+        raise BadWeightError(f"the trainer's {type(module).__name__} is quantised, which is not supported")
+    is_layer = "peft.tuners.tuners_utils.BaseTunerLayer" in classes
+    is_foreign = kind.startswith("peft.tuners.") and kind.split(".")[2] not in ("lora", "mixed")
+    if is_foreign or (is_layer and kind not in (_LINEAR, _EMBEDDING)):
+        raise BadWeightError(f"{kind} cannot be merged; of PEFT's methods, only LoRA on linears and embeddings can")
+
+    found = {name: Weight(stored) for name, stored in storage.of(module).items()}
+    for name, child in module._modules.items():
+        if child is not None:
+            is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+            prefix = "" if is_ddp or name in _WRAPPED else f"{name}."
+            found |= {prefix + path: weight for path, weight in weights_of(child, storage).items()}
+    if is_layer:
+        return _with_lora(module, found, kind == _EMBEDDING)
+    if "peft.utils.other.ModulesToSaveWrapper" in classes:
+        active = [] if module.disable_adapters else module.active_adapters
+        copied = active and all(name in module.modules_to_save for name in active)
+        return under(f"modules_to_save.{active[0]}." if copied else "original_module.", found)
+    return found
+
+
+def under(prefix: str, weights: dict[str, Weight]) -> dict[str, Weight]:
+    return {path.removeprefix(prefix): weight for path, weight in weights.items() if path.startswith(prefix)}
+
+
+def _is_quantised(parameter: Any) -> bool:
+    """These two libraries' parameters can report an ordinary dtype."""
+    return type(parameter).__module__.startswith(("bitsandbytes.", "torchao."))
+
+
+def _with_lora(layer: Any, found: dict[str, Weight], is_embedding: bool) -> dict[str, Weight]:
+    if layer.disable_adapters:  # the layer's next forward pass takes out whatever was merged
+        names, sign = layer.merged_adapters, -1
+    else:
+        names, sign = [] if layer.merged else layer.active_adapters, 1
+    path = "lora_embedding_{}.{}" if is_embedding else "lora_{}.{}.weight"
+    own = under("base_layer.", found)
+    for name in names:
+        if path.format("A", name) not in found:
+            continue
+        if name in layer.lora_variant or layer.lora_bias.get(name):
+            feature = type(layer.lora_variant[name]).__name__ if name in layer.lora_variant else "lora_bias"
+            raise BadWeightError(f"the adapter {name!r} uses {feature}, but only plain LoRA can be merged")
+        a, b = (found[path.format(factor, name)].base for factor in "AB")
+        lora = Lora(sign * layer.scaling[name], a, b, is_embedding or layer.fan_in_fan_out)
+        own["weight"] = Weight(own["weight"].base, (*own["weight"].adapters, lora))
+    return own

@@ -1,0 +1,93 @@
+"""Picks the policy out of a trainer's module, and streams its weights."""
+
+import math
+from collections.abc import Generator
+
+import torch
+from torch import nn
+
+from ..manifest import BadWeightError, Manifest, Shard
+from .layers import Weight, under, weights_of
+from .storage import Storage
+
+
+class ModuleWeights:
+    """The policy's weights by their Hugging Face names, for one update. Only `stream` makes collective calls."""
+
+    def __init__(self, module: nn.Module, manifest: Manifest) -> None:
+        self._weights = _policy(weights_of(module, Storage(module)), manifest)
+        for name, weight in self._weights.items():
+            manifest.identify((name, torch.empty(weight.base.shape, dtype=weight.base.local.dtype, device="meta")))
+        for alias, name in manifest.tied.items():
+            both = alias in self._weights and name in self._weights
+            if both and not _same(self._weights.pop(alias), self._weights[name]):
+                raise BadWeightError(
+                    f"{alias} differs from {name} in the trainer, but the config ties them; "
+                    "tie them there too, adapters included, or give the engine a config that does not"
+                )
+        self.collective = any(weight.is_split for weight in self._weights.values())
+        """Whether every rank must read the whole stream for any of them to get through it."""
+        self.plain: list[tuple[str, torch.Tensor]] | None = None
+        """All the weights, if none needs gathering or merging."""
+        if not (self.collective or any(weight.adapters for weight in self._weights.values())):
+            self.plain = [(name, weight.base.whole()) for name, weight in self._weights.items()]
+
+    def stand_ins(self) -> list[tuple[str, torch.Tensor]]:
+        """A meta tensor for each weight."""
+        return [(name, torch.empty(w.base.shape, dtype=w.dtype, device="meta")) for name, w in self._weights.items()]
+
+    def held(self) -> list[tuple[str, torch.Tensor]]:
+        """The values that this rank holds itself."""
+        return [
+            (name if part is weight.base else f"a LoRA factor of {name}", part.local)
+            for name, weight in self._weights.items()
+            for part in weight.parts
+        ]
+
+    def stream(self, batch_bytes: int) -> Generator[tuple[str, torch.Tensor | Shard]]:
+        """Each item is valid until the next is asked for. All ranks must give the same `batch_bytes`."""
+        largest = max(math.prod(w.base.shape) * w.base.local.element_size() for w in self._weights.values())
+        # Alive at once are the block that the reader has, the next one, its fp32 copy, and the LoRA factors.
+        block_bytes = min(batch_bytes, largest) // 4
+        for name, weight in self._weights.items():
+            if not (weight.is_split or weight.adapters):
+                yield name, weight.base.whole()
+                continue
+            rows, *others = weight.base.shape
+            height = max(block_bytes // (math.prod(others) * weight.dtype.itemsize), 1)
+            for start, block in weight.blocks(height):
+                yield name, block if height >= rows else Shard(block, (start, *[0] * len(others)))
+
+
+def _policy(weights: dict[str, Weight], manifest: Manifest) -> dict[str, Weight]:
+    """What lies under the path with the most of the model's names, less what was added beside the model's own parts."""
+    known = manifest.shapes.keys() | manifest.tied.keys()
+    matches: dict[str, dict[str, Weight]] = {}
+    for path, weight in weights.items():
+        for cut in (0, *(index + 1 for index, letter in enumerate(path) if letter == ".")):
+            if path[cut:] in known:
+                matches.setdefault(path[:cut], {})[path[cut:]] = weight
+    if not matches:
+        raise BadWeightError(f"the module holds none of the model's weights, such as {next(iter(manifest.shapes))}")
+    best = max(matches, key=lambda prefix: len(matches[prefix]))
+    for prefix, found in matches.items():
+        # A critic has the policy's layers too, but lacks its head.
+        if found != matches[best] and set(map(_part, found)) >= set(map(_part, matches[best])):
+            paths = " and ".join(repr(path.rstrip(".")) for path in (best, prefix))
+            raise BadWeightError(f"the module holds more than one policy, at {paths}; pass the one to sample from")
+    parts = set(map(_part, known))
+    return {name: weight for name, weight in under(best, weights).items() if _part(name) in parts}
+
+
+def _part(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _same(one: Weight, other: Weight) -> bool:
+    """Split weights cannot be compared without a collective call, so they must be the same parameters."""
+    if one == other:
+        return True
+    if one.is_split or other.is_split or [a.scale for a in one.adapters] != [a.scale for a in other.adapters]:
+        return False
+    ours, theirs = ([w.base.whole(), *(f for lora in w.adapters for f in lora.factors())] for w in (one, other))
+    return all(torch.equal(a.to(b), b) for a, b in zip(ours, theirs, strict=True))
