@@ -13,8 +13,9 @@ import ray
 from ray.util.metrics import Gauge
 
 from .engine import checks, stats
+from .engine.connection import Connection
 from .engine.engine import Engine
-from .engine.frontend import gather
+from .engine.frontend import TIMEOUT, gather
 from .engine.messages import WorkerInfo
 from .engine.options import Options
 from .engine.outputs import RequestOutput
@@ -73,7 +74,6 @@ class RolloutActor:
         **options: Any,
     ) -> None:
         name, own = str(ray.get_runtime_context().get_actor_id()), given_by_ray()
-        self._memory = _orders.memory if _orders else Memory(name)
         self._reservation = Reservation()
 
         def start() -> Worker:
@@ -88,7 +88,7 @@ class RolloutActor:
                         f"a RolloutActor is one replica, but was given {len(sites) * (1 + len(more))} devices "
                         f"for tensor_parallel_size={tensor_parallel_size}"
                     )
-                return _start(Orders(sites, recipe, self._memory), name)
+                return _start(Orders(sites, recipe, Memory(name)), name)
             except BaseException:
                 kill(self._reservation.holders)
                 raise
@@ -109,6 +109,13 @@ class RolloutActor:
     async def score(self, sequences: Any, *, temperature: float = 1.0) -> list[list[float]]:
         return await _run(partial((await self._own_engine())._start_scoring, sequences, temperature), "sequence")
 
+    async def sleep(self, keep_weights: bool = True, *, running: str = "wait", timeout: float = TIMEOUT) -> None:
+        sleep = partial((await self._own_engine()).sleep, keep_weights, running=running, timeout=timeout)
+        await asyncio.wrap_future(in_thread(sleep))
+
+    async def wake_up(self, *, timeout: float = TIMEOUT) -> None:
+        await asyncio.wrap_future(in_thread(partial((await self._own_engine()).wake_up, timeout=timeout)))
+
     async def workers(self) -> list[WorkerInfo]:
         await self._started()
         return await self._call("workers")
@@ -122,8 +129,6 @@ class RolloutActor:
         if not self._worker.done() or self._worker.exception():
             state = f"failed to start: {self._worker.exception()}" if self._worker.done() else "is starting"
             raise WorkerDiedError(f"a worker {state}")
-        if method == "commit_update":  # first, so that no restart can come back to older weights unawares
-            await asyncio.wrap_future(in_thread(self._memory.keep, "commit", args[1:]))
         return await asyncio.wrap_future(self._worker.result().call(method, *args))
 
     async def _health(self) -> tuple[bool, str | None]:
@@ -168,12 +173,16 @@ def _start(orders: Orders, name: str) -> Worker:
     except TimeoutError as error:
         raise WorkerDiedError(f"{error} (start_timeout)") from None
     if commit := memory.recall("commit"):
-        worker.updates.missed(*commit)
+        worker.transactions.missed(*commit)
     elif first_life and worker.checksums() != first_life["checksums"]:
         logger.warning(_OTHER_WEIGHTS)
-        worker.updates.missed(0, 0, _OTHER_WEIGHTS)
+        worker.transactions.missed(0, 0, _OTHER_WEIGHTS)
     if not first_life:
         memory.keep(name, {"sizes": worker.sizes(), "checksums": worker.checksums()})
+    if sleep := memory.recall("sleep"):
+        with contextlib.closing(Connection([worker])) as own:
+            own.change_state("sleep", (sleep["keep_weights"], "wait"), None, Deadline(TIMEOUT))
+    worker.transactions.remember = memory.keep
     in_thread(_export_metrics, worker, sites[0].gpu)
     return worker
 

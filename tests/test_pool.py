@@ -224,6 +224,6 @@ def test_a_gpu_is_named_by_id_uuid_or_torch_device_and_can_be_shared_with_the_tr
     with RolloutPool.from_actors([actor]) as pool:
         assert pool.workers()[0].uuid == uuid
         new = tiny_model(seed=1).cuda()
-        assert pool.update_weights(new).transport == "gloo"
+        assert pool.update_weights(new).transport == "ipc"
         assert_matches_oracle(new, pool.generate(PROMPTS, fixed(4)))
     ray.kill(actor)

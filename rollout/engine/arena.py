@@ -1,20 +1,42 @@
 """Memory whose addresses never change, even when it is given back, so that CUDA graphs stay valid."""
 
+import ctypes
 import mmap
 import weakref
 from typing import Any
 
+import psutil
 import torch
 
 from ..errors import PlacementError
+from ..weight_sync.ipc import gpu_bytes
+
+_ALIGNMENT = 256
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 class Arena:
     """`bytes` is the whole of it, as a tensor. Its contents are undefined after `unmap`."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self._memory = _GpuMemory(size, device) if device.type == "cuda" else _HostMemory(size)
+    def __init__(self, size: int, device: torch.device, pinned_for: torch.device | None = None) -> None:
+        """`pinned_for` is the device that an arena on the host exchanges its contents with."""
+        self._memory: _GpuMemory | _PinnedMemory | _HostMemory
+        if device.type == "cuda":
+            self._memory = _GpuMemory(size, device)
+        else:
+            self._memory = _PinnedMemory(size) if pinned_for and pinned_for.type == "cuda" else _HostMemory(size)
         self.bytes = self._memory.tensor()[:size]
+
+    @classmethod
+    def holding(cls, models: list[torch.Tensor], device: torch.device) -> tuple["Arena", list[torch.Tensor]]:
+        """An arena, and in it a tensor of each model's shape and dtype."""
+        sizes = [aligned(model.nbytes) for model in models]
+        arena = cls(sum(sizes), device)
+        parts = zip(models, arena.bytes.split(sizes), strict=True)
+        return arena, [memory[: model.nbytes].view(model.dtype).view(model.shape) for model, memory in parts]
 
     def map(self) -> None:
         self._memory.map()
@@ -39,6 +61,38 @@ class _HostMemory:
 
     def unmap(self) -> None:
         self._pages.madvise(mmap.MADV_DONTNEED)
+
+
+class _PinnedMemory:
+    """Page-locked, until the last tensor made from it is gone. torch would round the size up to a power of two."""
+
+    def __init__(self, size: int) -> None:
+        from cuda.bindings import driver
+
+        wanted, free = f"{size / 2**30:.2f} GiB of host memory for the weights", psutil.virtual_memory().available
+        if size > free:
+            raise PlacementError(f"sleeping takes {wanted}, but {free / 2**30:.2f} are free; try keep_weights=False")
+        torch.cuda.current_stream().query()  # binds the device's context to this thread
+        status, address = driver.cuMemHostAlloc(size, 0)
+        if status != 0:
+            raise PlacementError(f"cannot pin {wanted}: {status.name}; try keep_weights=False")
+        self._pages = (ctypes.c_uint8 * size).from_address(int(address))
+        weakref.finalize(self._pages, _free_pinned, driver, address, torch.cuda.current_device()).atexit = False
+
+    def tensor(self) -> torch.Tensor:
+        return torch.frombuffer(self._pages, dtype=torch.uint8)
+
+    def map(self) -> None:
+        """It always is."""
+
+    def unmap(self) -> None:
+        """It is kept, since pinning takes about a second for every 2 GB."""
+
+
+def _free_pinned(driver: Any, address: int, device: int) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.current_stream().query()
+        driver.cuMemFreeHost(address)
 
 
 def _checked(status: Any, *values: Any) -> Any:
@@ -67,12 +121,8 @@ class _GpuMemory:
         weakref.finalize(self, _free, driver, self._address, self._size).atexit = False
         self.map()
 
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        return {"shape": (self._size,), "typestr": "|u1", "data": (self._address, False), "version": 2}
-
     def tensor(self) -> torch.Tensor:
-        return torch.as_tensor(self, device=self._device)
+        return gpu_bytes(self._address, self._size, self._device, owner=self)
 
     def map(self) -> None:
         if self._mapped:
@@ -80,8 +130,14 @@ class _GpuMemory:
         driver = self._driver
         status, handle = driver.cuMemCreate(self._size, self._properties, 0)
         if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            torch.cuda.empty_cache()  # a trainer in this process may have left the memory there
+            status, handle = driver.cuMemCreate(self._size, self._properties, 0)
+        if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             free = torch.cuda.mem_get_info(self._device)[0]
-            raise PlacementError(f"{self._device} has {free / 2**30:.2f} GiB free, not {self._size / 2**30:.2f}")
+            raise PlacementError(
+                f"{self._device} has {free / 2**30:.2f} GiB free, not {self._size / 2**30:.2f}; "
+                "a trainer on that GPU must first free its memory, and call torch.cuda.empty_cache()"
+            )
         _checked(status)
         try:
             _checked(*driver.cuMemMap(self._address, self._size, 0, handle, 0))

@@ -31,7 +31,15 @@ class Berth(NamedTuple):
     restarted: bool = False
 
 
-def assemble(options: Options, berth: Berth) -> tuple[Weights, Runner, ModelInfo, Stream]:
+class Assembly(NamedTuple):
+    weights: Weights
+    staging: Weights | None
+    runner: Runner
+    model: ModelInfo
+    stream: Stream
+
+
+def assemble(options: Options, berth: Berth) -> Assembly:
     device, team = berth.device, berth.team
     checkpoint = Checkpoint(options.model, options.revision)
     config = load_config(checkpoint, options.config)
@@ -55,6 +63,7 @@ def assemble(options: Options, berth: Berth) -> tuple[Weights, Runner, ModelInfo
     stream = Stream(device)
     with stream.active():
         weights = Weights(plan, dtype, device)
+        staging = Weights(plan, dtype, device) if options.stage_updates else None
         if options.loader != "empty":
             settings = options.loader_options or {}
             context = LoadContext(options.model, config, device, dtype, team.rank, team.size, settings)
@@ -62,12 +71,8 @@ def assemble(options: Options, berth: Berth) -> tuple[Weights, Runner, ModelInfo
         team.share("loading", None)
         cos_sin = rotary_table(config, spec.head_dim, length).to(device)
         runner = Runner(Decoder(own, weights.stored, cos_sin, team), dtype, limits, token_limit, stream)
-    return (
-        weights,
-        runner,
-        ModelInfo(weights.manifest, spec.vocab_size, length, eos_ids, tokenizer, options.seed),
-        stream,
-    )
+    model = ModelInfo(weights.manifest, spec.vocab_size, length, eos_ids, tokenizer, options.seed)
+    return Assembly(weights, staging, runner, model, stream)
 
 
 def _choose_dtype(asked: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:

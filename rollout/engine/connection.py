@@ -12,13 +12,14 @@ from torch import distributed as dist
 
 from ..errors import ConfigError, NotReadyError, WeightSyncError
 from ..weight_sync.deadline import Deadline, Replica
-from ..weight_sync.sender import Sender, UpdateReport
+from ..weight_sync.sender import Sender, Terms, UpdateReport
 from . import stats
 from .dispatch import Dispatcher
 from .jobs import Jobs
 from .link import answer
 from .messages import WorkerInfo
 from .roster import Roster
+from .sleep import change_state
 
 
 class Connection:
@@ -27,7 +28,7 @@ class Connection:
         self._pid = os.getpid()
         self.roster = Roster(replicas)
         links = self.roster.reachable()
-        pool_id = min(replica.id for replica in replicas)  # the same in whatever order a handle has them
+        self._pool_id = pool_id = min(replica.id for replica in replicas)  # the same in any order of them
         first = min(links, key=lambda link: link.replica.id)
         for link in links:
             if link.greeting.model.manifest != first.greeting.model.manifest:
@@ -37,7 +38,7 @@ class Connection:
         length = min(link.greeting.model.max_model_len for link in links)
         self.model = first.greeting.model._replace(tokenizer=tokenizer, max_model_len=length)
         self.known_version = max(links, key=lambda link: link.greeting.latest_epoch).greeting.version
-        versions = {link: link.greeting.version for link in links if link.status.serving}
+        versions = {link: link.greeting.version for link in links if link.greeting.whole}
         self._at_odds = list(versions) if len(set(versions.values())) > 1 else []
         # Only the first life of that replica has counted all earlier handles, whose seeds this one must not repeat.
         counted = first.replica.id == pool_id and not first.greeting.restarted
@@ -73,21 +74,27 @@ class Connection:
             self._at_odds = []
         return []
 
-    def update(
-        self, source: Any, version: int | None, running: str, partial: bool, group: Any, deadline: Deadline
-    ) -> UpdateReport:
+    def update(self, source: Any, terms: Terms, group: Any) -> UpdateReport:
         def prepare() -> tuple[list[Any], str | None]:
-            if partial and (versions := self._versions_at_odds()):
+            if terms.partial and (versions := self._versions_at_odds()):
                 raise WeightSyncError(f"the replicas are on versions {versions}, so only a full update will do")
             nodes = {info.node for info in self.workers()}
             return self.roster.reachable(), self._address_for(nodes) if self._address_for else None
 
-        for link in self.roster.links:
-            link.flush()
-        report, epoch, indices = self._sender.update(source, version, running, partial, group, deadline, prepare)
-        self.roster.committed([link for link in self.roster.links if link.index in indices and not link.failure], epoch)
+        self._flush(terms.deadline)
+        report, epoch, serving = self._sender.update(source, terms, group, prepare)
+        self.roster.committed(dict(serving), epoch)
         self.known_version = report.version
         return report
+
+    def change_state(self, name: str, args: tuple[Any, ...], group: Any, deadline: Deadline) -> None:
+        self._flush(deadline)
+        self.roster.committed(dict(change_state(name, args, self._pool_id, self.roster.reachable, group, deadline)))
+
+    def _flush(self, deadline: Deadline) -> None:
+        """So that the requests made so far count as earlier ones."""
+        for link in self.roster.links:
+            link.flush(deadline.left)
 
     def close(self) -> None:
         if not self.forked:

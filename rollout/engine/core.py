@@ -13,7 +13,7 @@ from collections.abc import Callable
 from ..errors import NotReadyError, RolloutError, WorkerDiedError
 from ..kernels.paging import PAGE
 from .ledger import Ledger
-from .messages import Abort, Add, Close, Command, Outcome, Pause, Resume
+from .messages import Abort, Add, Close, Command, Outcome, Pause, Resume, Sleep, Wake
 from .runner import Decoded, Runner, Scored
 from .scheduler import Scheduler
 from .stream import Stream
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 10
 """Rank 0 speaks at least this often, so that the others' wait for it can have a deadline."""
+_ASLEEP = "the engine is asleep; call wake_up"
 
 
 class Core:
@@ -40,7 +41,8 @@ class Core:
         self._ledger, self._stream, self._team, self._deliver = ledger, stream, team, deliver
         self.version, self.doubt = 0, doubt
         self.paused_for: str | None = None
-        """The ticket of the update for which the loop stands still."""
+        """The ticket of the transaction for which the loop stands still."""
+        self.paused_at, self._asleep = 0.0, False
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self._in_flight: Callable[[], Scored | Decoded] | None = None
         self._pause: Pause | None = None
@@ -67,13 +69,12 @@ class Core:
         self._deliver([])  # wakes those who wait, so that they learn of the end
 
     def close(self) -> bool:
-        """After `Close`, wait for the loop and free what it ran on. Says whether it has stopped."""
+        """After `Close`, wait for the loop and drop what it ran on. Says whether it has stopped."""
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout=30)
         if self._thread.is_alive():
             return False
         if hasattr(self, "runner"):
-            self.runner.kv_arena.unmap()
             del self.runner
         self._in_flight = None
         return True
@@ -120,11 +121,12 @@ class Core:
         self._busy_since = None
         if outcomes := self._ledger.take_outcomes():
             self._deliver(outcomes)
-        if self._pause and not self._has_work():
+        if self._pause and not self.paused_for and not self._has_work():
+            self.paused_at = time.perf_counter()
             self.paused_for = self._pause.ticket
 
     def _holds_still(self) -> bool:
-        return self._pause is not None and self._pause.running != "wait"
+        return self._asleep or bool(self.doubt) or (self._pause is not None and self._pause.running != "wait")
 
     def _has_work(self) -> bool:
         queued = bool(self.scheduler.running or self.scheduler.waiting)
@@ -154,6 +156,13 @@ class Core:
                         self._ledger.abort_generation()
                 case Resume(version, doubt):
                     self._resume(version, doubt)
+                case Sleep(running, doubt):
+                    self._sleep(running, doubt)
+                case Wake():
+                    if self._asleep and self.doubt and self._ledger.open:
+                        logger.warning("the requests that were kept through the sleep wait for a weight update")
+                    self._asleep = False
+                    self._resume(None, None)
                 case Close():
                     return False
         return True
@@ -169,12 +178,21 @@ class Core:
         self._release_held()
         self._deliver([])  # front ends want to hear of this at once
 
+    def _sleep(self, running: str, doubt: str | None) -> None:
+        """Requests that are kept stay with the scheduler, until the engine is awake and has weights."""
+        self._asleep, self.doubt = True, doubt or self.doubt
+        self.scheduler.cache_lost()
+        if running == "abort":
+            self._held = dict.fromkeys(self._ledger.open)
+        self._resume(None, None)
+
     def _release_held(self) -> None:
-        if self._pause:
+        if self._pause and not self._asleep:
             return
+        refusal = _ASLEEP if self._asleep else self.doubt
         for request_id in self._held:
-            if self.doubt:
-                self._ledger.end(request_id, NotReadyError(self.doubt))
+            if refusal:
+                self._ledger.end(request_id, NotReadyError(refusal))
             for sequence in self._ledger.open.get(request_id, ()):
                 self.scheduler.add(sequence)
         self._held = {}

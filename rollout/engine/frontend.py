@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from ..errors import ConfigError, NotReadyError, RolloutError
 from ..weight_sync.deadline import Deadline
-from ..weight_sync.sender import UpdateReport
+from ..weight_sync.sender import Terms, UpdateReport
 from . import checks
 from .connection import Connection
 from .future import RequestFuture
@@ -20,6 +20,7 @@ from .params import SamplingParams
 from .prompts import as_batch
 
 Params = SamplingParams | Mapping[str, Any]
+TIMEOUT = 600.0
 
 
 class Frontend:
@@ -84,20 +85,42 @@ class Frontend:
         running: str = "wait",
         partial: bool = False,
         group: dist.ProcessGroup | None = None,
-        timeout: float = 600.0,
+        timeout: float = TIMEOUT,
     ) -> UpdateReport:
         """Write new weights in place, from a module, a DeepSpeed engine, a mapping or `(name, tensor)` pairs.
 
         `running` says what becomes of earlier requests: `"wait"` finishes them first, `"keep"` lets them go on under
-        the new weights, and `"abort"` ends them. All ranks of `group` make this call together; a DeepSpeed or DDP
-        source implies its group. `timeout` is in seconds, and covers the whole call.
+        the new weights, and `"abort"` ends them. All ranks of `group` make this call together; a DDP, DeepSpeed or
+        FSDP source implies its group. `timeout` is in seconds, and covers the whole call.
         """
-        checks.known(ConfigError, "value of running", [running], ("wait", "keep", "abort"))
+        _check_running(running)
         version = None if version is None else checks.integer(ConfigError, "version", version, -(2**62), 2**62)
-        partial = checks.boolean(ConfigError, "partial", partial)
-        deadline = Deadline(checks.real(ConfigError, "timeout", timeout, 0, 1e6, above=True))
+        terms = Terms(version, running, checks.boolean(ConfigError, "partial", partial), _deadline(timeout))
         check_group(group)
-        return self._connection().update(source, version, running, partial, group, deadline)
+        return self._connection().update(source, terms, group)
+
+    def sleep(
+        self,
+        keep_weights: bool = True,
+        *,
+        running: str = "wait",
+        group: dist.ProcessGroup | None = None,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        """Give the device's memory back. Until `wake_up`, requests raise `NotReadyError`, but updates work.
+
+        The weights are kept in host memory; without `keep_weights`, generating needs a full update first. With
+        `running="keep"`, earlier requests go on after the sleep. The other arguments are as for `update_weights`.
+        """
+        _check_running(running)
+        args = (checks.boolean(ConfigError, "keep_weights", keep_weights), running)
+        check_group(group)
+        self._connection().change_state("sleep", args, group, _deadline(timeout))
+
+    def wake_up(self, *, group: dist.ProcessGroup | None = None, timeout: float = TIMEOUT) -> None:
+        """Take the memory again. If any worker lacks it, this raises `PlacementError`, and all stay asleep."""
+        check_group(group)
+        self._connection().change_state("wake_up", (), group, _deadline(timeout))
 
     def stats(self) -> dict[str, float]:
         """Counters since the start and the present load, over all replicas. docs/api.md lists them."""
@@ -131,6 +154,14 @@ class Frontend:
         own = self._connection()
         own.require_one_version()
         return own.dispatcher.dispatch(jobs, self)
+
+
+def _check_running(running: Any) -> None:
+    checks.known(ConfigError, "value of running", [running], ("wait", "keep", "abort"))
+
+
+def _deadline(timeout: Any) -> Deadline:
+    return Deadline(checks.real(ConfigError, "timeout", timeout, 0, 1e6, above=True))
 
 
 def check_group(group: Any) -> None:

@@ -75,11 +75,11 @@ class Link:
             self._queued += len(commands)
             self._changed.notify_all()
 
-    def flush(self) -> None:
-        """Wait until the core has all that was sent so far. `answer` bounds the wait."""
+    def flush(self, seconds: float) -> None:
+        """Wait until the core has all that was sent so far."""
         with self._changed:
             queued = self._queued
-            self._changed.wait_for(lambda: self._delivered >= queued or self.failure)
+            self._changed.wait_for(lambda: self._delivered >= queued or self.failure, seconds)
 
     def call(self, method: str, *args: Any) -> Future:
         """Like the replica's own `call`, but the future fails as soon as the link does."""

@@ -1,14 +1,13 @@
 """The one road for weights: from Hugging Face names into one rank's fused storage."""
 
 import math
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 
-from ..weight_sync.manifest import BadWeightError, Box, Coverage, Manifest, Piece, require_finite
-from .arena import Arena
-
-_ALIGNMENT = 256
+from ..weight_sync.manifest import Box, Coverage, Manifest, Piece, require_equal, require_finite
+from .arena import Arena, aligned
 
 
 class Part(NamedTuple):
@@ -28,8 +27,7 @@ class Layout(NamedTuple):
 
     def sizes(self, dtype: torch.dtype) -> list[int]:
         """The bytes that each stored tensor takes in the arena."""
-        exact = (sum(part.kept.size for part in parts) * dtype.itemsize for parts in self.stored.values())
-        return [-(-size // _ALIGNMENT) * _ALIGNMENT for size in exact]
+        return [aligned(sum(part.kept.size for part in parts) * dtype.itemsize) for parts in self.stored.values()]
 
 
 class Weights:
@@ -67,17 +65,26 @@ class Mapper:
     """Writes one load or one update in place, and knows what it still lacks."""
 
     def __init__(self, manifest: Manifest, targets: dict[str, tuple[Box, torch.Tensor]]) -> None:
-        self._tied, self._targets = manifest.tied, targets
+        self.manifest, self._targets = manifest, targets
         self.coverage = Coverage(manifest, {name: kept for name, (kept, _) in targets.items()})
 
-    def write(self, piece: Piece, tensor: torch.Tensor, again: bool = False) -> None:
-        if not again:
-            self.coverage.add(piece)
-        kept, target = self._targets[self._tied.get(piece.name, piece.name)]
-        box = piece.box.overlap(kept)
-        for earlier in self.coverage.under_other_name(piece.name):
-            both = box.overlap(earlier)
-            if both.size and not torch.equal(target[both.within(kept)], tensor[both.within(piece.box)].to(target)):
-                raise BadWeightError(f"{piece.name} differs from the weight that the config ties it to")
-        if box.size:
-            target[box.within(kept)].copy_(tensor[box.within(piece.box)])
+    def write(self, piece: Piece, tensor: torch.Tensor) -> None:
+        for part in self.coverage.admit(piece, tensor):
+            self.place(*part)
+
+    def place(self, piece: Piece, tensor: torch.Tensor) -> None:
+        """Write or compare this rank's slice of a part that `Coverage.admit` has given, here or in the sender."""
+        kept, target = self._targets[self.manifest.first_name(piece.name)]
+        if piece.box != kept:
+            if not (box := piece.box.overlap(kept)).size:
+                return
+            target, tensor = target[box.within(kept)], tensor[box.within(piece.box)]
+        if piece.name in self.manifest.tied:
+            require_equal(piece.name, self.manifest, tensor, target)
+            return
+        if not target.is_contiguous() and (tensor.dtype, tensor.device) == (target.dtype, target.device):
+            with suppress(
+                RuntimeError
+            ):  # a strided copy is nearly twice as fast in words, if the rows are made of them
+                target, tensor = target.view(torch.int64), tensor.view(torch.int64)
+        target.copy_(tensor)

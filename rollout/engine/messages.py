@@ -77,11 +77,22 @@ class Resume(NamedTuple):
     """Why the weights cannot be used, if they cannot."""
 
 
+class Sleep(NamedTuple):
+    """The memory has been given back, during a pause that this ends."""
+
+    running: str
+    doubt: str | None
+
+
+class Wake(NamedTuple):
+    pass
+
+
 class Close(NamedTuple):
     pass
 
 
-Command = Add | Abort | Pause | Resume | Close
+Command = Add | Abort | Pause | Resume | Sleep | Wake | Close
 
 
 @dataclass(frozen=True)
@@ -122,5 +133,7 @@ class Greeting(NamedTuple):
     model: ModelInfo
     version: int
     latest_epoch: int
+    whole: bool
+    """Whether it has weights to serve, now or when it wakes."""
     restarted: bool
     status: Status

@@ -34,6 +34,7 @@ class Options:
     max_prefill_tokens: int | None = None
     gpu_memory_utilization: float | None = None
     kv_cache_bytes: int | None = None
+    stage_updates: bool = False
     seed: int | None = None
 
     @classmethod
@@ -60,7 +61,8 @@ class Options:
                 values[name] = _anchored(values[name])
 
         options = cls(model=_anchored(model), **values)
-        checks.boolean(ConfigError, "trust_remote_code", options.trust_remote_code)
+        for name in ("trust_remote_code", "stage_updates"):
+            checks.boolean(ConfigError, name, getattr(options, name))
         if options.dtype not in DTYPES.values():
             checks.known(ConfigError, "dtype", [options.dtype], ["auto", *DTYPES])
         if not (isinstance(options.loader, str) or callable(options.loader)):

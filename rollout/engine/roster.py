@@ -51,10 +51,12 @@ class Roster:
             raise fresh_copy(failure)
         return answers
 
-    def committed(self, links: list[Link], epoch: int) -> None:
-        for link in links:
-            link.note(link.status._replace(serving=True, epoch=epoch))
-            self.on_answer(link, [])
+    def committed(self, serving: dict[str, bool], epoch: int = 0) -> None:
+        """Note at once what the replicas with these ids will say with their next answers."""
+        for link in self.links:
+            if link.replica.id in serving and not link.failure:
+                link.note(link.status._replace(serving=serving[link.replica.id], epoch=epoch or link.status.epoch))
+                self.on_answer(link, [])
 
     def on_answer(self, link: Link, outcomes: list[Outcome]) -> None:
         with self._lock:

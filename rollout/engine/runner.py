@@ -11,7 +11,7 @@ from ..kernels.backend import compile_ahead
 from ..kernels.logprobs import logprobs
 from ..kernels.paging import PAGE, WORK_WIDTH, Batch, LayerCache, new_partials, plan_decode, plan_prefill
 from ..kernels.sampling import sample
-from ..kernels.shaping import new_scores
+from ..kernels.shaping import Scores, new_scores
 from ..kernels.slots import advance, new_draws
 from .arena import Arena
 from .extras import Extra, Extras
@@ -54,9 +54,14 @@ class Runner:
         self._slots = torch.full((limits.slots,), self._seating.empty_slot, dtype=torch.int32, device=device)
         self._partial_starts, self._counts = torch.zeros_like(self._slots), torch.zeros_like(self._slots)
         self._work = self._slots.new_zeros(2 * limits.decode_chunks + 1, WORK_WIDTH)
-        self._partials = new_partials(limits.decode_chunks, spec.heads, spec.head_dim, device)
-        self._logits = torch.empty(logit_rows(limits.slots), spec.vocab_size, dtype=dtype, device=device)
-        self._scores = new_scores(limits.slots, spec.vocab_size, device)
+        meta = torch.device("meta")
+        scratch = [
+            new_partials(limits.decode_chunks, spec.heads, spec.head_dim, meta),
+            torch.empty(logit_rows(limits.slots), spec.vocab_size, dtype=dtype, device=meta),
+            *new_scores(limits.slots, spec.vocab_size, meta),
+        ]
+        self.scratch_arena, (self._partials, self._logits, *scores) = Arena.holding(scratch, device)
+        self._scores = Scores(*scores)
         self._record = new_draws(limits.slots, limits.decode_steps, device=device)
 
         self._sizes: list[int] = []

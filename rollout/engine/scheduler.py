@@ -102,6 +102,12 @@ class Scheduler:
                 self._requeue(seat.sequence)
         self.pages.forget()
 
+    def cache_lost(self) -> None:
+        """Every sequence has its keys and values computed again."""
+        for seat in reversed(list(self.running)):
+            self._requeue(seat.sequence)
+        self.pages.forget()
+
     def _schedule_prefill(self) -> Prefill | None:
         spans, budget = [], self.limits.prefill_tokens
         while budget and (seat := self._prefilling or self._admit()):

@@ -21,7 +21,7 @@ _CPU_CACHE_BYTES = 2 * GIB
 _DECODE_CHUNKS = 512 * 32
 """Summed over 512 rows or fewer. With longer sequences than that, fewer decode at once."""
 _RUNTIME_BYTES = GIB
-"""The CUDA context, the graphs and a bucket of weights."""
+"""The CUDA context, the graphs and two buckets of weights."""
 
 
 def page_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
@@ -58,13 +58,13 @@ def plan_limits(
         decode_steps=DECODE_STEPS[device.type],
         decode_chunks=min(options.max_num_seqs * chunks, max(_DECODE_CHUNKS * -(-options.max_num_seqs // 512), chunks)),
     )
-    page = page_bytes(spec, dtype)
+    page, weights = page_bytes(spec, dtype), sum(weight_bytes) * (2 if options.stage_updates else 1)
     if device.type == "cuda":
         _spare_host_bytes(2 * max(weight_bytes), "to load its largest weight", host_bytes)
-        room = _gpu_cache_bytes(sum(weight_bytes) + _working_bytes(spec, dtype, limits, ranks), device, options)
+        room = _gpu_cache_bytes(weights + _working_bytes(spec, dtype, limits, ranks), device, options)
     else:
         least = options.kv_cache_bytes or -(-(options.max_model_len or PAGE) // PAGE) * page
-        spare = _spare_host_bytes(sum(weight_bytes) + least, "for its weights and KV cache", host_bytes)
+        spare = _spare_host_bytes(weights + least, "for its weights and KV cache", host_bytes)
         room = options.kv_cache_bytes or max(min(_CPU_CACHE_BYTES, least + spare // 2), least)
     # Beyond what all slots can fill, pages only lengthen the prefix cache's memory.
     pages = room // page if options.kv_cache_bytes else min(room // page, 2 * limits.pages)
@@ -112,7 +112,8 @@ def _gpu_cache_bytes(fixed: int, device: torch.device, options: Options) -> int:
     if wanted > free + _RUNTIME_BYTES // 2:  # the context is among both what is wanted and what is in use
         raise PlacementError(f"{basis} needs {wanted / GIB:.1f} GiB in all, but {state}")
     if wanted <= fixed:
+        weights = "two copies of the weights (stage_updates)" if options.stage_updates else "weights"
         raise PlacementError(
-            f"weights and working memory take {fixed / GIB:.1f} GiB, but {basis} allows {wanted / GIB:.1f}; {state}"
+            f"{weights} and working memory take {fixed / GIB:.1f} GiB, but {basis} allows {wanted / GIB:.1f}; {state}"
         )
     return wanted - fixed

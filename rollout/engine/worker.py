@@ -16,15 +16,17 @@ from ..weight_sync.deadline import Replica, in_thread
 from ..weight_sync.transports import gpu_uuid
 from .assembly import Berth, assemble
 from .core import Core
-from .intake import Intake
 from .ledger import Ledger
 from .link import answer, front_end_of
 from .mailboxes import Mailboxes
 from .messages import Close, Command, Greeting, Outcome, Status, WorkerInfo
 from .options import Options
+from .participant import Participant
+from .residence import Residence
 from .scheduler import Scheduler
+from .stream import Stream
 from .team import STEP_TIMEOUT
-from .updates import Updates
+from .transactions import Transactions
 
 _EMPTY = "the engine has no weights yet (loader='empty'); call update_weights"
 
@@ -32,7 +34,7 @@ _EMPTY = "the engine has no weights yet (loader='empty'); call update_weights"
 class Worker:
     def __init__(self, options: Options, berth: Berth, followers: Sequence[Replica] = ()) -> None:
         """`followers` are the other ranks, if this is rank 0. They must be starting at the same time."""
-        self.weights, runner, self._model, self._stream = assemble(options, berth)
+        self.weights, staging, runner, self._model, self._stream = assemble(options, berth)
         self.id, self._berth, self._followers = uuid.uuid4().hex, berth, followers
         node, gpu = berth.node or socket.gethostname(), berth.gpu or gpu_uuid(berth.device)
         self._info = WorkerInfo(0, berth.team.rank, node, os.getpid(), str(berth.device), gpu)
@@ -44,20 +46,22 @@ class Worker:
         ledger = Ledger(scheduler, self._model.tokenizer, self._model.eos_ids)
         doubt = _EMPTY if options.loader == "empty" else None
         self.core = Core(scheduler, runner, ledger, self._stream, berth.team, self._mail.deliver, doubt)
-        self._intake = Intake(self.core, self.weights, self._stream)
-        self.updates = Updates([self, *followers], self._post_to_all, whole=doubt is None)
+        aside = Stream(berth.device)
+        self._residence = Residence(self.weights, staging, [runner.kv_arena, runner.scratch_arena], aside)
+        self._participant = Participant(self.core, self._residence, aside, berth.team.size)
+        self.transactions = Transactions([self, *followers], self._residence, self._post_to_all, self.fail, not doubt)
 
     def call(self, method: str, *args: Any) -> Future:
-        """Start a method of this class, of `Updates` or of `Intake`."""
-        owner = next(part for part in (self, self.updates, self._intake) if hasattr(part, method))
+        """Start a method of this class, of `Transactions` or of `Participant`."""
+        owner = next(part for part in (self, self.transactions, self._participant) if hasattr(part, method))
         return in_thread(getattr(owner, method), *args)
 
     def greet(self, handle: str) -> Greeting:
         self.check_alive()
         model, workers = self._model._replace(tokenizer=None), self.workers()
         self._mail.open(handle)
-        version, latest = self.updates.version, self.updates.latest_epoch
-        return Greeting(workers, model, version, latest, self._berth.restarted, self._status(handle))
+        state, status = self.transactions, self._status(handle)
+        return Greeting(workers, model, state.version, state.latest_epoch, state.whole, self._berth.restarted, status)
 
     def enrol(self, trainer_rank: int) -> tuple[Any, int]:
         """The tokenizer, and how many handles of this trainer rank came before."""
@@ -66,7 +70,7 @@ class Worker:
             return self._model.tokenizer, self._enrolled[trainer_rank] - 1
 
     def post(self, handle: str, commands: list[Command], epoch: int) -> None:
-        self.updates.hear_of(epoch)
+        self.transactions.hear_of(epoch)
         with self._posting:
             self._mail.expect(handle, commands)
             self._post_to_all(commands)
@@ -76,9 +80,9 @@ class Worker:
 
         def has_news() -> bool:
             self.check_alive()
-            return (self.updates.whole, self.updates.epoch) != (known.serving, known.epoch)
+            return (self.transactions.serving, self.transactions.epoch) != (known.serving, known.epoch)
 
-        self.updates.hear_of(epoch)
+        self.transactions.hear_of(epoch)
         return self._mail.take(handle, patience, has_news), self._status(handle)
 
     def leave(self, handle: str, for_good: bool) -> None:
@@ -102,9 +106,10 @@ class Worker:
 
     def stats(self) -> dict[str, float]:
         self.check_alive()
-        updates = self.updates
-        own = {"weight_version": updates.version, "epoch": updates.epoch, "serving_replicas": int(updates.whole)}
-        return self.core.stats() | updates.stats | own
+        state = self.transactions
+        own = {"weight_version": state.version, "epoch": state.epoch}
+        counts = {"serving_replicas": int(state.serving), "sleeping_replicas": int(state.asleep)}
+        return self.core.stats() | state.stats | own | counts
 
     def sizes(self) -> dict[str, int]:
         """The options that would give another worker the same cache."""
@@ -119,13 +124,13 @@ class Worker:
         self._berth.team.close()
 
     def close(self) -> None:
-        self.updates.close()
-        self._intake.close()
+        self.transactions.close()
+        self._participant.close()
         with contextlib.suppress(RolloutError):  # it has ended already
             self._post_to_all([Close()])
         closing = [in_thread(follower.call, "close") for follower in self._followers]
         if self.core.close():
-            self.weights.arena.unmap()
+            self._residence.close()
         futures.wait(closing, timeout=5)
 
     def queue_commands(self, commands: list[Command]) -> None:
@@ -144,4 +149,4 @@ class Worker:
 
     def _status(self, handle: str) -> Status:
         load = sum(load for other, load in self._mail.loads().items() if other != handle)
-        return Status(self.updates.whole, self.updates.epoch, load)
+        return Status(self.transactions.serving, self.transactions.epoch, load)

@@ -1,57 +1,81 @@
 """Packs a stream of weights into flat buckets, so that there is one message per bucket and not per tensor."""
 
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from .manifest import Box, Coverage, Manifest, Piece, require_finite
+from .manifest import Box, Manifest, Piece, require_finite
 
-BUCKET_BYTES = {"cuda": 256 << 20, "cpu": 64 << 20}
+BUCKET_BYTES = {"cuda": 128 << 20, "cpu": 64 << 20}
+_CHECKSUM_ROW_BYTES = 1 << 16
 
 
 class Bucket(NamedTuple):
+    number: int
     pieces: list[Piece]
     data: torch.Tensor
+    checksum: int
+
+    @classmethod
+    def announced(cls, header: dict[str, Any], buffers: torch.Tensor) -> "Bucket":
+        """The bucket that a `header` describes, in the one of two `buffers` whose turn it is."""
+        number, pieces = header["number"], list(map(Piece.from_json, header["pieces"]))
+        return cls(number, pieces, buffers[number % 2, : header["size"]], header["checksum"])
+
+    def header(self) -> dict[str, Any]:
+        return {"number": self.number, "pieces": self.pieces, "size": len(self.data), "checksum": self.checksum}
 
     def tensors(self) -> Iterator[tuple[Piece, torch.Tensor]]:
         parts = self.data.split([piece.box.size for piece in self.pieces])
         return ((piece, part.view(piece.box.shape)) for piece, part in zip(self.pieces, parts, strict=True))
 
 
-def pack(items: Iterable[Any], manifest: Manifest, partial: bool, device: torch.device) -> Iterator[Bucket]:
-    """Checked buckets in the model's dtype. Two buffers take turns, so a bucket is valid until the second after it.
+def checksum(data: torch.Tensor) -> int:
+    """A CRC of sums of words, which a GPU takes at the speed of its memory. It waits for the work on this stream."""
+    raw = data.view(torch.uint8)
+    body = len(raw) - len(raw) % _CHECKSUM_ROW_BYTES
+    sums = raw[:body].view(torch.int64).view(-1, _CHECKSUM_ROW_BYTES // 8).sum(1)
+    return zlib.crc32(raw[body:].cpu().numpy().data, zlib.crc32(sums.cpu().numpy().data))
 
-    A fault is raised in place of the bucket that would hold it, and a missing weight in place of the last.
-    """
-    boxes = [Box.whole(shape) for shape in manifest.shapes.values()]
-    capacity = min(BUCKET_BYTES[device.type] // manifest.dtype.itemsize, sum(box.size for box in boxes))
-    capacity = max(capacity, *(box.size // box.shape[0] for box in boxes))
-    buffer, spare = (torch.empty(capacity, dtype=manifest.dtype, device=device) for _ in range(2))
-    coverage = Coverage(manifest)
-    pieces: list[Piece] = []
-    used = 0
 
-    for piece, tensor in filter(None, map(manifest.identify, items)):
-        coverage.add(piece)
-        row, (top, *others) = 0, piece.box.offsets
-        while row < len(tensor) and tensor.numel():
-            part = tensor[row : row + (capacity - used) // (tensor.numel() // len(tensor))]
-            if len(part):
-                buffer[used : used + part.numel()].view(part.shape).copy_(part)
-                pieces.append(Piece(piece.name, Box((top + row, *others), tuple(part.shape))))
-                row, used = row + len(part), used + part.numel()
+def capacity(manifest: Manifest, wanted_bytes: int) -> int:
+    """How many elements a bucket holds: no more than the model, at least its widest row, and a round number."""
+    boxes = [Box.whole(shape) for shape in set(manifest.shapes.values())]
+    most = min(wanted_bytes // manifest.dtype.itemsize, manifest.size)
+    return -(-max(most, *(box.size // box.shape[0] for box in boxes)) // 64) * 64
+
+
+class Packer:
+    """Fills two `buffers` in turn. `send` takes each full one, and returns when the other is free again."""
+
+    def __init__(self, buffers: torch.Tensor, send: Callable[[Bucket], None], known_finite: bool) -> None:
+        self._buffers, self._send, self._known_finite = buffers.unbind(), send, known_finite
+        self._pieces: list[Piece] = []
+        self._number = self._used = self.sent_bytes = 0
+
+    def add(self, piece: Piece, tensor: torch.Tensor) -> None:
+        height, row = piece.box.shape[0], 0
+        width = piece.box.size // height
+        while row < height:
+            buffer = self._buffers[self._number % 2]
+            if rows := min((len(buffer) - self._used) // width, height - row):
+                box, part = (piece.box, tensor) if rows == height else (piece.box.rows(row, rows), tensor[row:][:rows])
+                buffer[self._used : self._used + rows * width].view(box.shape).copy_(part)
+                self._pieces.append(Piece(piece.name, box))
+                row, self._used = row + rows, self._used + rows * width
             else:
-                yield _checked(Bucket(pieces, buffer[:used]))
-                buffer, spare, pieces, used = spare, buffer, [], 0
-    if not partial:
-        coverage.require_all()
-    if pieces:
-        yield _checked(Bucket(pieces, buffer[:used]))
+                self.flush()
 
-
-def _checked(bucket: Bucket) -> Bucket:
-    """Reading the result also waits for the copies, so the bucket is then complete on any stream."""
-    if not torch.stack(bucket.data.aminmax()).isfinite().all():
-        require_finite(((piece.name, tensor) for piece, tensor in bucket.tensors()), bucket.data.dtype)
-    return bucket
+    def flush(self) -> None:
+        if not self._pieces:
+            return
+        data = self._buffers[self._number % 2][: self._used]
+        finite = self._known_finite or torch.stack(data.aminmax()).isfinite().all()
+        bucket = Bucket(self._number, self._pieces, data, checksum(data))
+        if not finite:
+            require_finite(((piece.name, tensor) for piece, tensor in bucket.tensors()), data.dtype)
+        self._number, self._pieces, self._used = self._number + 1, [], 0
+        self.sent_bytes += data.nbytes
+        self._send(bucket)

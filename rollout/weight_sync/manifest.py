@@ -4,7 +4,7 @@ import difflib
 import math
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,6 +44,26 @@ class Box(NamedTuple):
         stops = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
         return Box(starts, tuple(max(stop - start, 0) for start, stop in zip(starts, stops, strict=True)))
 
+    def without(self, others: Iterable["Box"]) -> list["Box"]:
+        """What is left of this box, as boxes that do not overlap."""
+        rest = [self] if self.size else []
+        for other in others:
+            rest = [part for box in rest for part in box._around(box.overlap(other))]
+        return rest
+
+    def _around(self, hole: "Box") -> Iterator["Box"]:
+        if not hole.size:
+            yield self
+            return
+        for axis, (start, length, gap_start, gap) in enumerate(zip(*self, *hole, strict=True)):
+            for first, stop in ((start, gap_start), (gap_start + gap, start + length)):
+                if stop > first:
+                    offsets = (*hole.offsets[:axis], first, *self.offsets[axis + 1 :])
+                    yield Box(offsets, (*hole.shape[:axis], stop - first, *self.shape[axis + 1 :]))
+
+    def rows(self, first: int, count: int) -> "Box":
+        return Box((self.offsets[0] + first, *self.offsets[1:]), (count, *self.shape[1:]))
+
     def within(self, outer: "Box") -> tuple[slice, ...]:
         """The index of this box in a tensor that holds `outer`."""
         return tuple(slice(a - b, a - b + n) for a, n, b in zip(*self, outer.offsets, strict=True))
@@ -52,6 +72,11 @@ class Box(NamedTuple):
 class Piece(NamedTuple):
     name: str
     box: Box
+
+    @classmethod
+    def from_json(cls, value: list[Any]) -> "Piece":
+        name, (offsets, shape) = value
+        return cls(name, Box(tuple(offsets), tuple(shape)))
 
 
 @dataclass(frozen=True)
@@ -63,6 +88,13 @@ class Manifest:
     """Second names of weights, such as a head that is the embedding."""
     dtype: torch.dtype
 
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def first_name(self, name: str) -> str:
+        return self.tied.get(name, name)
+
     def identify(self, item: Any) -> tuple[Piece, torch.Tensor] | None:
         """Check one `(name, tensor)` from a loader or a source. Gives None for what is no weight."""
         if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
@@ -70,7 +102,7 @@ class Manifest:
         name, value = _WRAPPERS.sub("", item[0]), item[1]
         if name.endswith("rotary_emb.inv_freq"):
             return None
-        shape = self.shapes.get(self.tied.get(name, name))
+        shape = self.shapes.get(self.first_name(name))
         if shape is None:
             near = difflib.get_close_matches(name, self.shapes, n=1)
             raise BadWeightError(f"the model has no weight {item[0]!r}" + (f" (nearest: {near[0]!r})" if near else ""))
@@ -80,7 +112,7 @@ class Manifest:
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise BadWeightError(f"{name} has dtype {tensor.dtype}; quantised weights are not supported")
         if hasattr(tensor, "placements"):
-            raise BadWeightError(f"{name} is a DTensor; pass its full_tensor()")
+            raise BadWeightError(f"{name} is a DTensor; pass its full_tensor(), or the module that it belongs to")
         if not isinstance(value, Shard):
             if tuple(tensor.shape) != shape:
                 raise BadWeightError(f"{name} has shape {tuple(tensor.shape)}, but the model needs {shape}")
@@ -92,33 +124,55 @@ class Manifest:
 
 
 class Coverage:
-    """Sees to it that every slice that is `needed` arrives exactly once. By default all are."""
+    """Knows which slices have arrived of those that are `needed`. By default all are."""
 
     def __init__(self, manifest: Manifest, needed: dict[str, Box] | None = None) -> None:
-        self._needed = needed or {name: Box.whole(shape) for name, shape in manifest.shapes.items()}
-        self._twins = manifest.tied | {name: alias for alias, name in manifest.tied.items()}
+        self._manifest, self._needed = manifest, needed
+        self._given: dict[str, list[Box]] = {}
         self._arrived: dict[str, list[Box]] = {}
 
-    def add(self, piece: Piece) -> None:
-        boxes = self._arrived.setdefault(piece.name, [])
-        if any(box.overlap(piece.box).size for box in boxes):
-            raise BadWeightError(f"{piece.name} was given twice, whole or in part")
-        boxes.append(piece.box)
+    def add(self, piece: Piece) -> list[Box]:
+        """Returns the parts of it that are new."""
+        arrived = self._arrived.setdefault(self._manifest.first_name(piece.name), [])
+        new = piece.box.without(arrived)
+        arrived += new
+        return new
 
-    def under_other_name(self, name: str) -> list[Box]:
-        """The slices of a tied weight that came under its other name."""
-        return self._arrived.get(self._twins.get(name, ""), [])
+    def admit(self, piece: Piece, tensor: torch.Tensor) -> list[tuple[Piece, torch.Tensor]]:
+        """Add a piece that may come only once, and return its parts.
+
+        Those under a weight's first name are to be written. Those under its second have come under the other name
+        already, and are to be compared.
+        """
+        given, name = self._given.setdefault(piece.name, []), self._manifest.first_name(piece.name)
+        if any(box.overlap(piece.box).size for box in given):
+            raise BadWeightError(f"{piece.name} was given twice, whole or in part")
+        given.append(piece.box)
+        if (new := self.add(piece)) == [piece.box]:
+            return [(Piece(name, piece.box), tensor)]
+        aliases = [alias for alias, first in self._manifest.tied.items() if first == name]
+        parts = [*(Piece(name, box) for box in new), *(Piece(aliases[0], box) for box in piece.box.without(new))]
+        return [(part, tensor[part.box.within(piece.box)]) for part in parts]
+
+    def missing(self) -> list[str]:
+        missing = []
+        for name, shape in self._manifest.shapes.items():
+            needed, boxes = self._needed[name] if self._needed else Box.whole(shape), self._arrived.get(name, [])
+            if needed not in boxes and (arrived := sum(box.overlap(needed).size for box in boxes)) < needed.size:
+                missing.append(f"{name} ({arrived} of {needed.size} elements given)" if arrived else name)
+        return missing
 
     def require_all(self) -> None:
-        missing = []
-        for name, needed in self._needed.items():
-            options = (self._arrived.get(name, []), self.under_other_name(name))
-            arrived = max(sum(box.overlap(needed).size for box in boxes) for boxes in options)
-            if arrived < needed.size:
-                missing.append(f"{name} ({arrived} of {needed.size} elements given)" if arrived else name)
-        if missing:
+        if missing := self.missing():
             more = f" and {len(missing) - 8} more" if len(missing) > 8 else ""
             raise BadWeightError(f"missing {', '.join(missing[:8])}{more}")
+
+
+def require_equal(alias: str, manifest: Manifest, tensor: torch.Tensor, twin: torch.Tensor) -> None:
+    """`tensor` and `twin` are the same slice of a tied weight, under its two names."""
+    same_view = (tensor.data_ptr(), tensor.stride(), tensor.dtype) == (twin.data_ptr(), twin.stride(), twin.dtype)
+    if not same_view and not torch.equal(tensor.to(twin), twin):
+        raise BadWeightError(f"{alias} differs from {manifest.tied[alias]}, but the config ties them")
 
 
 def require_finite(named: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype) -> None:

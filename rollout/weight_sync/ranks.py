@@ -5,13 +5,15 @@ a timeout and leaves the group itself usable.
 """
 
 import json
+import socket
 from collections.abc import Callable
 from typing import Any
 
 from torch import distributed as dist
 
 from .. import errors
-from .deadline import Deadline
+from .deadline import Deadline, in_thread
+from .transports import ONE_NODE, own_address_towards
 
 
 def together(group: dist.ProcessGroup | None, step: Callable[[], Any], deadline: Deadline) -> list[Any]:
@@ -23,11 +25,33 @@ def together(group: dist.ProcessGroup | None, step: Callable[[], Any], deadline:
         own = {"value": step()}
     except errors.RolloutError as error:
         failure, own = error, {"error": type(error).__name__, "message": str(error)}
-    reports = _exchange(group, own, deadline)
+    # A store's calls have no timeout if the process that hosts it is stopped.
+    exchange = in_thread(_exchange, group, own, deadline)
+    try:
+        (reports,) = Deadline(deadline.left + 3).results([exchange], "the store of the trainer's process group")
+    except (TimeoutError, RuntimeError):
+        if failure:  # it is the likelier cause
+            raise failure from failure.__cause__
+        raise
     for rank, report in enumerate(reports):
         if "error" in report:
             raise getattr(errors, report["error"])(f"{report['message']} (on trainer rank {rank})") from failure
     return [report["value"] for report in reports]
+
+
+def whereabouts(group: dist.ProcessGroup) -> tuple[str, str]:
+    """This rank's host name, and an address at which the others can find it."""
+    store: Any = group.get_group_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    name = socket.gethostname()
+    return name, own_address_towards(store.host, store.port) if isinstance(store, dist.TCPStore) else name
+
+
+def host_for(others: list[Any]) -> str:
+    """The address at which ranks with these `whereabouts` reach this one."""
+    remote = [address for name, address in others if name != socket.gethostname()]
+    return own_address_towards(remote[0], 1) if remote else ONE_NODE
 
 
 def _exchange(group: dist.ProcessGroup, own: dict[str, Any], deadline: Deadline) -> list[dict[str, Any]]:

@@ -1,23 +1,30 @@
-"""The trainer's side of a weight update: check, claim, pause, stream, commit."""
+"""The trainer's side of a weight update: check, claim, stream, commit. Its ranks take each step together."""
 
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass
-from typing import Any
+from functools import partial as bind
+from typing import Any, NamedTuple
 
 import torch
 from torch import distributed as dist
 
-from ..errors import RolloutError, WeightSyncError
-from .buckets import BUCKET_BYTES, pack
+from ..errors import WeightSyncError
+from .buckets import Packer
 from .deadline import Deadline
-from .manifest import BadWeightError, Manifest
-from .ranks import together
-from .sources import Source, as_source, implied_group
-from .transfer import Channels, Claim, Target, Transfer
+from .lines import Address, Door
+from .manifest import BadWeightError, Coverage, Manifest, Piece
+from .modules import implied_group
+from .ranks import host_for, together, whereabouts
+from .routes import Routes
+from .sources import as_source
+from .transfer import Transfer
+from .turn import Target, Turn, failing_as
+from .union import Contribution, Union
+
+_failing = bind(failing_as, WeightSyncError, "weight update")
 
 
 @dataclass(frozen=True)
@@ -29,18 +36,30 @@ class UpdateReport:
     seconds: float
     stall_seconds: float
     transport: str
-    """`"nccl"`, `"gloo"` or `"direct"`; several are joined by `+`."""
+    """`"nccl"`, `"ipc"`, `"gloo"` or `"direct"`; several are joined by `+`."""
 
 
-@contextmanager
-def _as_sync_error() -> Iterator[None]:
-    try:
-        yield
-    except RolloutError:
-        raise
-    except Exception as error:
-        cause = str(error) if isinstance(error, BadWeightError | TimeoutError) else f"{type(error).__name__}: {error}"
-        raise WeightSyncError(f"weight update failed: {cause}") from error
+class Terms(NamedTuple):
+    """The arguments of `update_weights`, once checked."""
+
+    version: int | None
+    running: str
+    partial: bool
+    deadline: Deadline
+
+
+class _Offer(NamedTuple):
+    """What a rank tells the others of itself and its source."""
+
+    pool_id: str
+    is_module: bool
+    whole: bool
+    pieces: list[Any] | None
+    whereabouts: tuple[str, str] | None
+
+
+Prepare = Callable[[], tuple[list[Target], str | None]]
+"""Gives the replicas to try, and the address at which they reach this process, if need be."""
 
 
 class Sender:
@@ -48,88 +67,162 @@ class Sender:
 
     def __init__(self, manifest: Manifest, pool_id: str, local_device: torch.device | None) -> None:
         """`local_device` is that of a replica which lives in this process."""
-        self._manifest, self._pool_id, self._local_device = manifest, pool_id, local_device
-        self._channels = Channels()
-        self._turn = threading.Lock()
+        self.manifest, self.pool_id, self.local_device = manifest, pool_id, local_device
+        self.routes, self.busy = Routes(), threading.Lock()
 
-    @_as_sync_error()
+    @_failing()
     def update(
-        self,
-        weights: Any,
-        version: int | None,
-        running: str,
-        partial: bool,
-        group: Any,
-        deadline: Deadline,
-        prepare: Callable[[], tuple[list[Target], str | None]],
-    ) -> tuple[UpdateReport, int, list[int]]:
-        """Returns the report, the commit's epoch, and the replicas that took part.
+        self, weights: Any, terms: Terms, group: Any, prepare: Prepare
+    ) -> tuple[UpdateReport, int, list[tuple[str, bool]]]:
+        """Returns the report, the commit's epoch, and for each replica that took part, its id and whether it serves."""
+        group = group or (implied_group(weights) if isinstance(weights, torch.nn.Module) else None)
 
-        `prepare` gives the replicas to try, and the address at which they reach this process, if need be.
-        """
-        start = time.perf_counter()
-        group = group or implied_group(weights)
-        source = Source(())
-        transfer = Transfer(self._channels, running, deadline)
-        device = torch.device("cpu")
+        def meet(step: Callable[..., Any], *args: Any) -> list[Any]:
+            return together(group, _failing()(bind(step, *args)), terms.deadline)
 
-        @_as_sync_error()
-        def check() -> str:
-            nonlocal source
-            source = as_source(weights)
-            if partial and group and group.size() > 1 and not isinstance(weights, torch.nn.Module):
-                raise BadWeightError("with a group, only the lowest rank sends; make a partial update from one rank")
-            source.check(self._manifest, partial)
-            return self._pool_id
-
-        # Of the ranks that hold handles on the same workers, the lowest sends.
-        leader = together(group, check, deadline).index(self._pool_id)
-        leads = leader == (group.rank() if isinstance(group, dist.ProcessGroup) else 0)
-
-        @_as_sync_error()
-        def begin() -> None:
-            nonlocal device
-            if leads:
-                targets, host = prepare()
-                transfer.claim(targets, partial)
-                device = self._local_device or _packing_device(weights, transfer.claims)
-                transfer.begin(host, device)
-
-        @_as_sync_error()
-        def send() -> tuple[Any, ...] | None:
-            with closing(source.stream(BUCKET_BYTES["cpu"])) as items:
-                try:
-                    if not leads:
-                        return None
-                    sent = transfer.send(pack(items, self._manifest, partial, device))
-                finally:
-                    if source.collective:
-                        deque(items, maxlen=0)
-            label, epoch, stalls = transfer.commit(version)
-            transport = "+".join(channel.invitation.transport for channel in self._channels.open) or "direct"
-            report = UpdateReport(label, sent, time.perf_counter() - start, max(stalls.values()), transport)
-            return astuple(report), epoch, [target.index for target in stalls]
-
-        if not self._turn.acquire(timeout=deadline.left):
-            raise TimeoutError("timed out waiting for this handle's previous update")
-        try:
-            together(group, begin, deadline)
-            report, epoch, indices = together(group, send, deadline)[leader]
-            return UpdateReport(*report), epoch, indices
-        except BaseException:
-            if leads:
-                transfer.cancel()
-            raise
-        finally:
-            self._turn.release()
+        with closing(_Update(self, terms, group)) as update:
+            offers = [_Offer(*offer) for offer in meet(update.check, weights)]
+            meet(update.stream, meet(update.begin, offers, prepare))
+            report, epoch, serving = meet(update.commit)[update.leader]
+        return UpdateReport(*report), epoch, serving
 
     def close(self) -> None:
-        self._channels.close()
+        self.routes.close()
 
 
-def _packing_device(weights: Any, claims: dict[Target, Claim]) -> torch.device:
-    """Where buckets are packed: on the trainer's GPU if it has one and any worker does."""
-    if not (torch.cuda.is_initialized() and any(claim.receivers[0].endpoint.gpu for claim in claims.values())):
-        return torch.device("cpu")
-    first = next(weights.parameters(), None) if isinstance(weights, torch.nn.Module) else None
-    return first.device if first is not None and first.is_cuda else torch.device("cuda", torch.cuda.current_device())
+class _Update:
+    """One rank's part. Of the ranks that hold handles on the same workers, the lowest leads: it alone talks to them."""
+
+    def __init__(self, sender: Sender, terms: Terms, group: dist.ProcessGroup | None) -> None:
+        self._sender, self._manifest, self._terms, self._deadline = sender, sender.manifest, terms, terms.deadline
+        self._group = group if group and group.size() > 1 else None
+        self._rank, self._start = group.rank() if group else 0, time.perf_counter()
+        self._turn = Turn(terms.deadline)
+        self._transfer = Transfer(self._turn, sender.routes, terms.running, terms.partial)
+        self._held, self._committed = ExitStack(), False
+
+    def check(self, weights: Any) -> _Offer:
+        self._source = source = as_source(weights, self._manifest, self._terms.partial)
+        is_module, where = isinstance(weights, torch.nn.Module), whereabouts(self._group) if self._group else None
+        return _Offer(self._sender.pool_id, is_module, source.whole, source.pieces, where)
+
+    def begin(self, offers: list[_Offer], prepare: Prepare) -> Address | None:
+        """Returns where the other ranks bring their slices, if this one leads and needs any."""
+        pools = [offer.pool_id for offer in offers]
+        self.leader = pools.index(self._sender.pool_id)
+        self._givers = {leader: _givers(offers, leader) for leader in map(pools.index, set(pools))}
+        if self._rank != self.leader:
+            return None
+        givers = self._givers[self._rank]
+        self._promised = {rank: list(map(Piece.from_json, offers[rank].pieces or ())) for rank in givers}
+        if not self._terms.partial and all(offers[rank].pieces is not None for rank in givers):
+            _require_union(self._manifest, self._promised)
+        self._open_transfer(prepare)
+        if not (others := [offers[rank].whereabouts for rank in givers if rank != self._rank]):
+            return None
+        self._door = self._held.enter_context(closing(Door(host_for(others))))
+        return self._door.address
+
+    def stream(self, doors: list[Any]) -> None:
+        with closing(self._source):
+            try:
+                self._pass_on(doors)
+            except BaseException:
+                self.close()  # first, since the engine must not wait for the trainer's gathers
+                raise
+            finally:
+                if self._group and self._source.collective:
+                    self._source.drain()
+
+    def commit(self) -> tuple[Any, ...] | None:
+        if self._rank != self.leader:
+            return None
+        turn, (version, running, *_) = self._turn, self._terms
+        if running == "wait" and any(claim.stages for claim in turn.claims.values()):
+            turn.ask(f"requests to end ({running=})", "pause", running)
+        newest = max(turn.claims.values(), key=lambda claim: (claim.latest_epoch, claim.epoch))
+        version, epoch = newest.version + 1 if version is None else version, newest.latest_epoch + 1
+        answers = turn.ask("the commit", "commit_update", version, epoch)
+        self._committed = True
+        self.close()
+        stall, transport = max(stall for stall, _ in answers.values()), "+".join(sorted(set(self._transfer.transports)))
+        report = UpdateReport(version, self._packer.sent_bytes, time.perf_counter() - self._start, stall, transport)
+        return astuple(report), epoch, [(target.replica.id, serves) for target, (_, serves) in answers.items()]
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _open_transfer(self, prepare: Prepare) -> None:
+        if not self._sender.busy.acquire(timeout=self._deadline.left):
+            raise TimeoutError("timed out waiting for this handle's previous update")
+        self._held.callback(self._sender.busy.release)
+        self._held.callback(self._transfer.close)
+        self._held.callback(self._cancel_unless_committed)
+        targets, host = prepare()
+        self._turn.claim(targets)
+        if self._terms.partial:
+            self._dismiss_the_incomplete()
+        self._transfer.begin(self._manifest, host, self._sender.local_device or self._packing_device())
+
+    def _cancel_unless_committed(self) -> None:
+        if not self._committed:
+            self._turn.cancel()
+            self._sender.routes.close()
+
+    def _dismiss_the_incomplete(self) -> None:
+        claims = self._turn.claims
+        latest = max(claim.latest_epoch for claim in claims.values())
+        unfit = [target for target, claim in claims.items() if not claim.whole or claim.epoch < latest]
+        if len(unfit) == len(claims):
+            raise BadWeightError("the engine has no whole set of weights to change in part")
+        self._turn.dismiss(unfit)
+
+    def _packing_device(self) -> torch.device:
+        """The trainer's GPU, if it has one and any worker does."""
+        on_gpus = any(claim.receivers[0].endpoint.gpu for claim in self._turn.claims.values())
+        if not (on_gpus and torch.cuda.is_initialized()):
+            return torch.device("cpu")
+        own = self._source.device
+        return own if own and own.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+
+    def _pass_on(self, doors: list[Any]) -> None:
+        rank, source, leads = self._rank, self._source, self._rank == self.leader
+        coverage, takers = source.coverage, list[Callable[[Piece, torch.Tensor], None]]()
+        with ExitStack() as stack:
+            for leader, givers in self._givers.items():
+                if rank in givers and rank != leader:
+                    outlet = Contribution(Address(*doors[leader]), rank, self._manifest.dtype, self._deadline)
+                    takers.append(stack.enter_context(outlet).add)
+            if leads:
+                others, buffers = [other for other in self._givers[rank] if other != rank], self._transfer.buffers
+                self._packer = Packer(buffers, self._transfer.send, source.known_finite and not others)
+                if others:
+                    union = Union(self._packer, buffers.device, self._manifest, self._promised)
+                    coverage = union.coverage
+                    stack.enter_context(union.serving(self._door, others, self._deadline))
+                if rank in self._givers[rank]:
+                    takers.append(bind(union.add, rank) if others else self._packer.add)
+            for part in source.parts() if takers else ():
+                for take in takers:
+                    take(*part)
+        if leads:
+            if not self._terms.partial:
+                coverage.require_all()  # before the last bucket, which may be the first
+            self._packer.flush()
+            self._transfer.finish()
+
+
+def _givers(offers: list[_Offer], leader: int) -> list[int]:
+    """The ranks whose slices a leader sends. A module is the same on all that hold it."""
+    if offers[leader].is_module:
+        return [leader]
+    last = next((rank for rank, offer in enumerate(offers) if offer.whole), len(offers) - 1)
+    return [rank for rank in range(last + 1) if offers[rank].pieces != []]
+
+
+def _require_union(manifest: Manifest, promised: dict[int, list[Piece]]) -> None:
+    coverage = Coverage(manifest)
+    for pieces in promised.values():
+        for piece in pieces:
+            coverage.add(piece)
+    coverage.require_all()

@@ -1,83 +1,100 @@
-"""Turns what a trainer has into one stream of `(name, tensor)`."""
+"""Turns what a trainer has into one stream of checked pieces."""
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, ItemsView, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import distributed as dist
 
-from . import modules
-from .manifest import BadWeightError, Coverage, Manifest, Piece, require_finite
+from .buckets import BUCKET_BYTES
+from .manifest import BadWeightError, Coverage, Manifest, Piece, require_equal, require_finite
+from .modules import ModuleWeights
 
 
 class Source:
-    """An iterable, which can be read only once and so cannot be checked beforehand."""
+    """An iterable, which can be read only once. The subclasses find what faults they can as they are made."""
 
-    collective = False
-    """Whether every rank of the trainer must read the whole stream for any of them to get through it."""
+    collective = True
+    """Whether the other ranks of the trainer may need this one to read all of it, to get through theirs."""
+    known_finite = False
+    whole = False
+    """Whether it is known to leave nothing for other ranks to add."""
+    pieces: list[Piece] | None = None
+    """What it holds, if that is known and not whole."""
+    device: torch.device | None = None
 
-    def __init__(self, items: Iterable[Any]) -> None:
-        self._items = items
+    def __init__(self, items: Iterable[Any], manifest: Manifest) -> None:
+        self._items, self._manifest = items, manifest
+        self.coverage = Coverage(manifest)
 
-    def check(self, manifest: Manifest, partial: bool) -> None:
-        """Find what faults can be found before any byte moves."""
+    def parts(self) -> Generator[tuple[Piece, torch.Tensor]]:
+        """As `Coverage.admit` gives them. Each tensor is valid until the next is asked for."""
+        for found in filter(None, map(self._manifest.identify, self._items)):
+            yield from self.coverage.admit(*found)
 
-    def stream(self, batch_bytes: int) -> Generator[Any]:
-        """Each tensor is valid until the next is asked for."""
-        yield from self._items
+    def drain(self) -> None:
+        """Read what is left, even after a fault in it."""
+        for _ in self._items:
+            pass
+
+    def close(self) -> None:
+        """Release what has been gathered."""
 
 
 class _Listed(Source):
-    def check(self, manifest: Manifest, partial: bool) -> None:
-        found = _check_names(self._items, manifest, partial)
-        require_finite(((piece.name, tensor) for piece, tensor in found), manifest.dtype)
-        tensors = dict(found)
-        for alias, name in manifest.tied.items():
-            for piece in [piece for piece in tensors if piece.name == alias]:
-                twin = tensors.get(Piece(name, piece.box))
-                if twin is not None and not torch.equal(tensors[piece].to(twin), twin):
-                    raise BadWeightError(f"{alias} differs from {name}, but the config ties them")
+    collective, known_finite = False, True
+
+    def __init__(self, items: Iterable[Any], manifest: Manifest) -> None:
+        super().__init__(items, manifest)
+        parts = list(super().parts())
+        require_finite(((piece.name, tensor) for piece, tensor in parts), manifest.dtype)
+        self._parts = [part for part in parts if part[0].name not in manifest.tied]
+        for (alias, box), tensor in (part for part in parts if part[0].name in manifest.tied):
+            for piece, twin in self._parts:
+                if piece.name == manifest.tied[alias] and (both := box.overlap(piece.box)).size:
+                    require_equal(alias, manifest, tensor[both.within(box)], twin[both.within(piece.box)])
+        self.whole = not self.coverage.missing()
+        self.pieces = None if self.whole else [piece for piece, _ in self._parts]
+        self.device = parts[0][1].device if parts else None
+
+    def parts(self) -> Generator[tuple[Piece, torch.Tensor]]:
+        yield from self._parts
 
 
-class _Module(Source):
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
+class _Gathered(Source):
+    """A module whose weights are gathered or merged as they are read."""
 
-    def check(self, manifest: Manifest, partial: bool) -> None:
-        self._weights = modules.ModuleWeights(self._module, manifest)
-        self.collective = self._weights.collective
-        _check_names(self._weights.stand_ins(), manifest, partial)
-        require_finite(self._weights.held(), manifest.dtype)
+    def __init__(self, weights: ModuleWeights, manifest: Manifest, partial: bool) -> None:
+        stand_ins, held = Source(weights.stand_ins(), manifest), weights.held()
+        for _ in stand_ins.parts():
+            pass
+        if not partial:
+            stand_ins.coverage.require_all()
+        require_finite(held, manifest.dtype)
+        self._stream = weights.stream(max(BUCKET_BYTES.values()))
+        super().__init__(self._stream, manifest)
+        self.collective, self.whole, self.device = weights.collective, True, held[0][1].device
 
-    def stream(self, batch_bytes: int) -> Generator[Any]:
-        return self._weights.stream(batch_bytes)
-
-
-def _check_names(items: Iterable[Any], manifest: Manifest, partial: bool) -> list[tuple[Piece, torch.Tensor]]:
-    found = [entry for entry in map(manifest.identify, items) if entry]
-    coverage = Coverage(manifest)
-    for piece, _ in found:
-        coverage.add(piece)
-    if not partial:
-        coverage.require_all()
-    return found
+    def close(self) -> None:
+        self._stream.close()
 
 
-def as_source(source: Any) -> Source:
-    if isinstance(source, torch.nn.Module):
-        return _Module(source)
-    if isinstance(source, Mapping):
-        return _Listed(list(source.items()))
-    if isinstance(source, list | tuple):
-        return _Listed(source)
-    if isinstance(source, Iterable) and not isinstance(source, str | bytes | torch.Tensor):
-        return Source(source)
+def as_source(weights: Any, manifest: Manifest, partial: bool) -> Source:
+    if isinstance(weights, torch.nn.Module):
+        found = ModuleWeights(weights, manifest)
+        if found.plain is None:
+            return _Gathered(found, manifest, partial)
+        source = _Listed(found.plain, manifest)
+        if not partial:
+            source.coverage.require_all()
+        source.whole, source.pieces = True, None
+        return source
+    if isinstance(weights, Mapping):
+        return _Listed(weights.items(), manifest)
+    if isinstance(weights, list | tuple | ItemsView):
+        return _Listed(weights, manifest)
+    if isinstance(weights, Iterable) and not isinstance(weights, str | bytes | torch.Tensor):
+        return Source(iter(weights), manifest)
     raise BadWeightError(
-        f"a {type(source).__name__} is no source of weights; "
+        f"a {type(weights).__name__} is no source of weights; "
         "pass a module, a DeepSpeed engine, a mapping or an iterable of (name, tensor)"
     )
-
-
-def implied_group(source: Any) -> dist.ProcessGroup | None:
-    """The ranks that hold `source` together, and so make the update together."""
-    return modules.implied_group(source) if isinstance(source, torch.nn.Module) else None

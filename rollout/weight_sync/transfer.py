@@ -1,209 +1,210 @@
-"""The sending rank's conversation with the replicas in one update. It goes on without those that die."""
+"""Streams one update's buckets to every rank of the claimed replicas.
+
+Each rank has a line, on which it hears what the next bucket holds and says when it has written it. The bytes travel
+beside that: in a broadcast, or not at all if the rank can read the sender's two buffers.
+"""
 
 import logging
-import uuid
-from collections.abc import Callable, Iterable, Iterator
+import socket
+from collections import deque
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
+from contextlib import ExitStack, closing, suppress
 from functools import partial as bind
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import WorkerDiedError
-from .buckets import Bucket
-from .deadline import Deadline, Replica, raise_failed
-from .manifest import BadWeightError
-from .transports import Channel, Endpoint, Invitation, choose_transports, open_store
+from .buckets import BUCKET_BYTES, Bucket, capacity
+from .deadline import raise_failed
+from .ipc import IpcDeniedError, SharedMemory
+from .lines import Address, Door, Line
+from .manifest import Manifest
+from .routes import Routes
+from .transports import Invitation
+from .turn import StepError, Turn
 
 logger = logging.getLogger(__name__)
 
-
-class Receiver(NamedTuple):
-    """One rank of a replica, and the channels that it still has."""
-
-    endpoint: Endpoint
-    channels: list[str]
+_IPC_FACTOR = 4
+"""Two processes take turns on one GPU, which is slow. On an H100, 16 GB took 90 ms at 256 MiB a turn and 60 at 512."""
 
 
-class Claim(NamedTuple):
-    """A replica's answer when it is an update's turn."""
+class Summons(NamedTuple):
+    """What a rank needs to receive an update."""
 
-    version: int
-    epoch: int
-    latest_epoch: int
-    """The latest that it has heard of."""
-    whole: bool
-    receivers: list[Receiver]
-
-
-class Target(Protocol):
-    """A line to a replica, whose calls fail once it is taken for lost."""
-
-    index: int
-    replica: Replica
-
-    def call(self, method: str, *args: Any) -> Future: ...
-
-
-class Channels:
-    """The sender's ends, kept from one update to the next."""
-
-    def __init__(self) -> None:
-        self.open: list[Channel] = []
-        self.invitations: list[Invitation] = []
-        """One for each receiver that they were made for."""
-
-    def renew(self, receivers: list[Receiver], host: str, device: torch.device) -> list[Channel]:
-        """Returns the new channels, which have yet to connect; none if the old ones will do."""
-        chosen = choose_transports(Endpoint.of(device), [receiver.endpoint for receiver in receivers])
-        if (
-            [invitation.transport for invitation in self.invitations] == chosen
-            and all(own.id in receiver.channels for own, receiver in zip(self.invitations, receivers, strict=True))
-            and all(channel.device in (device, torch.device("cpu")) for channel in self.open)
-        ):
-            return []
-        self.close()
-        own = {}
-        for transport in sorted(set(chosen)):
-            store, size = open_store(host), chosen.count(transport) + 1
-            own[transport] = Invitation(uuid.uuid4().hex, transport, host, store.port, 0, size)
-            self.open.append(Channel(own[transport], device, store))
-        self.invitations = [own[name]._replace(rank=chosen[: i + 1].count(name)) for i, name in enumerate(chosen)]
-        logger.info("weights go to the workers over %s", chosen)
-        return self.open
-
-    def close(self) -> None:
-        self.invitations = []
-        while self.open:
-            self.open.pop().close()
+    running: str
+    partial: bool
+    door: Address | socket.socket
+    number: int
+    capacity: int
+    route: Invitation | bytes | torch.Tensor
+    """A channel to join, the IPC handle of the sender's buffers, or those buffers."""
 
 
 class Transfer:
-    def __init__(self, channels: Channels, running: str, deadline: Deadline) -> None:
-        self.claims: dict[Target, Claim] = {}
-        self._channels, self._running, self._deadline = channels, running, deadline
-        self._ticket = uuid.uuid4().hex
-        self._tried: list[Target] = []
+    def __init__(self, turn: Turn, routes: Routes, running: str, partial: bool) -> None:
+        self._turn, self._deadline, self._routes = turn, turn.deadline, routes
+        self._running, self._partial = running, partial
+        self._shared: SharedMemory | None = None
         self._calls: list[Future] = []
-        self._under_way: tuple[int, Bucket] | None = None
+        self._lines: list[Line] = []
+        self._sockets = ExitStack()
+        self._unwritten: deque[Bucket] = deque()
+        self._started = 0
+        """How many of those are on their way."""
+        self.transports: list[str] = []
 
-    def claim(self, targets: list[Target], partial: bool) -> None:
-        """Take the turn of all replicas that are alive, and for a partial update, have the rest of the weights."""
-        waiting = self._tried = sorted(targets, key=lambda target: target.replica.id)
-        while waiting:
-            # Whoever holds the first replica gets the others, so two trainers cannot each hold some.
-            batch, waiting = (waiting, []) if self.claims else (waiting[:1], waiting[1:])
-            try:
-                args = ("claim_update", partial, self._deadline.left)
-                self.claims |= self._ask_the_living(batch, "another update to end", *args)
-            except WorkerDiedError:
-                if not self.claims and not waiting:
-                    raise
-        if partial:
-            latest = max(claim.latest_epoch for claim in self.claims.values())
-            unfit = [target for target, claim in self.claims.items() if not claim.whole or claim.epoch < latest]
-            if len(unfit) == len(self.claims):
-                raise BadWeightError("the engine has no whole set of weights to change in part")
-            self._dismiss(unfit)
-
-    def begin(self, host: str | None, device: torch.device) -> None:
-        """Halt the replicas, and connect to them at `host` unless they live in this process."""
+    def begin(self, manifest: Manifest, host: str | None, device: torch.device) -> None:
+        """Get every rank ready. They reach this process at `host`, unless they live in it."""
         self._host, self._device = host, device
-        self._attempt(self._catch_up)
+        with torch.inference_mode(False):  # other threads may pack too
+            self.buffers = self._allocate(manifest)
+        self._persist(lambda: None)
 
-    def send(self, buckets: Iterator[Bucket]) -> int:
-        """Each bucket travels and is written while the next is gathered and packed."""
-        sent = 0
-        for number, bucket in enumerate(buckets):
-            self._attempt(self._finish_bucket)
-            self._under_way, sent = (number, bucket), sent + bucket.data.nbytes
-            self._attempt(self._start_bucket)
-        self._attempt(self._finish_bucket)
-        return sent
+    def send(self, bucket: Bucket) -> None:
+        """Returns once the bucket before has been written, so that this one travels while the next is packed."""
+        self._unwritten.append(bucket)
+        self._persist(bind(self._advance, 1))
 
-    def commit(self, version: int | None) -> tuple[int, int, dict[Target, float]]:
-        """Returns the version, the epoch, and for how long each replica that has committed stood still."""
-        newest = max(self.claims.values(), key=lambda claim: (claim.latest_epoch, claim.epoch))
-        version, epoch = newest.version + 1 if version is None else version, newest.latest_epoch + 1
-        return version, epoch, self._ask_the_living(self.claims, "the commit", "commit_update", version, epoch)
+    def finish(self) -> None:
+        """Returns once every rank has all that it needs for a commit."""
 
-    def cancel(self) -> None:
-        cancelling = self._dismiss(self._tried)
-        self._channels.close()
-        futures.wait(cancelling, timeout=5)
+        def conclude() -> None:
+            self._advance(0)
+            _tell(self._lines, end=True)
+            _hear(self._lines)
 
-    def _call(self, method: str, *args: Any) -> list[Future]:
-        self._calls = [target.call(method, self._ticket, *args) for target in self.claims]
-        return self._calls
+        self._persist(conclude)
 
-    def _ask_the_living(self, targets: Iterable[Target], what: str, method: str, *args: Any) -> dict[Target, Any]:
-        """Raises if there are none."""
-        calls, answers = {target: target.call(method, self._ticket, *args) for target in targets}, {}
-        for left, (target, call) in zip(reversed(range(len(calls))), calls.items(), strict=True):
+    def close(self) -> None:
+        """A replica that has not committed by now takes the update for abandoned."""
+        self._hang_up()
+        self._unwritten.clear()
+        if self._shared:
+            self._shared.close()
+
+    def _allocate(self, manifest: Manifest) -> torch.Tensor:
+        size, dtype = BUCKET_BYTES[self._device.type], manifest.dtype
+        chosen = set() if self._host is None else set(self._routes.choose(self._turn.claims, self._device))
+        if "ipc" not in chosen:
+            return torch.empty(2, capacity(manifest, size), dtype=dtype, device=self._device)
+        if chosen == {"ipc"}:
+            with suppress(MemoryError):
+                wanted = 2 * capacity(manifest, _IPC_FACTOR * size) * dtype.itemsize
+                self._shared = SharedMemory.allocate(wanted, self._device)
+        least = 2 * capacity(manifest, size) * dtype.itemsize
+        self._shared = self._shared or SharedMemory.allocate(least, self._device)
+        return self._shared.bytes.view(dtype).view(2, -1)
+
+    def _persist(self, step: Callable[[], None]) -> None:
+        """Take a step. If a replica dies or IPC is denied, connect anew, and send again what is unwritten."""
+        while True:
             try:
-                (answers[target],) = self._deadline.results([call], what)
-            except WorkerDiedError:
-                self._dismiss([target])
-                if not answers and not left:
+                if not self._lines:
+                    self._connect()
+                return step()
+            except IpcDeniedError as error:
+                logger.warning(
+                    "CUDA IPC is denied (%s), so workers on the trainer's GPU get gloo, which is slow", error
+                )
+                self._routes.ipc_allowed = False
+                self._drop_the_dead()
+            except Exception:
+                if not self._deadline.left or not self._drop_the_dead():
                     raise
-        return answers
 
-    def _dismiss(self, targets: list[Target]) -> list[Future]:
-        """Even one that is taken for lost is told, since it may wake up and find the claim."""
-        self.claims = {target: claim for target, claim in self.claims.items() if target not in targets}
-        return [target.replica.call("cancel_update", self._ticket) for target in targets]
-
-    def _attempt(self, step: Callable[[], None]) -> None:
+    def _connect(self) -> None:
+        claims = self._turn.claims
+        peers = [
+            f"rank {rank} of replica {target.index}"
+            for target in claims
+            for rank in range(len(claims[target].receivers))
+        ]
+        if self._host is None:
+            ours, theirs = socket.socketpair()
+            self._sockets.enter_context(theirs)
+            self.transports, self._lines = ["direct"], [Line(ours, "the engine", self._deadline, self._watch)]
+            self._summon(theirs, [self.buffers])
+        else:
+            self.transports = self._routes.choose(claims, self._device)
+            invitations = self._routes.invite(claims, self._host, self._device)
+            handle = self._shared.handle() if self._shared and "ipc" in self.transports else None
+            door = self._sockets.enter_context(closing(Door(self._host)))
+            self._summon(door.address, [invitation or handle for invitation in invitations])
+            self._lines = list(door.admit(dict(enumerate(peers)), self._deadline, self._watch).values())
         try:
-            step()
-        except Exception:
-            if not self._deadline.left or not self._drop_the_dead():
-                raise
-            self._attempt(self._catch_up)
+            _hear(self._lines)
+        except TimeoutError as error:
+            raise TimeoutError(f"{error} to get ready (running={self._running!r})") from None
+        # Groups form only now that all have paused, since two NCCL groups at work on one GPU can deadlock.
+        if new := [channel for channel in self._routes.channels if channel.group is None]:
+            members = [line for line, name in zip(self._lines, self.transports, strict=True) if name != "ipc"]
+            _tell(members, join=True)
+            for channel in new:
+                channel.connect(self._deadline, self._watch)
+            _hear(members)
+
+    def _summon(self, door: Address | socket.socket, routes: list[Any]) -> None:
+        size = self.buffers.shape[1]
+        each = (Summons(self._running, self._partial, door, number, size, own) for number, own in enumerate(routes))
+        self._calls = [
+            target.call("receive_update", self._turn.ticket, [next(each) for _ in claim.receivers])
+            for target, claim in self._turn.claims.items()
+        ]
+
+    def _advance(self, may_remain: int) -> None:
+        for bucket in list(self._unwritten)[self._started :]:
+            _tell(self._lines, **bucket.header())
+            for channel in self._routes.channels:
+                channel.start(bucket.data.to(channel.device), self._deadline)
+            self._started += 1
+        while len(self._unwritten) > may_remain:
+            _hear(self._lines)
+            for channel in self._routes.channels:
+                channel.finish(self._deadline, self._watch)
+            self._unwritten.popleft()
+            self._started -= 1
+
+    def _watch(self) -> None:
+        """One rank's failure can keep another waiting in a broadcast."""
+        raise_failed(self._calls)
+        for line in self._lines:
+            for message in line.pending():
+                _raise_complaint(message)
 
     def _drop_the_dead(self) -> bool:
         """Says whether there were any. A death breaks the channels, and often shows first as another's error."""
-        before = len(self.claims)
-        self._channels.close()
+        before, what = len(self._turn.claims), "the workers to leave a broken group"
+        self._routes.close()
         while True:  # an earlier call may reach its worker late, and must be halted too
-            self._ask_the_living(self.claims, "the workers to leave a broken group", "drop_channels")
+            self._turn.ask(what, "halt_update")
             if not futures.wait(self._calls, timeout=1).not_done:
                 break
-            self._deadline.check("the workers to leave a broken group")
-        return len(self.claims) < before
+            self._deadline.check(what)
+        self._hang_up()
+        return len(self._turn.claims) < before
 
-    def _catch_up(self) -> None:
-        # The pause comes first, since two NCCL groups at work on the same GPUs can deadlock.
-        running = self._running
-        self._deadline.results(self._call("pause_for_update", running), f"requests to end ({running=})")
-        if self._host is not None:
-            receivers = [receiver for claim in self.claims.values() for receiver in claim.receivers]
-            new, each = self._channels.renew(receivers, self._host, self._device), iter(self._channels.invitations)
-            self._calls = [
-                target.call("join_channels", self._ticket, [next(each) for _ in claim.receivers])
-                for target, claim in self.claims.items()
-            ]
-            for channel in new:
-                channel.connect(self._deadline, bind(raise_failed, self._calls))
-            self._deadline.results(self._calls, "the workers to join the group")
-        self._start_bucket()
-        self._finish_bucket()
+    def _hang_up(self) -> None:
+        while self._lines:
+            self._lines.pop().close()
+        self._sockets.close()
+        self._started = 0
 
-    def _start_bucket(self) -> None:
-        if self._under_way:
-            number, bucket = self._under_way
-            if self._host is None:
-                self._call("write_bucket", number, bucket)
-            else:
-                self._call("receive_bucket", number, bucket.pieces)
-            for channel in self._channels.open:
-                channel.start(bucket.data.to(channel.device), self._deadline)
 
-    def _finish_bucket(self) -> None:
-        if self._under_way:
-            # The workers answer once they hold the bucket, and at once if they fail.
-            self._deadline.results(self._calls, "the workers to receive a bucket")
-            for channel in self._channels.open:
-                channel.finish(self._deadline, lambda: None)
-            self._under_way = None
+def _tell(lines: list[Line], **message: Any) -> None:
+    for line in lines:
+        line.send(**message)
+
+
+def _hear(lines: list[Line]) -> None:
+    for line in lines:
+        _raise_complaint(line.receive())
+
+
+def _raise_complaint(message: dict[str, Any]) -> None:
+    if "denied" in message:
+        raise IpcDeniedError(message["denied"])
+    if "error" in message:
+        raise StepError(message["error"])

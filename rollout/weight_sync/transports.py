@@ -4,7 +4,8 @@ import os
 import platform
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from datetime import timedelta
@@ -18,7 +19,7 @@ from .deadline import Deadline, in_thread
 # By default NCCL's watchdog ends the whole process when a peer fails. A group reads these as it is built.
 _SURVIVE_FAILURES = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 _ENVIRONMENT_LOCK = threading.Lock()
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 ONE_NODE = ""
 """Stands for the host of a group whose members share a node, and so keep to loopback."""
 
@@ -39,12 +40,27 @@ def gpu_uuid(device: torch.device) -> str | None:
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
 
 
-def choose_transports(sender: Endpoint, receivers: list[Endpoint]) -> list[str]:
-    """NCCL between GPUs. It refuses a GPU twice in a group, so a second user of one gets gloo, as the CPU does."""
+class Receiver(NamedTuple):
+    """One rank of a replica."""
+
+    endpoint: Endpoint
+    channels: Sequence[str] = ()
+    """Those that it still has."""
+    nccl_busy: bool = False
+    """Whether its own NCCL group is at work during an update. Two at once on the same GPUs can deadlock."""
+
+
+def choose_transports(sender: Endpoint, receivers: list[Receiver], ipc_allowed: bool = True) -> list[str]:
+    """IPC on the sender's GPU, and NCCL to others. It refuses a GPU twice in a group, so all the rest get gloo."""
     taken, chosen = {sender}, []
-    for receiver in receivers:
-        chosen.append("nccl" if sender.gpu and receiver.gpu and receiver not in taken else "gloo")
-        taken.add(receiver)
+    for endpoint, _, nccl_busy in receivers:
+        if not (sender.gpu and endpoint.gpu):
+            chosen.append("gloo")
+        elif endpoint == sender and ipc_allowed:
+            chosen.append("ipc")
+        else:
+            chosen.append("gloo" if endpoint in taken or nccl_busy else "nccl")
+        taken.add(endpoint)
     return chosen
 
 
@@ -84,11 +100,15 @@ class Invitation(NamedTuple):
     size: int
 
 
+def listen(host: str) -> socket.socket:
+    """On a free port of `host` alone."""
+    return socket.create_server((host or LOOPBACK, 0), family=_family(host), backlog=socket.SOMAXCONN)
+
+
 def open_store(host: str) -> dist.TCPStore:
-    """A store on a free port of `host` alone. Left to itself, it would listen on every interface."""
-    host = host or _LOOPBACK
-    listener = socket.create_server((host, 0), family=_family(host))
-    port = listener.getsockname()[1]
+    """Left to itself, a store would listen on every interface."""
+    listener = listen(host)
+    host, port = host or LOOPBACK, listener.getsockname()[1]
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
@@ -110,11 +130,11 @@ class Channel:
         self.device = device if invitation.transport == "nccl" else torch.device("cpu")
         self.store: Any = store and dist.PrefixStore(invitation.id, store)
         self.group: Any = None
-        self._last_work: Any = None
+        self._works: deque[Any] = deque()
 
     def reach_store(self, deadline: Deadline) -> None:
         name, _, host, port, *_ = self.invitation
-        host, timeout = host or _LOOPBACK, timedelta(seconds=deadline.left + 1)
+        host, timeout = host or LOOPBACK, timedelta(seconds=deadline.left + 1)
         self.store = self.store or dist.PrefixStore(name, dist.TCPStore(host, port, is_master=False, timeout=timeout))
         self.store.set_timeout(timeout)
 
@@ -124,9 +144,10 @@ class Channel:
         deadline.poll(joining.done, f"the {self.invitation.transport} group to form", watch)
         joining.result()
         # NCCL connects lazily, and blocks the host while it does.
-        greeting = in_thread(self.broadcast, torch.zeros(1, dtype=torch.float32, device=self.device), deadline, watch)
+        greeting = in_thread(self.start, torch.zeros(1, dtype=torch.float32, device=self.device), deadline)
         deadline.poll(greeting.done, f"a first {self.invitation.transport} broadcast", watch)
         greeting.result()
+        self.finish(deadline, watch)
 
     def _join(self, deadline: Deadline) -> None:
         _, transport, host, port, rank, size = self.invitation
@@ -139,24 +160,20 @@ class Channel:
             with _ENVIRONMENT_LOCK, temporary_environment(_SURVIVE_FAILURES), torch.cuda.device(self.device):
                 self.group = dist.ProcessGroupNCCL(self.store, rank, size, dist.ProcessGroupNCCL.Options())
 
-    def broadcast(self, data: torch.Tensor, deadline: Deadline, watch: Callable[[], None]) -> None:
-        self.start(data, deadline)
-        self.finish(deadline, watch)
-
     def start(self, data: torch.Tensor, deadline: Deadline) -> None:
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = 0, timedelta(seconds=deadline.left + 1)
-        self._last_work = self.group.broadcast([data], options)
+        self._works.append(self.group.broadcast([data], options))
 
     def finish(self, deadline: Deadline, watch: Callable[[], None]) -> None:
-        deadline.poll(self._last_work.is_completed, f"a {self.invitation.transport} broadcast", watch)
-        self._last_work.wait()
-        self._last_work = None
+        """Wait for the oldest broadcast that has been started."""
+        deadline.poll(self._works[0].is_completed, f"a {self.invitation.transport} broadcast", watch)
+        self._works.popleft().wait()
 
     def close(self) -> None:
         # A gloo group's destructor waits for unfinished work, and aborting NCCL waits for its kernels.
-        parts = [self.group, self._last_work, self.store]
-        self.group = self._last_work = self.store = None  # first, so that the other thread drops the last references
+        parts = [self.group, self._works, self.store]
+        self.group, self._works, self.store = None, deque(), None  # so that the other thread drops the last references
         futures.wait([in_thread(_dispose, parts, self.invitation.transport)], timeout=2)
 
 
@@ -164,7 +181,7 @@ def _gloo_device(host: str, port: int) -> Any:
     """Loopback on one node. Else the interface that the user has named, or the one that leads to the store."""
     if host != ONE_NODE and (interfaces := os.environ.get("GLOO_SOCKET_IFNAME")):
         return dist.ProcessGroupGloo.create_device(interface=interfaces.split(",")[0])
-    return dist.ProcessGroupGloo.create_device(hostname=own_address_towards(host or _LOOPBACK, port))
+    return dist.ProcessGroupGloo.create_device(hostname=own_address_towards(host or LOOPBACK, port))
 
 
 def _dispose(parts: list[Any], transport: str) -> None:

@@ -55,9 +55,9 @@ class Weight(NamedTuple):
 
 def weights_of(module: Any, storage: Storage) -> dict[str, Weight]:
     """By their paths from `module`."""
-    # FSDP2 gives a module a subclass of its own making.
-    classes = [f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__]
-    kind = next((name for name in classes if not name.startswith("torch.")), "")
+    # FSDP2 gives a module a subclass of its own making, which is passed over.
+    classes = [f"{c.__module__}.{c.__name__}" for c in type(module).__mro__ if not hasattr(c, "_get_fsdp_state")]
+    kind = classes[0]
     if vars(module).get("is_quantized") or any(map(_is_quantised, module._parameters.values())):
         raise BadWeightError(f"the trainer's {type(module).__name__} is quantised, which is not supported")
     is_layer = "peft.tuners.tuners_utils.BaseTunerLayer" in classes

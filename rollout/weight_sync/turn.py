@@ -1,0 +1,98 @@
+"""The caller's side of a transaction: it claims the replicas, and goes on without those that die."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from ..errors import RolloutError, WorkerDiedError
+from .deadline import Deadline, Replica
+from .manifest import BadWeightError
+from .transports import Receiver
+
+
+class StepError(RolloutError):
+    """Why a replica cannot go on with a transaction. Callers get it through `failing_as`."""
+
+
+def describe(error: BaseException) -> str:
+    ours = isinstance(error, RolloutError | BadWeightError | TimeoutError | ConnectionError)
+    return str(error) if ours and str(error) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def failing_as(kind: type[RolloutError], what: str) -> Iterator[None]:
+    """Turns whatever is not yet a public error into one of this `kind`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RolloutError) and not isinstance(error, StepError):
+            raise
+        raise kind(f"{what} failed: {describe(error)}") from error
+
+
+class Claim(NamedTuple):
+    """A replica's answer when it is a caller's turn."""
+
+    version: int
+    epoch: int
+    latest_epoch: int
+    """The latest that it has heard of."""
+    whole: bool
+    stages: bool
+    """Whether it would go on generating while an update arrives."""
+    receivers: list[Receiver]
+
+
+class Target(Protocol):
+    """A link to a replica, whose calls fail once it is taken for lost."""
+
+    index: int
+    replica: Replica
+
+    def call(self, method: str, *args: Any) -> Future: ...
+
+
+class Turn:
+    def __init__(self, deadline: Deadline) -> None:
+        self.claims: dict[Target, Claim] = {}
+        self.deadline, self.ticket = deadline, uuid.uuid4().hex
+        self._tried: list[Target] = []
+
+    def claim(self, targets: list[Target]) -> None:
+        """Wait for the turn of all that are alive. Raises if none is."""
+        waiting = self._tried = sorted(targets, key=lambda target: target.replica.id)
+        while waiting:
+            # Whoever holds the first replica gets the others, so two callers cannot each hold some.
+            batch, waiting = (waiting, []) if self.claims else (waiting[:1], waiting[1:])
+            try:
+                self.claims |= self._ask(batch, "another update or sleep to end", "claim", self.deadline.left)
+            except WorkerDiedError:
+                if not self.claims and not waiting:
+                    raise
+
+    def ask(self, what: str, method: str, *args: Any) -> dict[Target, Any]:
+        """The answers of the claimed replicas that are still alive. Raises if none is."""
+        return self._ask(self.claims, what, method, *args)
+
+    def dismiss(self, targets: list[Target]) -> list[Future]:
+        """Even one that is taken for lost is told, since it may wake up and find the claim."""
+        self.claims = {target: claim for target, claim in self.claims.items() if target not in targets}
+        return [target.replica.call("cancel", self.ticket) for target in targets]
+
+    def cancel(self) -> None:
+        tried, self._tried = self._tried, []
+        futures.wait(self.dismiss(tried), timeout=2)
+
+    def _ask(self, targets: Iterable[Target], what: str, method: str, *args: Any) -> dict[Target, Any]:
+        calls, answers = {target: target.call(method, self.ticket, *args) for target in targets}, {}
+        for left, (target, call) in zip(reversed(range(len(calls))), calls.items(), strict=True):
+            try:
+                (answers[target],) = self.deadline.results([call], what)
+            except WorkerDiedError:
+                self.dismiss([target])
+                if not answers and not left:
+                    raise
+        return answers
