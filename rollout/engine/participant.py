@@ -29,6 +29,8 @@ class _Part:
     halted: threading.Event = field(default_factory=threading.Event)
     """Ends the steps that have begun. Unless the transaction is over, later ones get a new event."""
     arrival: Arrival | None = None
+    committing: bool = False
+    """If the commit then fails, other ranks may be left with the old weights."""
 
 
 class Participant:
@@ -73,6 +75,7 @@ class Participant:
         with self._step(ticket) as (part, _):
             if not (part.arrival and part.arrival.complete and self._core.paused_for == ticket):
                 raise StepError("a rank was asked to commit an update that it lacks")
+            part.committing = True
             self._residence.adopt()
             return self._core.paused_at
 
@@ -102,7 +105,7 @@ class Participant:
                 self._intake.drop_channel(part.arrival)
             if for_good:
                 self._current = None
-                return self._residence.revert(written=bool(part.arrival and part.arrival.touched))
+                return self._residence.revert(written=bool(part.arrival and part.arrival.touched)) or part.committing
             part.halted = threading.Event()
             return False
 

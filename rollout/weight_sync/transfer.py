@@ -100,6 +100,7 @@ class Transfer:
 
     def _persist(self, step: Callable[[], None]) -> None:
         """Take a step. If a replica dies or IPC is denied, connect anew, and send again what is unwritten."""
+        self._deadline.check("the source of the weights")
         while True:
             try:
                 if not self._lines:

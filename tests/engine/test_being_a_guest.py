@@ -69,13 +69,8 @@ def test_a_dropped_engine_finishes_its_requests_and_then_stops(folder):
 
 
 @pytest.mark.gpu
-def test_graphs_outlive_the_unmapping_of_their_memory_and_closing_frees_it(model, folder):
+def test_closing_frees_the_gpu_s_memory(folder):
     with Engine(folder, max_num_seqs=4, kv_cache_bytes=2 << 30) as engine:
         worker = engine._parts[0]
-        arenas = (worker.weights.arena, worker.core.runner.kv_arena)
-        for arena in arenas:
-            arena.unmap()
-            arena.map()
-        engine.update_weights(model)
-        assert_matches_oracle(model, engine.generate([[5, 6]], fixed(9)))
+        arenas = (worker.weights.arena, worker.core.runner.kv_arena, worker.core.runner.scratch_arena)
     assert not any(arena._memory._mapped for arena in arenas)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rollout import ConfigError, Engine, NotReadyError, Shard, WeightSyncError
+from rollout.weight_sync.transfer import Transfer
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 
@@ -119,3 +120,18 @@ def test_the_engine_frees_itself_from_a_trainer_that_stalls(model, engine):
     trainer.join()
     assert errors
     assert_matches_oracle(model, engine.generate(PROMPTS, fixed(3)))
+
+
+def test_a_bucket_that_changes_on_its_way_is_refused(engine, monkeypatch):
+    send = Transfer.send
+
+    def flip_a_bit(self, bucket):
+        bucket.data.view(torch.uint8)[1000] ^= bucket.number == 3
+        torch.equal(bucket.data, bucket.data)  # waits for the device
+        send(self, bucket)
+
+    monkeypatch.setattr(Transfer, "send", flip_a_bit)
+    with pytest.raises(WeightSyncError, match="wrong checksum"):
+        engine.update_weights(tiny_model(seed=1))
+    with pytest.raises(NotReadyError, match="full update"):
+        engine.generate(PROMPTS)

@@ -1,0 +1,150 @@
+"""Times weight updates, sleep and wake, with the trainer and the worker on one GPU. docs/benchmarks.md has the method."""
+
+import argparse
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+from engines import SETTINGS
+from torch import distributed as dist
+
+import rollout
+from rollout.weight_sync.deadline import Deadline
+from rollout.weight_sync.transports import ONE_NODE, Channel, Invitation, open_store
+
+SHAPES = Path(__file__).parent / "shapes"
+GPU = torch.device("cuda", 0)
+ROUNDS = 5
+
+
+def trainer_weights(pool: rollout.RolloutPool) -> dict[str, torch.Tensor]:
+    manifest = pool._connection().model.manifest
+    empty = {name: torch.empty(shape, dtype=manifest.dtype, device=GPU) for name, shape in manifest.shapes.items()}
+    return {name: tensor.normal_(0, 0.02) if tensor.ndim > 1 else tensor.fill_(1) for name, tensor in empty.items()}
+
+
+def seconds(action: Callable[[], Any]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def summary(name: str, times: list[float]) -> dict[str, float]:
+    """The first round opens connections and pins memory, so it stands apart."""
+    return {name: statistics.median(times[1:]), f"{name}_worst": max(times[1:]), f"{name}_first": times[0]}
+
+
+def in_worker(pool: rollout.RolloutPool, function: Callable[..., Any], *args: Any) -> ray.ObjectRef:
+    return pool._actors[0].__ray_call__.remote(lambda actor: function(actor._worker.result(), *args))
+
+
+def used_gib() -> float:
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) / 2**30
+
+
+def colocated(folder: Path) -> dict[str, Any]:
+    """Sleep and wake with the whole GPU, and then updates over IPC, with the engine asleep and awake."""
+    figures, before = dict[str, Any](), used_gib()
+    with rollout.RolloutPool(folder, devices=[0], loader="dummy", **SETTINGS) as pool:
+        pool.generate([[5] * 4000] * 4, {"max_tokens": 8})
+        for name, keep in (("sleep_and_wake_with_weights", True), ("sleep_and_wake_without", False)):
+            times = []
+            for _ in range(1 + ROUNDS):
+                falling = seconds(lambda keep=keep: pool.sleep(keep))
+                figures["asleep_gib"] = max(figures.get("asleep_gib", 0), used_gib() - before)
+                times.append(falling + seconds(pool.wake_up))
+            figures |= summary(name, times)
+        pool.sleep(keep_weights=False)
+        weights = trainer_weights(pool)
+        times = [seconds(lambda: pool.update_weights(weights)) for _ in range(1 + 2 * ROUNDS)]
+        figures |= summary("update", times) | {"transport": pool.update_weights(weights).transport}
+    return figures
+
+
+def longest_gap(worker: Any, seconds: float) -> float:
+    """The longest time for which the worker's count of tokens stands still."""
+    end, count, since, longest = time.perf_counter() + seconds, None, time.perf_counter(), 0.0
+    while (now := time.perf_counter()) < end:
+        if (latest := worker.core.stats()["generated_tokens"]) != count:
+            count, since, longest = latest, now, max(longest, now - since)
+        time.sleep(0.0005)
+    return longest
+
+
+def staged(folder: Path) -> dict[str, Any]:
+    """Updates while 64 samples are under way. The gaps between results check the stall that the engine reports."""
+    settings = SETTINGS | {"gpu_memory_utilization": 0.7}
+    with rollout.RolloutPool(folder, devices=[0], loader="dummy", stage_updates=True, **settings) as pool:
+        weights, reports, gaps = trainer_weights(pool), [], []
+        future = pool.submit([5] * 512, {"n": 64, "max_tokens": 4000, "ignore_eos": True})
+        time.sleep(0.5)
+        usual = ray.get(in_worker(pool, longest_gap, 0.5))
+        for _ in range(1 + ROUNDS):
+            watching = in_worker(pool, longest_gap, 1.0)
+            time.sleep(0.1)
+            reports.append(pool.update_weights(weights, running="keep"))
+            gaps.append(ray.get(watching) - usual)
+        assert not future.done()
+        future.abort()
+    return (
+        summary("stall", [report.stall_seconds for report in reports])
+        | summary("longer_gap", gaps)
+        | summary("update", [report.seconds for report in reports])
+        | {"usual_gap": usual}
+    )
+
+
+def broadcast(_: Any, invitation: Invitation, size: int, store: dist.Store | None = None) -> list[float]:
+    channel, deadline, times = Channel(invitation, GPU, store), Deadline(300), []
+    channel.connect(deadline, lambda: None)
+    data = torch.empty(size, dtype=torch.uint8, device=GPU)
+    for _ in range(3):
+        times.append(seconds(lambda: (channel.group.broadcast([data]).wait(), torch.cuda.synchronize())))
+    channel.close()
+    return times
+
+
+def nccl(folder: Path) -> dict[str, Any]:
+    """Updates against one broadcast of as many bytes, between the same two processes."""
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    settings = SETTINGS | {"gpu_memory_utilization": 0.3}
+    with rollout.RolloutPool(folder, devices=[0], loader="dummy", share_gpus_for_tests=True, **settings) as pool:
+        os.environ["NCCL_HOSTID"] = "trainer"
+        weights = trainer_weights(pool)
+        reports = [pool.update_weights(weights) for _ in range(4)]
+        store, size = open_store(ONE_NODE), reports[0].num_bytes
+        invitation = Invitation("bare", "nccl", ONE_NODE, store.port, 0, 2)
+        receiving = in_worker(pool, broadcast, invitation._replace(rank=1), size)
+        bare = min(broadcast(None, invitation, size, store))
+        ray.get(receiving)
+        del os.environ["NCCL_HOSTID"]
+    best = min(report.seconds for report in reports)
+    return {"transport": reports[0].transport, "gb": size / 1e9, "update": best, "bare": bare, "share": bare / best}
+
+
+PARTS = {part.__name__: part for part in (colocated, staged, nccl)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", help="a folder under shapes/, or any folder with a config.json")
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    args = parser.parse_args()
+    rollout.start_local_ray()
+    for name in args.parts:
+        figures = PARTS[name](SHAPES / args.shape if (SHAPES / args.shape).is_dir() else Path(args.shape))
+        rounded = {key: round(value, 4) if isinstance(value, float) else value for key, value in figures.items()}
+        print(json.dumps({"shape": args.shape, "part": name, **rounded}), flush=True)
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

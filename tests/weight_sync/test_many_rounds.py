@@ -1,0 +1,45 @@
+import gc
+import os
+
+import psutil
+import pytest
+import ray
+import torch
+
+from rollout import RolloutPool
+
+from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
+from .senders import DEVICE, ON_GPU
+
+PROMPTS = random_prompts(20)
+
+
+def usage(_=None):
+    gc.collect()
+    own = psutil.Process()
+    gpu = torch.cuda.memory_reserved() if ON_GPU else 0
+    return {"descriptors": own.num_fds(), "threads": own.num_threads(), "bytes": own.memory_info().rss, "gpu": gpu}
+
+
+@pytest.mark.parametrize("transport", ["ipc", "nccl"] if ON_GPU else ["gloo"])
+def test_200_rounds_of_update_sleep_and_wake_leak_nothing(local_ray, folder, monkeypatch, transport):
+    if transport == "nccl":
+        for name, value in {"HOSTID": f"trainer-{os.getpid()}", "SOCKET_IFNAME": "lo", "IB_DISABLE": "1"}.items():
+            monkeypatch.setenv(f"NCCL_{name}", value)
+    models, seen = [tiny_model(seed=seed).to(DEVICE) for seed in (1, 2)], {}
+    with RolloutPool(folder, devices=[0 if ON_GPU else "cpu"], max_num_seqs=4, kv_cache_bytes=1 << 24) as pool:
+        for number in range(1, 221):
+            pool.sleep(keep_weights=number % 3 == 0)
+            if number % 2:
+                pool.wake_up()
+            assert pool.update_weights(models[number % 2]).transport == transport
+            pool.wake_up()
+            outputs = pool.generate(PROMPTS, fixed(2))
+            if number in (20, 220):
+                assert_matches_oracle(models[0], outputs)
+                seen[number] = [usage(), ray.get(pool._actors[0].__ray_call__.remote(usage))]
+    print(seen)
+    # A leak of one descriptor, thread or pair of buckets per round would be ten times these.
+    allowed = {"descriptors": 4, "threads": 8, "bytes": 2 << 20, "gpu": 2 << 20}
+    for before, after in zip(seen[20], seen[220], strict=True):
+        assert not {name: after[name] - before[name] for name in allowed if after[name] - before[name] > allowed[name]}
