@@ -1,4 +1,4 @@
-"""Times weight updates, sleep and wake, with the trainer and the worker on one GPU. docs/benchmarks.md has the method."""
+"""Times updates, sleep and wake, with the trainer and the worker on one GPU. docs/benchmarks.md has the method."""
 
 import argparse
 import json
@@ -116,8 +116,8 @@ def nccl(folder: Path) -> dict[str, Any]:
     """Updates against one broadcast of as many bytes, between the same two processes."""
     os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     settings = SETTINGS | {"gpu_memory_utilization": 0.3}
-    with rollout.RolloutPool(folder, devices=[0], loader="dummy", share_gpus_for_tests=True, **settings) as pool:
-        os.environ["NCCL_HOSTID"] = "trainer"
+    with rollout.RolloutPool(folder, devices=[0], loader="dummy", **settings) as pool:
+        os.environ["NCCL_HOSTID"] = "trainer"  # so that NCCL accepts the worker's GPU twice
         weights = trainer_weights(pool)
         reports = [pool.update_weights(weights) for _ in range(4)]
         store, size = open_store(ONE_NODE), reports[0].num_bytes

@@ -18,7 +18,7 @@ from .errors import ConfigError, PlacementError, RolloutError, WorkerDiedError
 from .nodes import own_node
 from .placement import Device
 from .weight_sync.deadline import Deadline
-from .weight_sync.ranks import together
+from .weight_sync.ranks import Meetings
 from .weight_sync.transports import gpu_uuid
 
 PATIENCE_SECONDS = 30
@@ -37,7 +37,7 @@ def meet(group: dist.ProcessGroup, deadline: Deadline, step: Callable[[], Any]) 
             raise PlacementError(f"cannot start the pool: {type(error).__name__}: {error}") from error
 
     try:
-        return together(group, guarded, deadline)
+        return Meetings(group, "RolloutPool", deadline).hold(guarded)
     except TimeoutError as error:
         raise WorkerDiedError(f"{error} (start_timeout)") from None
 

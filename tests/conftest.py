@@ -11,6 +11,7 @@ from .processes import PATH
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
+os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")  # some tests send from this process
 
 
 def pytest_runtest_setup(item):

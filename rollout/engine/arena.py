@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from ..errors import PlacementError
-from ..weight_sync.ipc import gpu_bytes
+from ..weight_sync.ipc import cuda_driver, gpu_bytes
 
 _ALIGNMENT = 256
 
@@ -67,17 +67,15 @@ class _PinnedMemory:
     """Page-locked, until the last tensor made from it is gone. torch would round the size up to a power of two."""
 
     def __init__(self, size: int) -> None:
-        from cuda.bindings import driver
-
         wanted, free = f"{size / 2**30:.2f} GiB of host memory for the weights", psutil.virtual_memory().available
         if size > free:
             raise PlacementError(f"sleeping takes {wanted}, but {free / 2**30:.2f} are free; try keep_weights=False")
-        torch.cuda.current_stream().query()  # binds the device's context to this thread
+        driver = cuda_driver()
         status, address = driver.cuMemHostAlloc(size, 0)
         if status != 0:
             raise PlacementError(f"cannot pin {wanted}: {status.name}; try keep_weights=False")
         self._pages = (ctypes.c_uint8 * size).from_address(int(address))
-        weakref.finalize(self._pages, _free_pinned, driver, address, torch.cuda.current_device()).atexit = False
+        weakref.finalize(self._pages, _free_pinned, address, torch.cuda.current_device()).atexit = False
 
     def tensor(self) -> torch.Tensor:
         return torch.frombuffer(self._pages, dtype=torch.uint8)
@@ -89,10 +87,9 @@ class _PinnedMemory:
         """It is kept, since pinning takes about a second for every 2 GB."""
 
 
-def _free_pinned(driver: Any, address: int, device: int) -> None:
+def _free_pinned(address: int, device: int) -> None:
     with torch.cuda.device(device):
-        torch.cuda.current_stream().query()
-        driver.cuMemFreeHost(address)
+        cuda_driver().cuMemFreeHost(address)
 
 
 def _checked(status: Any, *values: Any) -> Any:
@@ -108,7 +105,7 @@ class _GpuMemory:
         from cuda.bindings import driver
 
         torch.cuda.mem_get_info(device)  # makes the device's context exist
-        self._driver, self._device = driver, device
+        self._device = device
         self._properties = driver.CUmemAllocationProp()
         self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -127,7 +124,7 @@ class _GpuMemory:
     def map(self) -> None:
         if self._mapped:
             return
-        driver = self._driver
+        driver = self._bound_driver()
         status, handle = driver.cuMemCreate(self._size, self._properties, 0)
         if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             torch.cuda.empty_cache()  # a trainer in this process may have left the memory there
@@ -152,7 +149,11 @@ class _GpuMemory:
     def unmap(self) -> None:
         if self._mapped:
             self._mapped = False
-            _checked(*self._driver.cuMemUnmap(self._address, self._size))
+            _checked(*self._bound_driver().cuMemUnmap(self._address, self._size))
+
+    def _bound_driver(self) -> Any:
+        with torch.cuda.device(self._device):
+            return cuda_driver()
 
 
 def _free(driver: Any, address: int, size: int) -> None:

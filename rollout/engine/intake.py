@@ -79,6 +79,10 @@ class Intake:
         arrival.complete = True
         line.send()
 
+    def abort_channel(self, arrival: Arrival) -> None:
+        if channel := self._channels.get(arrival.channel):
+            channel.abort()
+
     def drop_channel(self, arrival: Arrival) -> None:
         if channel := self._channels.pop(arrival.channel, None):
             channel.close()

@@ -100,6 +100,8 @@ class Participant:
         if (part := self._current) is None or part.ticket != ticket:
             return False
         part.halted.set()
+        if part.arrival:  # the step may be waiting in CUDA, behind a broadcast that cannot end
+            self._intake.abort_channel(part.arrival)
         with part.busy, self._stream.active():
             if part.arrival:
                 self._intake.drop_channel(part.arrival)

@@ -23,12 +23,11 @@ class Residence:
 
     @property
     def stages(self) -> bool:
-        return self._staging is not None and self._resident
+        return self._staging is not None and not self._asleep
 
     def open(self, partial: bool) -> Weights:
         """Where an update is to be written."""
-        if self._staging and self._resident:
-            self._staging.arena.map()
+        if self._staging and self.stages:
             if partial:
                 self._copy(self._staging.arena, self._live.arena)
             return self._staging
@@ -38,7 +37,7 @@ class Residence:
         return self._live
 
     def adopt(self) -> None:
-        if self._staging and self._resident:
+        if self._staging and self.stages:
             self._copy(self._live.arena, self._staging.arena)
         self._resident, self._saved = True, False
         self._settle()
@@ -46,7 +45,7 @@ class Residence:
     def revert(self, written: bool) -> bool:
         """Undo what can be undone of a transaction. Says whether the weights are torn."""
         self._settle()
-        return written and self._resident and not self._staging
+        return written and self._resident and not self.stages
 
     def find_host_memory(self) -> None:
         if self._resident and not self._host:  # pinning it takes seconds, so it is kept

@@ -8,7 +8,7 @@ from torch import distributed as dist
 
 from ..errors import RolloutError
 from ..weight_sync.deadline import Deadline
-from ..weight_sync.ranks import together
+from ..weight_sync.ranks import Meetings
 from ..weight_sync.turn import Turn, failing_as
 
 
@@ -22,19 +22,19 @@ def change_state(
 ) -> list[tuple[str, bool]]:
     """`name` is that of the public method. Returns each replica's id, and whether it serves."""
     failing = partial(failing_as, RolloutError, name)
+    turn, meetings = Turn(deadline), Meetings(group, name, deadline)
 
     @failing()
     def lead() -> list[tuple[str, bool]]:
-        turn = Turn(deadline)
-        try:
-            turn.claim(targets())
-            turn.ask("the workers to get ready" + (f" (running={args[1]!r})" if args else ""), f"prepare_{name}", *args)
-            answers = turn.ask("the workers", f"commit_{name}", *args)
-        except BaseException:
-            turn.cancel()
-            raise
+        turn.claim(targets())
+        turn.ask("the workers to get ready" + (f" (running={args[1]!r})" if args else ""), f"prepare_{name}", *args)
+        answers = turn.ask("the workers", f"commit_{name}", *args)
         return [(target.replica.id, serves) for target, serves in answers.items()]
 
-    with failing():
-        leader = together(group, lambda: pool_id, deadline).index(pool_id)
-        return together(group, lead if leader == (group.rank() if group else 0) else list, deadline)[leader]
+    try:
+        with failing():
+            leader = meetings.hold(lambda: pool_id).index(pool_id)
+            return meetings.hold(lead if leader == (group.rank() if group else 0) else list, turn.cancel)[leader]
+    except BaseException:
+        turn.cancel()
+        raise

@@ -145,7 +145,7 @@ class Transactions:
         with self._turn:
             current = self._transaction(ticket)
             self.remember("sleep", {"keep_weights": keep_weights})
-            self._ask_ranks("fall_asleep", ticket, keep_weights and self.whole)
+            self._change_ranks("fall_asleep", ticket, keep_weights and self.whole)
             self.asleep, self.whole = True, self.whole and keep_weights
             self._end(current, Sleep(running, None if keep_weights else _DROPPED))
             return self.serving
@@ -157,7 +157,7 @@ class Transactions:
         with self._turn:
             current = self._transaction(ticket)
             self.remember("sleep", None)
-            self._ask_ranks("wake", ticket)
+            self._change_ranks("wake", ticket)
             self.asleep = False
             self._end(current, Wake())
             return self.serving
@@ -190,6 +190,14 @@ class Transactions:
 
     def _ask_ranks(self, method: str, *args: Any) -> list[Any]:
         return [answer(call) for call in self._call_ranks(method, *args)]
+
+    def _change_ranks(self, method: str, *args: Any) -> None:
+        """After a failure nobody knows which memory is mapped, so the replica ends."""
+        try:
+            self._ask_ranks(method, *args)
+        except RolloutError as error:
+            self._fail(failure := WorkerDiedError(f"a replica could not {method.replace('_', ' ')}: {error}"))
+            raise failure from error
 
     def _begin_pause(self, current: _Transaction) -> None:
         if current.running and not current.pausing:

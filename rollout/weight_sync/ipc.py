@@ -23,7 +23,7 @@ class SharedMemory:
     @classmethod
     def allocate(cls, size: int, device: torch.device) -> "SharedMemory":
         with torch.cuda.device(device):
-            driver = _driver()
+            driver = cuda_driver()
             status, address = driver.cuMemAlloc(size)
             if status != 0:
                 torch.cuda.empty_cache()
@@ -35,18 +35,20 @@ class SharedMemory:
     @classmethod
     def open(cls, handle: bytes, size: int, device: torch.device) -> "SharedMemory":
         with torch.cuda.device(device):
-            driver = _driver()
+            driver = cuda_driver()
             parsed = driver.CUipcMemHandle()
             ctypes.memmove(parsed.getPtr(), handle, _HANDLE_BYTES)
             flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
             status, address = driver.cuIpcOpenMemHandle(parsed, flags.value)
+        if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MemoryError(f"{device} has no memory left to map the trainer's buckets")
         if status != 0:
             raise IpcDeniedError(status.name)
         return cls(address, size, device, driver.cuIpcCloseMemHandle)
 
     def handle(self) -> bytes:
         with torch.cuda.device(self._device):
-            status, handle = _driver().cuIpcGetMemHandle(self._address)
+            status, handle = cuda_driver().cuIpcGetMemHandle(self._address)
         if status != 0:
             raise IpcDeniedError(status.name)
         return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
@@ -59,7 +61,7 @@ class SharedMemory:
                 self._release(address)
 
 
-def _driver() -> Any:
+def cuda_driver() -> Any:
     from cuda.bindings import driver
 
     torch.cuda.current_stream().query()  # binds the device's context to this thread

@@ -93,35 +93,35 @@ class Line:
 
 
 class Door:
-    """Listens on `host` alone, for callers that know its token."""
+    """Listens on `host` alone, for callers that know its token. Their lines close with it."""
 
     def __init__(self, host: str) -> None:
         self._listener = listen(host)
         self._listener.settimeout(_GLANCE_SECONDS)
         self.address = Address(host, self._listener.getsockname()[1], secrets.token_hex(16))
+        self._lines: dict[int, Line] = {}
 
     def admit(self, peers: dict[int, str], deadline: Deadline, watch: Callable[[], None]) -> dict[int, Line]:
         """A line to each of `peers`, by the number that it calls with."""
-        token, lines = self.address.token.encode(), dict[int, Line]()
-        with contextlib.ExitStack() as on_failure:
-            while absent := [peer for number, peer in peers.items() if number not in lines]:
-                watch()
-                deadline.check(absent[0])
-                try:
-                    caller, _ = self._listener.accept()
-                except TimeoutError:
-                    continue
-                hello = _first_bytes(caller, len(token) + _NUMBER_BYTES, min(deadline.left, 5))
-                number = int.from_bytes(hello[len(token) :])
-                if secrets.compare_digest(hello[: len(token)], token) and number in peers:
-                    lines[number] = Line(caller, peers[number], deadline, watch)
-                    on_failure.callback(lines[number].close)
-                else:
-                    caller.close()
-            on_failure.pop_all()
-        return dict(sorted(lines.items()))
+        token = self.address.token.encode()
+        while absent := [peer for number, peer in peers.items() if number not in self._lines]:
+            watch()
+            deadline.check(absent[0])
+            try:
+                caller, _ = self._listener.accept()
+            except TimeoutError:
+                continue
+            hello = _first_bytes(caller, len(token) + _NUMBER_BYTES, min(deadline.left + 0.1, 5))
+            number = int.from_bytes(hello[len(token) :])
+            if secrets.compare_digest(hello[: len(token)], token) and number in peers:
+                self._lines[number] = Line(caller, peers[number], deadline, watch)
+            else:
+                caller.close()
+        return dict(sorted(self._lines.items()))
 
     def close(self) -> None:
+        for line in self._lines.values():
+            line.close()
         self._listener.close()
 
 

@@ -95,17 +95,23 @@ class Manifest:
     def first_name(self, name: str) -> str:
         return self.tied.get(name, name)
 
+    def own_name(self, given: str) -> str | None:
+        """Without wrappers' prefixes. Gives None for what is no weight."""
+        name = _WRAPPERS.sub("", str(given))
+        if name.endswith("rotary_emb.inv_freq"):
+            return None
+        if self.first_name(name) not in self.shapes:
+            near = difflib.get_close_matches(name, self.shapes, n=1)
+            raise BadWeightError(f"the model has no weight {given!r}" + (f" (nearest: {near[0]!r})" if near else ""))
+        return name
+
     def identify(self, item: Any) -> tuple[Piece, torch.Tensor] | None:
         """Check one `(name, tensor)` from a loader or a source. Gives None for what is no weight."""
         if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
             raise BadWeightError(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
-        name, value = _WRAPPERS.sub("", item[0]), item[1]
-        if name.endswith("rotary_emb.inv_freq"):
+        if (name := self.own_name(item[0])) is None:
             return None
-        shape = self.shapes.get(self.first_name(name))
-        if shape is None:
-            near = difflib.get_close_matches(name, self.shapes, n=1)
-            raise BadWeightError(f"the model has no weight {item[0]!r}" + (f" (nearest: {near[0]!r})" if near else ""))
+        value, shape = item[1], self.shapes[self.first_name(name)]
         tensor = value.tensor if isinstance(value, Shard) else value
         if not isinstance(tensor, torch.Tensor):
             raise BadWeightError(f"{name} is a {type(tensor).__name__}, not a tensor")

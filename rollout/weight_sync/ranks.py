@@ -16,27 +16,67 @@ from .deadline import Deadline, in_thread
 from .transports import ONE_NODE, own_address_towards
 
 
-def together(group: dist.ProcessGroup | None, step: Callable[[], Any], deadline: Deadline) -> list[Any]:
-    """Every rank's result of `step`, which must fit in JSON. If any raises a `RolloutError`, all do."""
-    if group is None or group.size() == 1:
-        return [step()]
-    failure = None
-    try:
-        own = {"value": step()}
-    except errors.RolloutError as error:
-        failure, own = error, {"error": type(error).__name__, "message": str(error)}
-    # A store's calls have no timeout if the process that hosts it is stopped.
-    exchange = in_thread(_exchange, group, own, deadline)
-    try:
-        (reports,) = Deadline(deadline.left + 3).results([exchange], "the store of the trainer's process group")
-    except (TimeoutError, RuntimeError):
-        if failure:  # it is the likelier cause
-            raise failure from failure.__cause__
-        raise
-    for rank, report in enumerate(reports):
-        if "error" in report:
-            raise getattr(errors, report["error"])(f"{report['message']} (on trainer rank {rank})") from failure
-    return [report["value"] for report in reports]
+class Meetings:
+    """Those of one call. They are numbered, so that a rank which comes late cannot join the others' next call."""
+
+    def __init__(self, group: dist.ProcessGroup | None, call: str, deadline: Deadline) -> None:
+        self._group, self._call, self._deadline = group, call, deadline
+        self._next: int | None = None
+
+    def hold(self, step: Callable[[], Any], tidy: Callable[[], Any] = lambda: None) -> list[Any]:
+        """Every rank's result of `step`, which must fit in JSON. If any raises a `RolloutError`, all do.
+
+        A rank that has failed calls `tidy`, which may take its time: the others have been told by then.
+        """
+        failure = None
+        try:
+            own = {"value": step()}
+        except errors.RolloutError as error:
+            failure, own = error, {"error": type(error).__name__, "message": str(error)}
+        if self._group is None or self._group.size() == 1:
+            if failure:
+                tidy()
+                raise failure
+            return [own["value"]]
+        # A store's calls have no timeout if the process that hosts it is stopped.
+        exchange = in_thread(self._exchange, self._group, own | {"call": self._call})
+        if failure:
+            tidy()
+        try:
+            (reports,) = Deadline(self._deadline.left + 3).results([exchange], "the trainer's process group's store")
+        except (TimeoutError, RuntimeError):
+            if failure:  # it is the likelier cause
+                raise failure from failure.__cause__
+            raise
+        if len(set(calls := [report["call"] for report in reports])) > 1:
+            raise errors.ConfigError(f"the trainer's ranks must make the same call, but are in {calls}")
+        for rank, report in enumerate(reports):
+            if "error" in report:
+                raise getattr(errors, report["error"])(f"{report['message']} (on trainer rank {rank})") from failure
+        return [report["value"] for report in reports]
+
+    def _exchange(self, group: dist.ProcessGroup, own: dict[str, Any]) -> list[dict[str, Any]]:
+        store = dist.PrefixStore("rollout", group.get_group_store())
+        meeting = int(store.compare_set("meeting", "", "0")) if self._next is None else self._next
+        self._next = meeting + 1
+        keys = [f"{meeting}/{rank}" for rank in range(group.size())]
+        verdict_key = f"{meeting}/absent"
+        store.set(keys[group.rank()], json.dumps(own))
+        # A rank that failed by running out of time still has to be heard.
+        grace = Deadline(self._deadline.left + 2)
+        grace.poll(lambda: store.check(keys) or store.check([verdict_key]) or grace.left < 0.5, "the other ranks")
+
+        # The first rank to get here decides for all, and closes the meeting to latecomers.
+        seen = [] if store.check(keys) else [rank for rank, key in enumerate(keys) if not store.check([key])]
+        absent = json.loads(store.compare_set(verdict_key, "", json.dumps(seen)))
+        store.compare_set("meeting", str(meeting), str(meeting + 1))
+        if absent:
+            raise TimeoutError(f"timed out waiting for trainer ranks {absent}, which must make the same call")
+        reports = [json.loads(store.get(key)) for key in keys]
+        # Everybody came to this meeting, so nobody still reads the last one.
+        store.delete_key(f"{meeting - 1}/{group.rank()}")
+        store.delete_key(f"{meeting - 1}/absent")
+        return reports
 
 
 def whereabouts(group: dist.ProcessGroup) -> tuple[str, str]:
@@ -52,26 +92,3 @@ def host_for(others: list[Any]) -> str:
     """The address at which ranks with these `whereabouts` reach this one."""
     remote = [address for name, address in others if name != socket.gethostname()]
     return own_address_towards(remote[0], 1) if remote else ONE_NODE
-
-
-def _exchange(group: dist.ProcessGroup, own: dict[str, Any], deadline: Deadline) -> list[dict[str, Any]]:
-    store = dist.PrefixStore("rollout", group.get_group_store())
-    meeting = int(store.compare_set("meeting", "", "0"))
-    keys = [f"{meeting}/{rank}" for rank in range(group.size())]
-    verdict_key = f"{meeting}/absent"
-    store.set(keys[group.rank()], json.dumps(own))
-    # A rank that failed by running out of time still has to be heard.
-    grace = Deadline(deadline.left + 2)
-    grace.poll(lambda: store.check(keys) or store.check([verdict_key]) or grace.left < 0.5, "the other ranks")
-
-    # The first rank to get here decides for all, and closes the meeting to latecomers.
-    seen = [] if store.check(keys) else [rank for rank, key in enumerate(keys) if not store.check([key])]
-    absent = json.loads(store.compare_set(verdict_key, "", json.dumps(seen)))
-    store.compare_set("meeting", str(meeting), str(meeting + 1))
-    if absent:
-        raise TimeoutError(f"timed out waiting for trainer ranks {absent}, which must make the same call")
-    reports = [json.loads(store.get(key)) for key in keys]
-    # Everybody came to this meeting, so nobody still reads the last one.
-    store.delete_key(f"{meeting - 1}/{group.rank()}")
-    store.delete_key(f"{meeting - 1}/absent")
-    return reports

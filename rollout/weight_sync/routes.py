@@ -47,6 +47,7 @@ class Routes:
         return (
             [own.transport if own else "ipc" for own in self._invitations] == chosen
             and all(not own or own.id in to.channels for own, to in zip(self._invitations, receivers, strict=True))
+            and not any(channel.aborted for channel in self.channels)
             and all(channel.device in (device, torch.device("cpu")) for channel in self.channels)
         )
 

@@ -2,8 +2,9 @@
 
 import threading
 import time
+import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import astuple, dataclass
 from functools import partial as bind
 from typing import Any, NamedTuple
@@ -17,9 +18,9 @@ from .deadline import Deadline
 from .lines import Address, Door
 from .manifest import BadWeightError, Coverage, Manifest, Piece
 from .modules import implied_group
-from .ranks import host_for, together, whereabouts
+from .ranks import Meetings, host_for, whereabouts
 from .routes import Routes
-from .sources import as_source
+from .sources import Source, as_source
 from .transfer import Transfer
 from .turn import Target, Turn, failing_as
 from .union import Contribution, Union
@@ -76,14 +77,22 @@ class Sender:
     ) -> tuple[UpdateReport, int, list[tuple[str, bool]]]:
         """Returns the report, the commit's epoch, and for each replica that took part, its id and whether it serves."""
         group = group or (implied_group(weights) if isinstance(weights, torch.nn.Module) else None)
+        meetings, update = Meetings(group, "update_weights", terms.deadline), _Update(self, terms, group)
 
         def meet(step: Callable[..., Any], *args: Any) -> list[Any]:
-            return together(group, _failing()(bind(step, *args)), terms.deadline)
+            return meetings.hold(_failing()(bind(step, *args)), update.give_up)
 
-        with closing(_Update(self, terms, group)) as update:
+        try:
             offers = [_Offer(*offer) for offer in meet(update.check, weights)]
-            meet(update.stream, meet(update.begin, offers, prepare))
+            if any(doors := meet(update.begin, offers, prepare)):
+                meet(update.dial, doors)
+            meet(update.stream)
             report, epoch, serving = meet(update.commit)[update.leader]
+        except BaseException as error:
+            _clear_frames(error)
+            raise
+        finally:
+            update.close()
         return UpdateReport(*report), epoch, serving
 
     def close(self) -> None:
@@ -99,10 +108,12 @@ class _Update:
         self._rank, self._start = group.rank() if group else 0, time.perf_counter()
         self._turn = Turn(terms.deadline)
         self._transfer = Transfer(self._turn, sender.routes, terms.running, terms.partial)
-        self._held, self._committed = ExitStack(), False
+        self._source = Source((), self._manifest)
+        self._outlets: list[Contribution] = []
+        self._held, self._streaming, self._committed = ExitStack(), False, False
 
     def check(self, weights: Any) -> _Offer:
-        self._source = source = as_source(weights, self._manifest, self._terms.partial)
+        self._source = source = as_source(weights, self._manifest, self._terms.partial, alone=not self._group)
         is_module, where = isinstance(weights, torch.nn.Module), whereabouts(self._group) if self._group else None
         return _Offer(self._sender.pool_id, is_module, source.whole, source.pieces, where)
 
@@ -123,16 +134,16 @@ class _Update:
         self._door = self._held.enter_context(closing(Door(host_for(others))))
         return self._door.address
 
-    def stream(self, doors: list[Any]) -> None:
-        with closing(self._source):
-            try:
-                self._pass_on(doors)
-            except BaseException:
-                self.close()  # first, since the engine must not wait for the trainer's gathers
-                raise
-            finally:
-                if self._group and self._source.collective:
-                    self._source.drain()
+    def dial(self, doors: list[Any]) -> None:
+        for leader, givers in self._givers.items():
+            if self._rank in givers and self._rank != leader:
+                outlet = Contribution(Address(*doors[leader]), self._rank, self._manifest.dtype, self._deadline)
+                self._outlets.append(self._held.enter_context(closing(outlet)))
+
+    def stream(self) -> None:
+        self._streaming = True
+        self._pass_on()
+        self._drain()
 
     def commit(self) -> tuple[Any, ...] | None:
         if self._rank != self.leader:
@@ -149,8 +160,18 @@ class _Update:
         report = UpdateReport(version, self._packer.sent_bytes, time.perf_counter() - self._start, stall, transport)
         return astuple(report), epoch, [(target.replica.id, serves) for target, (_, serves) in answers.items()]
 
+    def give_up(self) -> None:
+        self._held.close()  # first, since the engine must not wait for the trainer's gathers
+        with suppress(Exception):  # the first error stands
+            self._drain()
+
     def close(self) -> None:
-        self._held.close()
+        with closing(self._source):
+            self._held.close()
+
+    def _drain(self) -> None:
+        if self._streaming and self._group and self._source.collective:
+            self._source.drain()
 
     def _open_transfer(self, prepare: Prepare) -> None:
         if not self._sender.busy.acquire(timeout=self._deadline.left):
@@ -185,14 +206,11 @@ class _Update:
         own = self._source.device
         return own if own and own.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
 
-    def _pass_on(self, doors: list[Any]) -> None:
+    def _pass_on(self) -> None:
         rank, source, leads = self._rank, self._source, self._rank == self.leader
-        coverage, takers = source.coverage, list[Callable[[Piece, torch.Tensor], None]]()
+        coverage = source.coverage
         with ExitStack() as stack:
-            for leader, givers in self._givers.items():
-                if rank in givers and rank != leader:
-                    outlet = Contribution(Address(*doors[leader]), rank, self._manifest.dtype, self._deadline)
-                    takers.append(stack.enter_context(outlet).add)
+            takers: list[Callable[..., None]] = [stack.enter_context(outlet).add for outlet in self._outlets]
             if leads:
                 others, buffers = [other for other in self._givers[rank] if other != rank], self._transfer.buffers
                 self._packer = Packer(buffers, self._transfer.send, source.known_finite and not others)
@@ -210,6 +228,13 @@ class _Update:
                 coverage.require_all()  # before the last bucket, which may be the first
             self._packer.flush()
             self._transfer.finish()
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """They may hold views of shared GPU memory that is freed by now, which a debugger or a reporter would read."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 def _givers(offers: list[_Offer], leader: int) -> list[int]:

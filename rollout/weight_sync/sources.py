@@ -1,13 +1,16 @@
 """Turns what a trainer has into one stream of checked pieces."""
 
-from collections.abc import Generator, ItemsView, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from .buckets import BUCKET_BYTES
-from .manifest import BadWeightError, Coverage, Manifest, Piece, require_equal, require_finite
+from .manifest import BadWeightError, Box, Coverage, Manifest, Piece, require_equal, require_finite
 from .modules import ModuleWeights
+
+_DICT_ITEMS: Any = type({}.items())
 
 
 class Source:
@@ -78,7 +81,8 @@ class _Gathered(Source):
         self._stream.close()
 
 
-def as_source(weights: Any, manifest: Manifest, partial: bool) -> Source:
+def as_source(weights: Any, manifest: Manifest, partial: bool, alone: bool) -> Source:
+    """`alone` says that no other rank adds to it."""
     if isinstance(weights, torch.nn.Module):
         found = ModuleWeights(weights, manifest)
         if found.plain is None:
@@ -88,10 +92,17 @@ def as_source(weights: Any, manifest: Manifest, partial: bool) -> Source:
             source.coverage.require_all()
         source.whole, source.pieces = True, None
         return source
-    if isinstance(weights, Mapping):
+    if isinstance(weights, dict | MappingProxyType):
         return _Listed(weights.items(), manifest)
-    if isinstance(weights, list | tuple | ItemsView):
+    if isinstance(weights, list | tuple | _DICT_ITEMS):
         return _Listed(weights, manifest)
+    if isinstance(weights, Mapping):  # it may make each value as it is asked for, so only its names are looked at
+        names = Coverage(manifest)
+        for name in filter(None, map(manifest.own_name, weights)):
+            names.add(Piece(name, Box.whole(manifest.shapes[manifest.first_name(name)])))
+        if alone and not partial:
+            names.require_all()
+        return Source(iter(weights.items()), manifest)
     if isinstance(weights, Iterable) and not isinstance(weights, str | bytes | torch.Tensor):
         return Source(iter(weights), manifest)
     raise BadWeightError(

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .buckets import BUCKET_BYTES, Bucket, capacity
-from .deadline import raise_failed
+from .deadline import in_thread, raise_failed
 from .ipc import IpcDeniedError, SharedMemory
 from .lines import Address, Door, Line
 from .manifest import Manifest
 from .routes import Routes
-from .transports import Invitation
+from .transports import Channel, Invitation
 from .turn import StepError, Turn
 
 logger = logging.getLogger(__name__)
@@ -146,6 +146,14 @@ class Transfer:
             for channel in new:
                 channel.connect(self._deadline, self._watch)
             _hear(members)
+        if "nccl" in self.transports:
+            in_thread(self._guard, self._calls, self._lines, list(self._routes.channels))
+
+    def _guard(self, calls: list[Future], lines: list[Line], channels: list[Channel]) -> None:
+        """A source that waits for its whole GPU would wait for ever behind a broadcast to a worker that is lost."""
+        futures.wait(calls, self._deadline.left, futures.FIRST_EXCEPTION)
+        for channel in channels if lines else ():
+            channel.abort()
 
     def _summon(self, door: Address | socket.socket, routes: list[Any]) -> None:
         size = self.buffers.shape[1]

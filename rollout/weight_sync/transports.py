@@ -131,6 +131,7 @@ class Channel:
         self.store: Any = store and dist.PrefixStore(invitation.id, store)
         self.group: Any = None
         self._works: deque[Any] = deque()
+        self._aborting, self.aborted = threading.Lock(), False
 
     def reach_store(self, deadline: Deadline) -> None:
         name, _, host, port, *_ = self.invitation
@@ -170,11 +171,25 @@ class Channel:
         deadline.poll(self._works[0].is_completed, f"a {self.invitation.transport} broadcast", watch)
         self._works.popleft().wait()
 
+    def abort(self) -> None:
+        """End NCCL's kernels, which would spin for ever without a peer. Any thread may call this, before `close`."""
+        in_thread(self._abort, self.group)
+
     def close(self) -> None:
         # A gloo group's destructor waits for unfinished work, and aborting NCCL waits for its kernels.
         parts = [self.group, self._works, self.store]
         self.group, self._works, self.store = None, deque(), None  # so that the other thread drops the last references
-        futures.wait([in_thread(_dispose, parts, self.invitation.transport)], timeout=2)
+        futures.wait([in_thread(self._dispose, parts)], timeout=2)
+
+    def _dispose(self, parts: list[Any]) -> None:
+        self._abort(parts[0])
+        parts.clear()
+
+    def _abort(self, group: Any) -> None:
+        with self._aborting:
+            if group is not None and self.invitation.transport == "nccl" and not self.aborted:
+                self.aborted = True
+                group.abort()
 
 
 def _gloo_device(host: str, port: int) -> Any:
@@ -182,12 +197,6 @@ def _gloo_device(host: str, port: int) -> Any:
     if host != ONE_NODE and (interfaces := os.environ.get("GLOO_SOCKET_IFNAME")):
         return dist.ProcessGroupGloo.create_device(interface=interfaces.split(",")[0])
     return dist.ProcessGroupGloo.create_device(hostname=own_address_towards(host or LOOPBACK, port))
-
-
-def _dispose(parts: list[Any], transport: str) -> None:
-    if transport == "nccl" and parts[0] is not None:
-        parts[0].abort()
-    parts.clear()
 
 
 @contextmanager

@@ -4,15 +4,18 @@ A rank offers each slice to the one that sends, and passes on through host memor
 The ranks are never held in step, since their iterables may gather from each other in any order.
 """
 
+import functools
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, nullcontext, suppress
+from typing import Any
 
 import torch
 
 from .buckets import Packer, checksum
 from .deadline import Deadline, in_thread
+from .ipc import cuda_driver
 from .lines import Address, Door, Line, LineClosedError, dial
 from .manifest import BadWeightError, Box, Coverage, Manifest, Piece
 from .turn import describe
@@ -42,8 +45,11 @@ class Contribution:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with closing(self._line), suppress(OSError):
+        with suppress(OSError):
             self._line.send(error=describe(error)) if error else self._line.send(end=True)
+
+    def close(self) -> None:
+        self._line.close()
 
 
 class Union:
@@ -54,9 +60,11 @@ class Union:
     ) -> None:
         self.coverage = Coverage(manifest)
         self._packer, self._device, self._manifest = packer, device, manifest
+        self._stream = _private_stream(device) if device.type == "cuda" else None
         self._offered: dict[str, set[tuple[int, Box]]] = {}
         self._news, self._packing = threading.Condition(), threading.Lock()
         self._failure: BaseException | None = None
+        _await_stream(device)  # the buffers may be memory that the trainer's queued work still uses
         for rank, pieces in promised.items():
             for piece in pieces:
                 self._offer(rank, piece)
@@ -81,10 +89,9 @@ class Union:
         self._pack(rank, piece, tensor)
 
     def _serve(self, rank: int, line: Line) -> None:
-        # The caller's stream may be waiting in a gather for the very rank that this thread serves.
-        stream = torch.cuda.stream(torch.cuda.Stream(self._device)) if self._device.type == "cuda" else nullcontext()
         repeats = True
-        with closing(line), stream:
+        # The caller's stream may be waiting in a gather for the very rank that this thread serves.
+        with closing(line), torch.cuda.stream(self._stream) if self._stream else nullcontext():
             try:
                 while "piece" in (message := line.receive()):
                     self._check()
@@ -140,6 +147,17 @@ class Union:
     def _check(self) -> None:
         if self._failure:
             raise self._failure
+
+
+@functools.cache
+def _private_stream(device: torch.device) -> Any:
+    """torch deals its streams from a small pool, so one of those could be the trainer's NCCL stream."""
+    with torch.cuda.device(device):
+        driver = cuda_driver()
+        status, stream = driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+    if status != 0:
+        raise RuntimeError(f"cannot create a CUDA stream: {status.name}")
+    return torch.cuda.ExternalStream(int(stream), device)
 
 
 def _await_stream(device: torch.device) -> None:

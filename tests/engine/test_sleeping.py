@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rollout import ConfigError, Engine, NotReadyError, PlacementError, RolloutError, WeightSyncError
+from rollout import ConfigError, Engine, NotReadyError, PlacementError, RolloutError, WeightSyncError, WorkerDiedError
 from rollout.weight_sync.buckets import BUCKET_BYTES
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
@@ -70,6 +70,7 @@ def test_an_update_while_asleep_maps_only_the_weights(engine, keep_weights):
     for seed in (1, 2):
         engine.update_weights(new := tiny_model(seed=seed))
     assert list(map(holds_memory, arenas(engine))) == [True, False, False]
+    assert not any(map(holds_memory, engine._parts[0]._residence._working))
     with pytest.raises(NotReadyError, match="asleep"):
         engine.generate(PROMPTS)
     engine.wake_up()
@@ -131,6 +132,15 @@ def test_a_wake_that_finds_no_memory_stays_asleep(engine, model, device, monkeyp
     assert engine.stats()["sleeping_replicas"] == 1
     engine.wake_up()
     assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))
+
+
+def test_a_sleep_that_fails_halfway_ends_the_engine(engine, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(arenas(engine)[2], "unmap", lambda: 1 / 0)
+        with pytest.raises(WorkerDiedError, match="could not fall asleep"):
+            engine.sleep()
+    with pytest.raises(WorkerDiedError):
+        engine.generate(PROMPTS)
 
 
 def test_sleeping_under_the_caller_s_inference_mode_does_no_harm(engine, model):

@@ -59,8 +59,13 @@ def call(sealed, method, *arguments, **named):
 
 
 def update(sealed, items, lazy=True, **named):
-    source = ((name, on_device(value)) for name, value in items)
-    return call(sealed, "update_weights", source if lazy else list(source), **named)
+    def source():
+        for name, value in items:
+            if ON_GPU:  # as DeepSpeed's gathers do; it waits for any broadcast under way
+                torch.cuda.synchronize()
+            yield name, on_device(value)
+
+    return call(sealed, "update_weights", source() if lazy else list(source()), **named)
 
 
 def worker_pid(pool):

@@ -1,12 +1,11 @@
 import gc
-import os
 
 import psutil
 import pytest
 import ray
 import torch
 
-from rollout import RolloutPool
+from rollout import RolloutActor, RolloutPool
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from .senders import DEVICE, ON_GPU
@@ -22,12 +21,12 @@ def usage(_=None):
 
 
 @pytest.mark.parametrize("transport", ["ipc", "nccl"] if ON_GPU else ["gloo"])
-def test_200_rounds_of_update_sleep_and_wake_leak_nothing(local_ray, folder, monkeypatch, transport):
-    if transport == "nccl":
-        for name, value in {"HOSTID": f"trainer-{os.getpid()}", "SOCKET_IFNAME": "lo", "IB_DISABLE": "1"}.items():
-            monkeypatch.setenv(f"NCCL_{name}", value)
+def test_200_rounds_of_update_sleep_and_wake_leak_nothing(local_ray, folder, transport):
     models, seen = [tiny_model(seed=seed).to(DEVICE) for seed in (1, 2)], {}
-    with RolloutPool(folder, devices=[0 if ON_GPU else "cpu"], max_num_seqs=4, kv_cache_bytes=1 << 24) as pool:
+    apart = {"env_vars": {"NCCL_HOSTID": "another", "NCCL_IB_DISABLE": "1"}} if transport == "nccl" else {}
+    options = {"devices": [0 if ON_GPU else "cpu"], "max_num_seqs": 4, "kv_cache_bytes": 1 << 24}
+    actor = RolloutActor.options(runtime_env=apart).remote(folder, **options)
+    with RolloutPool.from_actors([actor]) as pool:
         for number in range(1, 221):
             pool.sleep(keep_weights=number % 3 == 0)
             if number % 2:
@@ -37,7 +36,8 @@ def test_200_rounds_of_update_sleep_and_wake_leak_nothing(local_ray, folder, mon
             outputs = pool.generate(PROMPTS, fixed(2))
             if number in (20, 220):
                 assert_matches_oracle(models[0], outputs)
-                seen[number] = [usage(), ray.get(pool._actors[0].__ray_call__.remote(usage))]
+                seen[number] = [usage(), ray.get(actor.__ray_call__.remote(usage))]
+    ray.kill(actor)
     print(seen)
     # A leak of one descriptor, thread or pair of buckets per round would be ten times these.
     allowed = {"descriptors": 4, "threads": 8, "bytes": 2 << 20, "gpu": 2 << 20}

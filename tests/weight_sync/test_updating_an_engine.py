@@ -1,4 +1,5 @@
 import threading
+from collections import UserDict
 
 import pytest
 import torch
@@ -19,7 +20,19 @@ def in_halves(model):
         yield name, Shard(tensor[:half], (0, 0)[: tensor.ndim])
 
 
-@pytest.mark.parametrize("form", [lambda m: m, lambda m: m.state_dict(), lambda m: m.named_parameters(), in_halves])
+class InOneBuffer(UserDict):
+    """A mapping that makes each value as it is asked for."""
+
+    buffer = torch.empty(100_000)
+
+    def __getitem__(self, name):
+        return self.buffer[: self.data[name].numel()].view_as(self.data[name]).copy_(self.data[name])
+
+
+FORMS = [lambda m: m, lambda m: m.state_dict(), lambda m: InOneBuffer(m.state_dict()), lambda m: m.named_parameters()]
+
+
+@pytest.mark.parametrize("form", [*FORMS, in_halves])
 def test_an_update_gives_what_a_fresh_engine_gives_and_moves_nothing(engine, form, device, tmp_path):
     worker = engine._parts[0]
     pointers = [tensor.data_ptr() for tensor in worker.weights.stored.values()]
@@ -64,6 +77,7 @@ def test_a_bad_source_is_named_before_any_byte_moves(model, engine):
     good = tiny_model(seed=1).state_dict()
     for source, message in [
         ({name: tensor for name, tensor in good.items() if name != NORM}, f"missing {NORM}"),
+        (InOneBuffer({name: tensor for name, tensor in good.items() if name != NORM}), f"missing {NORM}"),
         (good | {"value_head.weight": torch.ones(1, 96)}, "no weight 'value_head.weight'"),
         (good | {NORM: torch.ones(95)}, rf"{NORM} has shape \(95,\)"),
         (good | {NORM: torch.full((96,), torch.inf)}, f"{NORM} holds inf"),

@@ -1,6 +1,8 @@
 """Two ranks that each hold a part of the weights."""
 
+import os
 import pickle
+import signal
 
 import pytest
 import ray
@@ -68,7 +70,11 @@ def test_the_update_is_the_union_of_what_the_ranks_give(trainer, pool, parts, la
 
 @pytest.mark.parametrize(
     ("last", "message"),
-    [([], f"missing {NORM}"), ([(NORM, torch.full((96,), torch.nan))], "holds nan"), ([(NORM, torch.ones(3))], "shape")],
+    [
+        ([], f"missing {NORM}"),
+        ([(NORM, torch.full((96,), torch.nan))], "holds nan"),
+        ([(NORM, torch.ones(3))], "shape"),
+    ],
 )
 @pytest.mark.parametrize("lazy", [True, False], ids=["lazy", "listed"])
 def test_a_fault_in_the_second_rank_s_part_is_the_same_error_on_both(trainer, pool, model, last, message, lazy):
@@ -81,10 +87,27 @@ def test_a_fault_in_the_second_rank_s_part_is_the_same_error_on_both(trainer, po
         assert_matches_oracle(model, pool.generate(PROMPTS, fixed(4)))
 
 
+def test_a_rank_that_comes_back_late_does_not_stray_into_the_other_s_retry(trainer, pool, tmp_path):
+    arguments = [(pickle.dumps(pool), part) for part in SPLITS["pipeline-stages"]]
+    fault = ("weight_sync.union.Contribution.add", 3, "stop", tmp_path / "struck")
+    ray.get(trainer.ranks[1].run.remote(senders.plant, *fault))
+    first, late = trainer.start(senders.update, arguments, timeout=2)
+    try:
+        assert isinstance(ray.get(first), WeightSyncError)
+        retries = trainer.start(senders.update, arguments, timeout=60)
+    finally:
+        os.kill(trainer.pids[1], signal.SIGCONT)
+    assert isinstance(ray.get(late), WeightSyncError)
+    assert [report.transport for report in ray.get(retries)] == [trainer.transport] * 2
+    assert_matches_oracle(NEW, pool.generate(PROMPTS, fixed(4)))
+
+
 def test_the_ranks_sleep_and_wake_together_or_not_at_all(trainer, pool):
     sealed = pickle.dumps(pool)
     error = ray.get(trainer.ranks[1].run.remote(senders.call, sealed, "sleep", timeout=1))
     assert "trainer ranks [0]" in str(error) and pool.stats()["serving_replicas"] == 1
+    for error in trainer.each(senders.call, [(sealed, "sleep"), (sealed, "wake_up")]):
+        assert "must make the same call" in str(error)
     assert trainer.each(senders.call, [(sealed, "sleep", False)] * 2) == [None, None]
     update(trainer, pool, SPLITS["shards"])
     with pytest.raises(NotReadyError, match="asleep"):
