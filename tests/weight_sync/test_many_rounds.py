@@ -1,3 +1,4 @@
+import ctypes
 import gc
 
 import psutil
@@ -13,11 +14,30 @@ from .senders import DEVICE, ON_GPU
 PROMPTS = random_prompts(20)
 
 
+class HeapInfo(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _fields_ = (
+        ("_before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("_between", ctypes.c_size_t * 2),
+        ("in_use", ctypes.c_size_t),
+        ("_after", ctypes.c_size_t * 2),
+    )
+
+
 def usage(_=None):
+    """The resident size would also count freed memory, of which malloc keeps some for every thread."""
     gc.collect()
-    own = psutil.Process()
-    gpu = torch.cuda.memory_reserved() if ON_GPU else 0
-    return {"descriptors": own.num_fds(), "threads": own.num_threads(), "bytes": own.memory_info().rss, "gpu": gpu}
+    own, mallinfo = psutil.Process(), ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = HeapInfo
+    return {
+        "descriptors": own.num_fds(),
+        "threads": own.num_threads(),
+        "objects": len(gc.get_objects()),
+        "heap": mallinfo().in_use + mallinfo().mapped,
+        "gpu": torch.cuda.memory_reserved() if ON_GPU else 0,
+    }
 
 
 @pytest.mark.parametrize("transport", ["ipc", "nccl"] if ON_GPU else ["gloo"])
@@ -27,6 +47,8 @@ def test_200_rounds_of_update_sleep_and_wake_leak_nothing(local_ray, folder, tra
     options = {"devices": [0 if ON_GPU else "cpu"], "max_num_seqs": 4, "kv_cache_bytes": 1 << 24}
     actor = RolloutActor.options(runtime_env=apart).remote(folder, **options)
     with RolloutPool.from_actors([actor]) as pool:
+        for _ in range(130):  # until torch's record of its last 2,000 collectives is full
+            pool.update_weights(models[0])
         for number in range(1, 221):
             pool.sleep(keep_weights=number % 3 == 0)
             if number % 2:
@@ -39,7 +61,7 @@ def test_200_rounds_of_update_sleep_and_wake_leak_nothing(local_ray, folder, tra
                 seen[number] = [usage(), ray.get(actor.__ray_call__.remote(usage))]
     ray.kill(actor)
     print(seen)
-    # A leak of one descriptor, thread or pair of buckets per round would be ten times these.
-    allowed = {"descriptors": 4, "threads": 8, "bytes": 2 << 20, "gpu": 2 << 20}
+    # A leak of one descriptor, thread, object or bucket per round would be well above these.
+    allowed = {"descriptors": 4, "threads": 8, "objects": 100, "heap": 2 << 20, "gpu": 2 << 20}
     for before, after in zip(seen[20], seen[220], strict=True):
         assert not {name: after[name] - before[name] for name in allowed if after[name] - before[name] > allowed[name]}
