@@ -15,7 +15,7 @@ from engines import SETTINGS
 from torch import distributed as dist
 
 import rollout
-from rollout.weight_sync.deadline import Deadline
+from rollout.weight_sync.deadline import Deadline, in_thread
 from rollout.weight_sync.transports import ONE_NODE, Channel, Invitation, open_store
 
 SHAPES = Path(__file__).parent / "shapes"
@@ -41,8 +41,11 @@ def summary(name: str, times: list[float]) -> dict[str, float]:
     return {name: statistics.median(times[1:]), f"{name}_worst": max(times[1:]), f"{name}_first": times[0]}
 
 
-def in_worker(pool: rollout.RolloutPool, function: Callable[..., Any], *args: Any) -> ray.ObjectRef:
-    return pool._actors[0].__ray_call__.remote(lambda actor: function(actor._worker.result(), *args))
+def in_worker(pool: rollout.RolloutPool, function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    """Start `function(worker, *args)` beside the worker's own threads. The result waits for its result."""
+    call = pool._actors[0].__ray_call__.remote
+    ray.get(call(lambda actor: setattr(actor, "job", in_thread(function, actor._worker.result(), *args))))
+    return lambda: ray.get(call(lambda actor: actor.job.result()))
 
 
 def used_gib() -> float:
@@ -51,7 +54,7 @@ def used_gib() -> float:
 
 
 def colocated(folder: Path) -> dict[str, Any]:
-    """Sleep and wake with the whole GPU, and then updates over IPC, with the engine asleep and awake."""
+    """Sleep and wake with the whole GPU, and then updates over IPC. The trainer's copy fits only during a sleep."""
     figures, before = dict[str, Any](), used_gib()
     with rollout.RolloutPool(folder, devices=[0], loader="dummy", **SETTINGS) as pool:
         pool.generate([[5] * 4000] * 4, {"max_tokens": 8})
@@ -86,12 +89,12 @@ def staged(folder: Path) -> dict[str, Any]:
         weights, reports, gaps = trainer_weights(pool), [], []
         future = pool.submit([5] * 512, {"n": 64, "max_tokens": 4000, "ignore_eos": True})
         time.sleep(0.5)
-        usual = ray.get(in_worker(pool, longest_gap, 0.5))
+        usual = in_worker(pool, longest_gap, 0.5)()
         for _ in range(1 + ROUNDS):
             watching = in_worker(pool, longest_gap, 1.0)
             time.sleep(0.1)
             reports.append(pool.update_weights(weights, running="keep"))
-            gaps.append(ray.get(watching) - usual)
+            gaps.append(watching() - usual)
         assert not future.done()
         future.abort()
     return (
@@ -124,7 +127,7 @@ def nccl(folder: Path) -> dict[str, Any]:
         invitation = Invitation("bare", "nccl", ONE_NODE, store.port, 0, 2)
         receiving = in_worker(pool, broadcast, invitation._replace(rank=1), size)
         bare = min(broadcast(None, invitation, size, store))
-        ray.get(receiving)
+        receiving()
         del os.environ["NCCL_HOSTID"]
     best = min(report.seconds for report in reports)
     return {"transport": reports[0].transport, "gb": size / 1e9, "update": best, "bare": bare, "share": bare / best}
