@@ -1,12 +1,14 @@
 """Times updates, sleep and wake, with the trainer and the worker on one GPU. docs/benchmarks.md has the method."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -72,47 +74,51 @@ def colocated(folder: Path) -> dict[str, Any]:
     return figures
 
 
-def longest_gap(worker: Any, seconds: float) -> float:
-    """The longest time for which the worker's count of tokens stands still."""
-    end, count, since, longest = time.perf_counter() + seconds, None, time.perf_counter(), 0.0
+def gaps(worker: Any, seconds: float) -> list[float]:
+    """The times between two rises in the worker's count of tokens."""
+    end, count, rises = time.perf_counter() + seconds, None, []
     while (now := time.perf_counter()) < end:
-        if (latest := worker.core.stats()["generated_tokens"]) != count:
-            count, since, longest = latest, now, max(longest, now - since)
+        if count != (count := worker.core.stats()["generated_tokens"]):
+            rises.append(now)
         time.sleep(0.0005)
-    return longest
+    return [later - earlier for earlier, later in itertools.pairwise(rises[1:])]
 
 
 def staged(folder: Path) -> dict[str, Any]:
-    """Updates while 64 samples are under way. The gaps between results check the stall that the engine reports."""
+    """Updates while 64 samples are under way. Beside the reported stall, it measures how much later results come."""
     settings = SETTINGS | {"gpu_memory_utilization": 0.7}
     with rollout.RolloutPool(folder, devices=[0], loader="dummy", stage_updates=True, **settings) as pool:
-        weights, reports, gaps = trainer_weights(pool), [], []
+        weights, reports, seen = trainer_weights(pool), [], []
         future = pool.submit([5] * 512, {"n": 64, "max_tokens": 4000, "ignore_eos": True})
         time.sleep(0.5)
-        usual = in_worker(pool, longest_gap, 0.5)()
         for _ in range(1 + ROUNDS):
-            watching = in_worker(pool, longest_gap, 1.0)
+            watching = in_worker(pool, gaps, 1.2)
             time.sleep(0.1)
             reports.append(pool.update_weights(weights, running="keep"))
-            gaps.append(watching() - usual)
+            seen.append(watching())
         assert not future.done()
         future.abort()
+    delays = [[gap - statistics.median(own) for gap in own] for own in seen]
     return (
         summary("stall", [report.stall_seconds for report in reports])
-        | summary("longer_gap", gaps)
+        | summary("longest_delay", list(map(max, delays)))
+        | summary("total_delay", list(map(sum, delays)))
         | summary("update", [report.seconds for report in reports])
-        | {"usual_gap": usual}
+        | {"usual_gap": statistics.median(seen[0])}
     )
 
 
-def broadcast(_: Any, invitation: Invitation, size: int, store: dist.Store | None = None) -> list[float]:
-    channel, deadline, times = Channel(invitation, GPU, store), Deadline(300), []
-    channel.connect(deadline, lambda: None)
+def broadcast(holder: Any, invitation: Invitation, size: int, store: dist.Store | None = None) -> float:
+    """The best of three. `holder` keeps the channel open, since the other end may not have finished yet."""
+    holder.channel = Channel(invitation, GPU, store)
+    holder.channel.connect(Deadline(300), lambda: None)
     data = torch.empty(size, dtype=torch.uint8, device=GPU)
-    for _ in range(3):
-        times.append(seconds(lambda: (channel.group.broadcast([data]).wait(), torch.cuda.synchronize())))
-    channel.close()
-    return times
+
+    def once() -> None:
+        holder.channel.group.broadcast([data]).wait()
+        torch.cuda.synchronize()
+
+    return min(seconds(once) for _ in range(3))
 
 
 def nccl(folder: Path) -> dict[str, Any]:
@@ -126,8 +132,9 @@ def nccl(folder: Path) -> dict[str, Any]:
         store, size = open_store(ONE_NODE), reports[0].num_bytes
         invitation = Invitation("bare", "nccl", ONE_NODE, store.port, 0, 2)
         receiving = in_worker(pool, broadcast, invitation._replace(rank=1), size)
-        bare = min(broadcast(None, invitation, size, store))
+        bare = broadcast(own := SimpleNamespace(), invitation, size, store)
         receiving()
+        own.channel.close()
         del os.environ["NCCL_HOSTID"]
     best = min(report.seconds for report in reports)
     return {"transport": reports[0].transport, "gb": size / 1e9, "update": best, "bare": bare, "share": bare / best}

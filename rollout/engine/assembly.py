@@ -69,6 +69,8 @@ def assemble(options: Options, berth: Berth) -> Assembly:
             context = LoadContext(options.model, config, device, dtype, team.rank, team.size, settings)
             load_weights(options.loader, checkpoint, context, weights)
         team.share("loading", None)
+        if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
+            torch.cuda.empty_cache()
         cos_sin = rotary_table(config, spec.head_dim, length).to(device)
         runner = Runner(Decoder(own, weights.stored, cos_sin, team), dtype, limits, token_limit, stream)
     model = ModelInfo(weights.manifest, spec.vocab_size, length, eos_ids, tokenizer, options.seed)

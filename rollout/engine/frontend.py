@@ -87,7 +87,7 @@ class Frontend:
         group: dist.ProcessGroup | None = None,
         timeout: float = TIMEOUT,
     ) -> UpdateReport:
-        """Write new weights in place, from a module, a DeepSpeed engine, a mapping or `(name, tensor)` pairs.
+        """Write new weights in place, from a trainer's module or engine, a mapping or `(name, tensor)` pairs.
 
         `running` says what becomes of earlier requests: `"wait"` finishes them first, `"keep"` lets them go on under
         the new weights, and `"abort"` ends them. All ranks of `group` make this call together; a DDP, DeepSpeed or

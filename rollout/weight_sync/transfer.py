@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial as bind
 from typing import Any, NamedTuple
 
@@ -27,8 +27,8 @@ from .turn import StepError, Turn
 
 logger = logging.getLogger(__name__)
 
-_IPC_FACTOR = 4
-"""Two processes take turns on one GPU, which is slow. On an H100, 16 GB took 90 ms at 256 MiB a turn and 60 at 512."""
+_IPC_FACTORS = (8, 4, 2)
+"""For larger buckets where memory allows. Two processes take turns on one GPU, and on an H100 a turn costs 1 ms."""
 
 
 class Summons(NamedTuple):
@@ -91,11 +91,9 @@ class Transfer:
         if "ipc" not in chosen:
             return torch.empty(2, capacity(manifest, size), dtype=dtype, device=self._device)
         if chosen == {"ipc"}:
-            with suppress(MemoryError):
-                wanted = 2 * capacity(manifest, _IPC_FACTOR * size) * dtype.itemsize
-                self._shared = SharedMemory.allocate(wanted, self._device)
-        least = 2 * capacity(manifest, size) * dtype.itemsize
-        self._shared = self._shared or SharedMemory.allocate(least, self._device)
+            spare = torch.cuda.mem_get_info(self._device)[0] // 2
+            size *= next((factor for factor in _IPC_FACTORS if 2 * factor * size <= spare), 1)
+        self._shared = SharedMemory.allocate(2 * capacity(manifest, size) * dtype.itemsize, self._device)
         return self._shared.bytes.view(dtype).view(2, -1)
 
     def _persist(self, step: Callable[[], None]) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import distributed as dist
 
 from rollout import RolloutError, WorkerDiedError
+from rollout.weight_sync import transfer
 from rollout.weight_sync.buckets import BUCKET_BYTES
 
 ON_GPU = torch.cuda.is_available()
@@ -29,6 +30,7 @@ class Process:
 def join(rank, size, store_path, transport):
     """Forms a new default group, and returns this process's id."""
     BUCKET_BYTES.update(cpu=50_000, cuda=50_000)
+    transfer._IPC_FACTORS = ()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     if transport == "nccl":  # so that NCCL accepts the worker's GPU twice
         os.environ["NCCL_HOSTID"] = f"trainer-{os.getpid()}"
