@@ -22,13 +22,13 @@ def change_state(
 ) -> list[tuple[str, bool]]:
     """`name` is that of the public method. Returns each replica's id, and whether it serves."""
     failing = partial(failing_as, RolloutError, name)
-    turn, meetings = Turn(deadline), Meetings(group, name, deadline)
+    turn, meetings = Turn(deadline), Meetings(group, f"{name}{args}", deadline)
 
     @failing()
     def lead() -> list[tuple[str, bool]]:
         turn.claim(targets())
         turn.ask("the workers to get ready" + (f" (running={args[1]!r})" if args else ""), f"prepare_{name}", *args)
-        answers = turn.ask("the workers", f"commit_{name}", *args)
+        answers = turn.commit(f"commit_{name}", *args)
         return [(target.replica.id, serves) for target, serves in answers.items()]
 
     try:

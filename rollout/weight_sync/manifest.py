@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-_WRAPPERS = re.compile(r"(^|(?<=\.))(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""What torch's wrappers call the module inside them. DDP and DeepSpeed say `module`."""
+_WRAPPERS = re.compile(rf"(^|(?<=\.))(module|{'|'.join(WRAPPED)})\.")
 
 
 class BadWeightError(Exception):

@@ -4,6 +4,7 @@ They meet in their group's store and not in a collective, so a rank that never c
 a timeout and leaves the group itself usable.
 """
 
+import itertools
 import json
 import socket
 from collections.abc import Callable
@@ -22,6 +23,7 @@ class Meetings:
     def __init__(self, group: dist.ProcessGroup | None, call: str, deadline: Deadline) -> None:
         self._group, self._call, self._deadline = group, call, deadline
         self._next: int | None = None
+        self._steps = itertools.count(1)
 
     def hold(self, step: Callable[[], Any], tidy: Callable[[], Any] = lambda: None) -> list[Any]:
         """Every rank's result of `step`, which must fit in JSON. If any raises a `RolloutError`, all do.
@@ -39,7 +41,7 @@ class Meetings:
                 raise failure
             return [own["value"]]
         # A store's calls have no timeout if the process that hosts it is stopped.
-        exchange = in_thread(self._exchange, self._group, own | {"call": self._call})
+        exchange = in_thread(self._exchange, self._group, own | {"call": f"step {next(self._steps)} of {self._call}"})
         if failure:
             tidy()
         try:
@@ -58,6 +60,8 @@ class Meetings:
     def _exchange(self, group: dist.ProcessGroup, own: dict[str, Any]) -> list[dict[str, Any]]:
         store = dist.PrefixStore("rollout", group.get_group_store())
         meeting = int(store.compare_set("meeting", "", "0")) if self._next is None else self._next
+        while store.check([f"{meeting}/{group.rank()}"]):  # an interrupted call of this rank is still waiting there
+            meeting += 1
         self._next = meeting + 1
         keys = [f"{meeting}/{rank}" for rank in range(group.size())]
         verdict_key = f"{meeting}/absent"

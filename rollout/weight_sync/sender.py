@@ -53,7 +53,7 @@ class _Offer(NamedTuple):
     """What a rank tells the others of itself and its source."""
 
     pool_id: str
-    is_module: bool
+    module_names: int | None
     whole: bool
     pieces: list[Any] | None
     whereabouts: tuple[str, str] | None
@@ -77,7 +77,8 @@ class Sender:
     ) -> tuple[UpdateReport, int, list[tuple[str, bool]]]:
         """Returns the report, the commit's epoch, and for each replica that took part, its id and whether it serves."""
         group = group or (implied_group(weights) if isinstance(weights, torch.nn.Module) else None)
-        meetings, update = Meetings(group, "update_weights", terms.deadline), _Update(self, terms, group)
+        call = f"update_weights(version={terms.version}, running={terms.running!r}, partial={terms.partial})"
+        meetings, update = Meetings(group, call, terms.deadline), _Update(self, terms, group)
 
         def meet(step: Callable[..., Any], *args: Any) -> list[Any]:
             return meetings.hold(_failing()(bind(step, *args)), update.give_up)
@@ -102,6 +103,13 @@ class Sender:
 class _Update:
     """One rank's part. Of the ranks that hold handles on the same workers, the lowest leads: it alone talks to them."""
 
+    # Known from `begin` on, the last three on a leader only.
+    leader: int
+    _givers: dict[int, list[int]]
+    _promised: dict[int, list[Piece]]
+    _door: Door
+    _packer: Packer
+
     def __init__(self, sender: Sender, terms: Terms, group: dist.ProcessGroup | None) -> None:
         self._sender, self._manifest, self._terms, self._deadline = sender, sender.manifest, terms, terms.deadline
         self._group = group if group and group.size() > 1 else None
@@ -114,14 +122,16 @@ class _Update:
 
     def check(self, weights: Any) -> _Offer:
         self._source = source = as_source(weights, self._manifest, self._terms.partial, alone=not self._group)
-        is_module, where = isinstance(weights, torch.nn.Module), whereabouts(self._group) if self._group else None
-        return _Offer(self._sender.pool_id, is_module, source.whole, source.pieces, where)
+        where = whereabouts(self._group) if self._group else None
+        return _Offer(self._sender.pool_id, source.module_names, source.whole, source.pieces, where)
 
     def begin(self, offers: list[_Offer], prepare: Prepare) -> Address | None:
         """Returns where the other ranks bring their slices, if this one leads and needs any."""
+        if len({offer.module_names for offer in offers} - {None}) > 1:
+            raise BadWeightError("the ranks' modules hold different weights; to join them, pass named_parameters()")
         pools = [offer.pool_id for offer in offers]
         self.leader = pools.index(self._sender.pool_id)
-        self._givers = {leader: _givers(offers, leader) for leader in map(pools.index, set(pools))}
+        self._givers = {leader: _choose_givers(offers, leader) for leader in map(pools.index, set(pools))}
         if self._rank != self.leader:
             return None
         givers = self._givers[self._rank]
@@ -153,7 +163,7 @@ class _Update:
             turn.ask(f"requests to end ({running=})", "pause", running)
         newest = max(turn.claims.values(), key=lambda claim: (claim.latest_epoch, claim.epoch))
         version, epoch = newest.version + 1 if version is None else version, newest.latest_epoch + 1
-        answers = turn.ask("the commit", "commit_update", version, epoch)
+        answers = turn.commit("commit_update", version, epoch)
         self._committed = True
         self.close()
         stall, transport = max(stall for stall, _ in answers.values()), "+".join(sorted(set(self._transfer.transports)))
@@ -170,7 +180,7 @@ class _Update:
             self._held.close()
 
     def _drain(self) -> None:
-        if self._streaming and self._group and self._source.collective:
+        if self._streaming and self._group and self._source.must_drain:
             self._source.drain()
 
     def _open_transfer(self, prepare: Prepare) -> None:
@@ -227,19 +237,23 @@ class _Update:
             if not self._terms.partial:
                 coverage.require_all()  # before the last bucket, which may be the first
             self._packer.flush()
+            if not self._packer.sent_bytes:
+                raise BadWeightError("the source gave no weights; a generator can be read only once")
             self._transfer.finish()
 
 
 def _clear_frames(error: BaseException | None) -> None:
     """They may hold views of shared GPU memory that is freed by now, which a debugger or a reporter would read."""
-    while error:
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__
 
 
-def _givers(offers: list[_Offer], leader: int) -> list[int]:
+def _choose_givers(offers: list[_Offer], leader: int) -> list[int]:
     """The ranks whose slices a leader sends. A module is the same on all that hold it."""
-    if offers[leader].is_module:
+    if offers[leader].module_names is not None:
         return [leader]
     last = next((rank for rank, offer in enumerate(offers) if offer.whole), len(offers) - 1)
     return [rank for rank in range(last + 1) if offers[rank].pieces != []]

@@ -1,5 +1,6 @@
 """Turns what a trainer has into one stream of checked pieces."""
 
+import zlib
 from collections.abc import Generator, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -16,7 +17,7 @@ _DICT_ITEMS: Any = type({}.items())
 class Source:
     """An iterable, which can be read only once. The subclasses find what faults they can as they are made."""
 
-    collective = True
+    must_drain = True
     """Whether the other ranks of the trainer may need this one to read all of it, to get through theirs."""
     known_finite = False
     whole = False
@@ -24,6 +25,8 @@ class Source:
     pieces: list[Piece] | None = None
     """What it holds, if that is known and not whole."""
     device: torch.device | None = None
+    module_names: int | None = None
+    """For a module, a hash of its weights' names."""
 
     def __init__(self, items: Iterable[Any], manifest: Manifest) -> None:
         self._items, self._manifest = items, manifest
@@ -44,7 +47,7 @@ class Source:
 
 
 class _Listed(Source):
-    collective, known_finite = False, True
+    must_drain, known_finite = False, True
 
     def __init__(self, items: Iterable[Any], manifest: Manifest) -> None:
         super().__init__(items, manifest)
@@ -66,42 +69,51 @@ class _Listed(Source):
 class _Gathered(Source):
     """A module whose weights are gathered or merged as they are read."""
 
-    def __init__(self, weights: ModuleWeights, manifest: Manifest, partial: bool) -> None:
-        stand_ins, held = Source(weights.stand_ins(), manifest), weights.held()
-        for _ in stand_ins.parts():
-            pass
-        if not partial:
-            stand_ins.coverage.require_all()
+    def __init__(self, weights: ModuleWeights, manifest: Manifest) -> None:
+        held = weights.held()
         require_finite(held, manifest.dtype)
         self._stream = weights.stream(max(BUCKET_BYTES.values()))
         super().__init__(self._stream, manifest)
-        self.collective, self.whole, self.device = weights.collective, True, held[0][1].device
+        self.must_drain, self.device = weights.collective, held[0][1].device
 
     def close(self) -> None:
         self._stream.close()
 
 
+def _from_module(module: torch.nn.Module, manifest: Manifest, partial: bool) -> Source:
+    found = ModuleWeights(module, manifest)
+    if not partial:
+        _require_all_names(found.names, manifest)
+    source = _Gathered(found, manifest) if found.plain is None else _Listed(found.plain, manifest)
+    source.whole, source.pieces, source.module_names = True, None, zlib.crc32(" ".join(found.names).encode())
+    return source
+
+
+def _require_all_names(names: list[str], manifest: Manifest) -> None:
+    coverage = Coverage(manifest)
+    for name in names:
+        coverage.add(Piece(name, Box.whole(manifest.shapes[manifest.first_name(name)])))
+    coverage.require_all()
+
+
 def as_source(weights: Any, manifest: Manifest, partial: bool, alone: bool) -> Source:
     """`alone` says that no other rank adds to it."""
     if isinstance(weights, torch.nn.Module):
-        found = ModuleWeights(weights, manifest)
-        if found.plain is None:
-            return _Gathered(found, manifest, partial)
-        source = _Listed(found.plain, manifest)
-        if not partial:
-            source.coverage.require_all()
-        source.whole, source.pieces = True, None
-        return source
+        try:
+            return _from_module(weights, manifest, partial)
+        except BadWeightError as error:
+            wrappers = [name for name, _ in weights.named_modules() if name.endswith("_fsdp_wrapped_module")]
+            if wrappers and not all(name.startswith(wrappers[0]) for name in wrappers):
+                raise BadWeightError(f"{error}; if this is the inside of an FSDP module, pass that module") from error
+            raise
     if isinstance(weights, dict | MappingProxyType):
         return _Listed(weights.items(), manifest)
     if isinstance(weights, list | tuple | _DICT_ITEMS):
         return _Listed(weights, manifest)
     if isinstance(weights, Mapping):  # it may make each value as it is asked for, so only its names are looked at
-        names = Coverage(manifest)
-        for name in filter(None, map(manifest.own_name, weights)):
-            names.add(Piece(name, Box.whole(manifest.shapes[manifest.first_name(name)])))
+        names = list(filter(None, map(manifest.own_name, weights)))
         if alone and not partial:
-            names.require_all()
+            _require_all_names(names, manifest)
         return Source(iter(weights.items()), manifest)
     if isinstance(weights, Iterable) and not isinstance(weights, str | bytes | torch.Tensor):
         return Source(iter(weights), manifest)

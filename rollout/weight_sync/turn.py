@@ -77,6 +77,11 @@ class Turn:
         """The answers of the claimed replicas that are still alive. Raises if none is."""
         return self._ask(self.claims, what, method, *args)
 
+    def commit(self, method: str, *args: Any) -> dict[Target, Any]:
+        """Like `ask`, but a commit cannot be taken back, so it gets a moment more."""
+        self.deadline = Deadline(self.deadline.left + 1)
+        return self.ask("the commit, which may yet take effect", method, *args)
+
     def dismiss(self, targets: list[Target]) -> list[Future]:
         """Even one that is taken for lost is told, since it may wake up and find the claim."""
         self.claims = {target: claim for target, claim in self.claims.items() if target not in targets}

@@ -56,7 +56,7 @@ def call(sealed, method, *arguments, **named):
     """A method of the pool, with all ranks. An error is returned, so that those of all ranks can be compared."""
     try:
         return getattr(handle(sealed), method)(*arguments, group=dist.group.WORLD, **named)
-    except RolloutError as error:
+    except (RolloutError, KeyboardInterrupt) as error:
         return error
 
 
@@ -90,6 +90,8 @@ def plant(where, nth, how, trace):
         if next(calls) == nth:
             setattr(owner, name, original)
             trace.touch()
+            if how == "interrupt":
+                raise KeyboardInterrupt
             if how == "raise":
                 raise RuntimeError("a planted fault")
             os.kill(os.getpid(), SIGNALS[how])

@@ -88,6 +88,20 @@ def test_nan_in_one_ranks_shard_fails_both_ranks_before_any_byte_moves(on_two_ra
         assert_matches_oracle(policy(seed=0), outputs)
 
 
+@pytest.mark.parametrize(
+    ("name", "how", "message"),
+    [
+        ("lora-zero3", "merged", "without merge_adapter"),
+        ("lora-fsdp1-orig", "merged", "without merge_adapter"),
+        ("fsdp1", "unwrapped", "pass that module"),
+        ("plain", "stages", "pass named_parameters()"),
+    ],
+)
+def test_a_call_that_would_send_other_weights_is_refused(on_two_ranks, folders, name, how, message):
+    for error in on_two_ranks(trainers.update_wrongly, name, how, folders[RECIPES[name].tied]):
+        assert message in error
+
+
 def test_adapters_count_as_they_do_in_the_forward_pass(tied_engine):
     def check():
         tied_engine.update_weights(model)
@@ -158,6 +172,7 @@ REFUSALS = {
     "stray": (with_stray_weight, "no weight 'model.layers.1.mlp.gain'"),
     "missing": (without_norm, "missing model.norm.weight"),
     "no-policy": (lambda model: model.model.layers, "none of the model's weights"),
+    "critic": (lambda model: nn.ModuleDict({"model": model.model, "score": nn.Linear(96, 1)}), "not the critic"),
     "int8": (with_int8_base, "up_proj.weight has dtype torch.int8; quantised"),
     "untied": (lambda model: policy(tied=False), "lm_head.weight differs"),
     "lora-on-tied-head": (lora(target_modules=["lm_head"]), "lm_head.weight differs"),

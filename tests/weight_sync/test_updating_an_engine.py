@@ -73,6 +73,12 @@ def test_a_partial_update_changes_only_what_it_names(engine):
     assert_matches_oracle(new, engine.generate(PROMPTS, fixed(3)))
 
 
+def test_a_partial_update_from_a_spent_generator_is_refused(engine):
+    with pytest.raises(WeightSyncError, match="gave no weights"):
+        engine.update_weights(iter(()), partial=True)
+    assert engine.weight_version == 0
+
+
 def test_a_bad_source_is_named_before_any_byte_moves(model, engine):
     good = tiny_model(seed=1).state_dict()
     for source, message in [

@@ -102,6 +102,17 @@ def test_a_rank_that_comes_back_late_does_not_stray_into_the_other_s_retry(train
     assert_matches_oracle(NEW, pool.generate(PROMPTS, fixed(4)))
 
 
+def test_after_ctrl_c_on_one_rank_they_fail_together_and_are_in_step_again(trainer, pool, tmp_path):
+    arguments = [(pickle.dumps(pool), part) for part in SPLITS["pipeline-stages"]]
+    fault = ("weight_sync.transfer.Transfer.send", 3, "interrupt", tmp_path / "struck")
+    ray.get(trainer.ranks[0].run.remote(senders.plant, *fault))
+    interrupted, waiting = trainer.start(senders.update, arguments)
+    assert isinstance(ray.get(interrupted), KeyboardInterrupt)
+    for error in ray.get([*trainer.start(senders.update, arguments[:1]), waiting]):
+        assert "must make the same call" in str(error)
+    assert [report.transport for report in trainer.each(senders.update, arguments)] == [trainer.transport] * 2
+
+
 def test_the_ranks_sleep_and_wake_together_or_not_at_all(trainer, pool):
     sealed = pickle.dumps(pool)
     error = ray.get(trainer.ranks[1].run.remote(senders.call, sealed, "sleep", timeout=1))

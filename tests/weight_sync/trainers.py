@@ -1,5 +1,6 @@
 """Trainer ranks as Ray actors, and the ways in which trainers wrap, shard and adapt a policy."""
 
+import contextlib
 import functools
 import os
 import re
@@ -288,6 +289,16 @@ RECIPES = {
 }
 
 
+def gathered(module):
+    if isinstance(module, fsdp.FullyShardedDataParallel):
+        return module.summon_full_params(module, writeback=False)
+    if type(module).__name__ == "DeepSpeedEngine":
+        from deepspeed.runtime.zero import GatheredParameters
+
+        return GatheredParameters(list(module.parameters()))
+    return contextlib.nullcontext()
+
+
 class Trainer:
     def __init__(self, recipe):
         self.module = recipe.wrap(recipe.model().train().to(DEVICE))
@@ -315,15 +326,8 @@ class Trainer:
 
     def parameters(self):
         """Whole, by the framework's own means."""
-        if isinstance(self.module, fsdp.FullyShardedDataParallel):
-            with self.module.summon_full_params(self.module, writeback=False):
-                return self._copies()
-        if self.is_deepspeed:
-            from deepspeed.runtime.zero import GatheredParameters
-
-            with GatheredParameters(list(self.module.parameters())):
-                return self._copies()
-        return self._copies()
+        with gathered(self.module):
+            return self._copies()
 
     def _copies(self):
         return {
@@ -410,3 +414,21 @@ def update_with_nan_on_rank_1(name, folder):
         engine.update_weights(trainer.module)
     except WeightSyncError as error:
         return str(error), engine.generate(PROMPTS, fixed(4))
+
+
+def update_wrongly(name, how, folder):
+    """Returns the error."""
+    recipe = RECIPES[name]
+    module, engine = Trainer(recipe).module, own_engine(folder)
+    try:
+        if how == "unwrapped":
+            engine.update_weights(module.module, group=dist.group.WORLD)
+        elif how == "stages":
+            module.model.layers[dist.get_rank()] = nn.Identity()
+            engine.update_weights(module, group=dist.group.WORLD, partial=True)
+        else:
+            with gathered(module):
+                module.merge_adapter()
+                engine.update_weights(module)
+    except WeightSyncError as error:
+        return str(error)

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..manifest import BadWeightError
+from ..manifest import WRAPPED, BadWeightError
 from .storage import Storage, Stored
 
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _LINEAR, _EMBEDDING = "peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.Embedding"
 
 
@@ -21,7 +20,7 @@ class Lora(NamedTuple):
 
     def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The two matrices whose product, scaled, is added to the weight."""
-        a, b = self.a.whole(), self.b.whole()
+        a, b = self.a.gather(), self.b.gather()
         return (a.T, b.T) if self.transposed else (b, a)
 
 
@@ -69,7 +68,7 @@ def weights_of(module: Any, storage: Storage) -> dict[str, Weight]:
     for name, child in module._modules.items():
         if child is not None:
             is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
-            prefix = "" if is_ddp or name in _WRAPPED else f"{name}."
+            prefix = "" if is_ddp or name in WRAPPED else f"{name}."
             found |= {prefix + path: weight for path, weight in weights_of(child, storage).items()}
     if is_layer:
         return _with_lora(module, found, kind == _EMBEDDING)
@@ -96,13 +95,24 @@ def _with_lora(layer: Any, found: dict[str, Weight], is_embedding: bool) -> dict
         names, sign = [] if layer.merged else layer.active_adapters, 1
     path = "lora_embedding_{}.{}" if is_embedding else "lora_{}.{}.weight"
     own = under("base_layer.", found)
+    if layer.merged and own["weight"].base.has_copy:
+        raise BadWeightError(
+            "an adapter is merged into a gathered copy of a sharded weight; "
+            "call update_weights outside the gather and without merge_adapter, since it does both itself"
+        )
     for name in names:
         if path.format("A", name) not in found:
             continue
-        if name in layer.lora_variant or layer.lora_bias.get(name):
-            feature = type(layer.lora_variant[name]).__name__ if name in layer.lora_variant else "lora_bias"
+        if feature := _unusual_feature(layer, name):
             raise BadWeightError(f"the adapter {name!r} uses {feature}, but only plain LoRA can be merged")
         a, b = (found[path.format(factor, name)].base for factor in "AB")
         lora = Lora(sign * layer.scaling[name], a, b, is_embedding or layer.fan_in_fan_out)
         own["weight"] = Weight(own["weight"].base, (*own["weight"].adapters, lora))
     return own
+
+
+def _unusual_feature(layer: Any, name: str) -> str | None:
+    """Older releases of PEFT lack some of these attributes."""
+    if variant := getattr(layer, "lora_variant", {}).get(name):
+        return type(variant).__name__
+    return next((flag for flag in ("use_dora", "lora_bias") if getattr(layer, flag, {}).get(name)), None)

@@ -6,7 +6,7 @@ and, in FSDP1, bring in a whole unit at once.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -28,6 +28,8 @@ class Stored:
     """Those that it is split over. With none, `local` is all of it."""
     device: torch.device | None = None
     """Where the groups communicate, which is not where an offloaded shard lies."""
+    has_copy: bool = False
+    """Whether the framework has gathered it too. What is done to that copy does not show in `local`."""
 
     def rows(self, start: int, stop: int) -> torch.Tensor:
         """A collective call, if the parameter is split."""
@@ -46,7 +48,7 @@ class Stored:
             dist.all_reduce(block.view(torch.uint8), group=group)
         return block
 
-    def whole(self) -> torch.Tensor:
+    def gather(self) -> torch.Tensor:
         return self.rows(0, self.shape[0])
 
 
@@ -86,10 +88,6 @@ class Storage:
         return self._seen[id(parameter)]
 
 
-def fsdp1_handle(module: nn.Module) -> Any:
-    return vars(module).get("_handle") if "_fsdp_wrapped_module" in module._modules else None
-
-
 def fsdp2_entries(module: Any) -> list[Any]:
     """FSDP2's records of the parameters that this module's unit manages."""
     if not hasattr(type(module), "_get_fsdp_state"):
@@ -100,7 +98,7 @@ def fsdp2_entries(module: Any) -> list[Any]:
 
 
 def _fsdp1(module: nn.Module) -> Iterator[tuple[nn.Module, str, Stored]]:
-    if (handle := fsdp1_handle(module)) is None:
+    if "_fsdp_wrapped_module" not in module._modules or (handle := vars(module).get("_handle")) is None:
         return
     flat, found = handle.flat_param, {}
     shard = getattr(flat, "_local_shard", flat).detach()  # `flat` itself may be gathered, or in the compute dtype
@@ -110,7 +108,9 @@ def _fsdp1(module: nn.Module) -> Iterator[tuple[nn.Module, str, Stored]]:
     for info, shape, start, in_order in zip(flat._param_infos, flat._shapes, starts, flat._contiguities, strict=True):
         if not in_order:
             raise BadWeightError(f"{info.module_name}.{info.param_name} was not contiguous when FSDP flattened it")
-        found[info.module, info.param_name] = _in_flat_buffer(shape, shard, start, group, handle.device)
+        stored = _in_flat_buffer(shape, shard, start, group, handle.device)
+        summoned = handle._training_state.name == "SUMMON_FULL_PARAMS"
+        found[info.module, info.param_name] = replace(stored, has_copy=summoned)
     for info in flat._shared_param_infos:
         found[info.module, info.param_name] = found[info.prim_module, info.prim_param_name]
     yield from ((owner, name, stored) for (owner, name), stored in found.items())
@@ -120,7 +120,10 @@ def _zero3(parameter: Any) -> Stored:
     shard = parameter.ds_tensor
     if shard.final_location == "nvme" or hasattr(shard, "ds_quant_scale"):
         raise BadWeightError("ZeRO-3 parameters that are quantised or offloaded to NVMe are not supported")
-    return _in_flat_buffer(parameter.ds_shape, shard.detach().view(-1), 0, parameter.ds_process_group, parameter.device)
+    stored = _in_flat_buffer(
+        parameter.ds_shape, shard.detach().view(-1), 0, parameter.ds_process_group, parameter.device
+    )
+    return replace(stored, has_copy=parameter.ds_status.name == "AVAILABLE")
 
 
 def _in_flat_buffer(

@@ -23,18 +23,16 @@ class ModuleWeights:
             if both and not _same(self._weights.pop(alias), self._weights[name]):
                 raise BadWeightError(
                     f"{alias} differs from {name} in the trainer, but the config ties them; "
-                    "tie them there too, adapters included, or give the engine a config that does not"
+                    "tie them there too (in PEFT, with ensure_weight_tying=True), "
+                    "or start the engine with config={'tie_word_embeddings': False} and loader='empty'"
                 )
+        self.names = sorted(filter(None, map(manifest.own_name, self._weights)))
         self.collective = any(weight.is_split for weight in self._weights.values())
         """Whether every rank must read the whole stream for any of them to get through it."""
         self.plain: list[tuple[str, torch.Tensor]] | None = None
         """All the weights, if none needs gathering or merging."""
         if not (self.collective or any(weight.adapters for weight in self._weights.values())):
-            self.plain = [(name, weight.base.whole()) for name, weight in self._weights.items()]
-
-    def stand_ins(self) -> list[tuple[str, torch.Tensor]]:
-        """A meta tensor for each weight."""
-        return [(name, torch.empty(w.base.shape, dtype=w.dtype, device="meta")) for name, w in self._weights.items()]
+            self.plain = [(name, weight.base.gather()) for name, weight in self._weights.items()]
 
     def held(self) -> list[tuple[str, torch.Tensor]]:
         """The values that this rank holds itself."""
@@ -51,7 +49,7 @@ class ModuleWeights:
         block_bytes = min(batch_bytes, largest) // 4
         for name, weight in self._weights.items():
             if not (weight.is_split or weight.adapters):
-                yield name, weight.base.whole()
+                yield name, weight.base.gather()
                 continue
             rows, *others = weight.base.shape
             height = max(block_bytes // (math.prod(others) * weight.dtype.itemsize), 1)
@@ -75,7 +73,9 @@ def _policy(weights: dict[str, Weight], manifest: Manifest) -> dict[str, Weight]
         if found != matches[best] and set(map(_part, found)) >= set(map(_part, matches[best])):
             paths = " and ".join(repr(path.rstrip(".")) for path in (best, prefix))
             raise BadWeightError(f"the module holds more than one policy, at {paths}; pass the one to sample from")
-    parts = set(map(_part, known))
+    parts, own = set(map(_part, known)), set(map(_part, under(best, weights)))
+    if "score" in own and not parts <= own:
+        raise BadWeightError("the module has a `score` head and no language head; pass the policy, not the critic")
     return {name: weight for name, weight in under(best, weights).items() if _part(name) in parts}
 
 
@@ -89,5 +89,5 @@ def _same(one: Weight, other: Weight) -> bool:
         return True
     if one.is_split or other.is_split or [a.scale for a in one.adapters] != [a.scale for a in other.adapters]:
         return False
-    ours, theirs = ([w.base.whole(), *(f for lora in w.adapters for f in lora.factors())] for w in (one, other))
+    ours, theirs = ([w.base.gather(), *(f for lora in w.adapters for f in lora.factors())] for w in (one, other))
     return all(torch.equal(a.to(b), b) for a, b in zip(ours, theirs, strict=True))
