@@ -119,7 +119,9 @@ def test_adapters_count_as_they_do_in_the_forward_pass(tied_engine):
 
 
 def test_fp32_adapters_on_a_bf16_base_are_rounded_once(folders):
-    model = lora()(policy().bfloat16())
+    model = lora(r=4, lora_alpha=2)(policy().bfloat16())
+    for factor in (parameter for name, parameter in model.named_parameters() if "lora_" in name):
+        factor.data = (factor.data * 256).round() / 256  # their products are exact in fp32, in any order
     merged = copy.deepcopy(model).float().merge_and_unload()
     with Engine(folders[True], dtype="bfloat16", max_num_seqs=4, kv_cache_bytes=1 << 24) as engine:
         engine.update_weights(merged)

@@ -117,7 +117,12 @@ def lora_config(**settings):
 
 
 def lora(**settings):
-    return lambda model: peft.get_peft_model(model, lora_config(**settings))
+    def adapt(model):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return peft.get_peft_model(model, lora_config(**settings))
+
+    return adapt
 
 
 def two_of_three_adapters(model):
