@@ -34,6 +34,14 @@ def front(shared, model):
     return shared
 
 
+@pytest.fixture
+def sigint_raises():
+    """A shell's background jobs ignore SIGINT, and pytest may be one."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def under_way(front, prompt, params):
     """A request that has some of its tokens."""
     before = front.stats()["generated_tokens"]
@@ -87,7 +95,7 @@ def test_awaiting_leaves_the_loop_free_and_a_cancelled_task_frees_its_pages(fron
     assert_matches_oracle(model, front.generate([PROMPT], fixed(4)))
 
 
-def test_ctrl_c_frees_the_pages_and_leaves_the_engine_usable(front, model):
+def test_ctrl_c_frees_the_pages_and_leaves_the_engine_usable(front, model, sigint_raises):
     before = front.stats()["generated_tokens"]
 
     def interrupt():
