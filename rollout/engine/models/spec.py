@@ -111,4 +111,6 @@ def rotary_table(config: Any, head_dim: int, length: int) -> torch.Tensor:
 
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     angles = torch.arange(length, dtype=torch.float32, device=cpu)[:, None] * frequencies.to(cpu)
+    # When several threads share a process's first cosines, MKL now and then gets one thread's part wrong by 1e-4.
+    torch.zeros(1, dtype=torch.float32, device=cpu).cos()
     return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
