@@ -1,6 +1,7 @@
 """Times the RL workloads of workloads.json on one GPU, with either engine. docs/benchmarks.md has the method."""
 
 import argparse
+import gc
 import json
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ def timed(
     for group in groups:
         prompts += [rng.integers(100_000, size=group["prompt_len"]).tolist()] * len(group["output_lens"])
         params += [engine.params(max_tokens=length, ignore_eos=True, **sampling) for length in group["output_lens"]]
+    gc.collect()  # or one run would pay for the garbage of those before it
     start = time.perf_counter()
     outputs = (generate or engine.generate)(prompts, params)
     seconds = time.perf_counter() - start

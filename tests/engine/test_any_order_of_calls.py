@@ -1,5 +1,6 @@
 """Requests, updates that succeed or fail, and sleep in any order, on a cache so small that preemption is the rule."""
 
+import time
 from collections import Counter
 from concurrent import futures
 from itertools import islice
@@ -38,6 +39,18 @@ class Calls(RuleBasedStateMachine):
             deliver(outcomes)
 
         self.core._deliver = counting
+        if self.core._stream.device.type == "cuda":
+            self.slow_down()
+
+    def slow_down(self):
+        """A GPU would end nearly every request before the next call came."""
+        launch = self.core.runner.launch
+
+        def slowly(step):
+            time.sleep(0.01)
+            return launch(step)
+
+        self.core.runner.launch = slowly
 
     def track(self, future, has_work=True):
         self.futures.append(future)
@@ -154,5 +167,5 @@ def test_no_page_leaks_and_every_request_ends_exactly_once(folder, model, severa
     models, totals = [model, tiny_model(seed=1)], Counter()
     chosen = settings(max_examples=40, stateful_step_count=30, deadline=None, derandomize=True, phases=[Phase.generate])
     run_state_machine_as_test(lambda: Calls(folder, models, totals, staged), settings=chosen)
-    assert all(totals[what] for what in ("preemptions", "stop", "length", "abort", "kept through a sleep"))
+    assert all(totals[what] for what in ("preemptions", "stop", "length", "abort", "kept through a sleep")), totals
     assert bool(totals["torn"]) != staged

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rollout import Engine, WeightSyncError
-from rollout.weight_sync.buckets import BUCKET_BYTES
+from rollout.weight_sync import buckets
 from rollout.weight_sync.manifest import Manifest
 from rollout.weight_sync.modules import ModuleWeights, implied_group
 
@@ -36,7 +36,12 @@ PROMPTS = random_prompts(20, 7)
 
 def use_small_buckets():
     """Not a method: Ray pickles an actor's class by value, so a method would change a copy of the dict."""
-    BUCKET_BYTES.update(cpu=BUCKET, cuda=BUCKET)
+    buckets.BUCKET_BYTES.update(cpu=BUCKET, cuda=BUCKET)
+
+
+def use_small_checksum_rows():
+    """What does not fill a row is copied to the host, and a row of the usual size is larger than a small bucket."""
+    buckets._CHECKSUM_ROW_BYTES = 256
 
 
 @ray.remote(num_cpus=0)
@@ -93,6 +98,7 @@ class Rank:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         os.environ.update(NCCL_HOSTID=f"trainer-{rank}")  # so that the ranks may share a GPU
         use_small_buckets()
+        use_small_checksum_rows()
         backend, store = "nccl" if DEVICE.type == "cuda" else "gloo", dist.FileStore(store_path, size)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=3))
 
@@ -101,8 +107,9 @@ class Rank:
 
 
 def policy(tied=True, seed=1):
-    """Its odd sizes make shards uneven."""
-    return tiny_model("llama_biased", seed, vocab_size=321, intermediate_size=161, tie_word_embeddings=tied)
+    """Its odd sizes make shards uneven. On a GPU the engine takes an odd vocabulary, but no odd width."""
+    width = 168 if DEVICE.type == "cuda" else 161
+    return tiny_model("llama_biased", seed, vocab_size=321, intermediate_size=width, tie_word_embeddings=tied)
 
 
 def manifest_of(tied):
@@ -244,10 +251,11 @@ class Recipe(NamedTuple):
     split: bool = False
     """Whether its weights are divided among them."""
 
-    def model(self):
+    def model(self, device="cpu"):
+        """It is adapted on the device, since a move would untie PEFT's tied adapters."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return self.adapt(policy(self.tied))
+            return self.adapt(policy(self.tied).to(device)).to(device)
 
     def oracle(self, parameters):
         model = self.model().float().eval()
@@ -306,7 +314,7 @@ def gathered(module):
 
 class Trainer:
     def __init__(self, recipe):
-        self.module = recipe.wrap(recipe.model().train().to(DEVICE))
+        self.module = recipe.wrap(recipe.model(DEVICE).train())
         self.is_deepspeed = type(self.module).__name__ == "DeepSpeedEngine"
         self.optimizer = None if self.is_deepspeed else adamw(self.module)
         self.ids = torch.tensor(random_prompts(12, seed=dist.get_rank()), device=DEVICE)
