@@ -90,9 +90,9 @@ class Calls(RuleBasedStateMachine):
     def fail_an_update(self, running, tensors):
         with pytest.raises(WeightSyncError, match="missing"):
             self.engine.update_weights(islice(self.next_model().named_parameters(), tensors), running=running)
-        if tensors and self.on_device and not self.staged:
+        if tensors and self.on_device and (self.asleep or not self.staged):
             self.whole = False
-            self.totals["torn"] += 1
+            self.totals["torn while awake"] += not self.asleep
         if not self.whole:
             self.may_be_refused.update(self.futures)
 
@@ -101,6 +101,12 @@ class Calls(RuleBasedStateMachine):
         self.engine.sleep(keep_weights, running=running, timeout=60)
         self.asleep, self.whole, self.on_device = True, self.whole and keep_weights, False
         self.totals["kept through a sleep"] += bool(self.core._ledger.open)
+
+    @precondition(lambda self: self.whole and not self.asleep)
+    @rule(keep_weights=st.booleans())
+    def sleep_amid_a_request(self, keep_weights):
+        self.submit(stem=0, length=30, tokens=50, n=2)
+        self.sleep(keep_weights, "keep")
 
     @precondition(lambda self: self.asleep or not self.whole)
     @rule(update=st.booleans())
@@ -168,4 +174,4 @@ def test_no_page_leaks_and_every_request_ends_exactly_once(folder, model, severa
     chosen = settings(max_examples=40, stateful_step_count=30, deadline=None, derandomize=True, phases=[Phase.generate])
     run_state_machine_as_test(lambda: Calls(folder, models, totals, staged), settings=chosen)
     assert all(totals[what] for what in ("preemptions", "stop", "length", "abort", "kept through a sleep")), totals
-    assert bool(totals["torn"]) != staged
+    assert bool(totals["torn while awake"]) != staged

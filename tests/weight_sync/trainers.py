@@ -233,7 +233,9 @@ def zero(stage, offload=(), **settings):
 
 
 def adamw(model):
-    return torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-2)
+    """One parameter at a time: PEFT's tied adapters share memory, and would race within one kernel."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(trained, lr=1e-2, foreach=False)
 
 
 def unchanged(model):
