@@ -119,6 +119,8 @@ class Core:
         if step or previous:
             self._busy_seconds += time.monotonic() - self._busy_since
         self._busy_since = None
+        if previous and not self._has_work():
+            self._stream.give_way()
         if outcomes := self._ledger.take_outcomes():
             self._deliver(outcomes)
         if self._pause and not self.paused_for and not self._has_work():

@@ -10,6 +10,8 @@ from ..errors import NotReadyError, PlacementError
 from .assembly import Berth
 from .connection import Connection
 from .frontend import Frontend
+from .future import RequestFuture
+from .jobs import Job
 from .options import Options
 from .worker import Worker
 
@@ -38,6 +40,11 @@ class Engine(Frontend):
         if (parts := self._parts) is None:
             raise NotReadyError("the engine has been closed")
         return parts[1]
+
+    def _start(self, jobs: list[Job]) -> list[RequestFuture]:
+        if parts := self._parts:
+            parts[0].stream.give_way()
+        return super()._start(jobs)
 
     def close(self) -> None:
         self._parts = None

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .openmp import dismiss_helpers
+
 
 class Stream:
     """A CUDA stream of the engine's own; on the CPU, work simply runs as it is issued."""
@@ -32,6 +34,11 @@ class Stream:
     def synchronize(self) -> None:
         if self._stream:
             self._stream.synchronize()
+
+    def give_way(self) -> None:
+        """The calling thread has no more work for now. On the CPU, it leaves the cores to the thread that has."""
+        if not self._stream:
+            dismiss_helpers()
 
     def upload(self, values: Any, dtype: Any = np.int32) -> torch.Tensor:
         return self._staged(np.asarray(values, dtype=dtype)).to(self.device, non_blocking=True)

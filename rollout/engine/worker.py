@@ -34,7 +34,8 @@ _EMPTY = "the engine has no weights yet (loader='empty'); call update_weights"
 class Worker:
     def __init__(self, options: Options, berth: Berth, followers: Sequence[Replica] = ()) -> None:
         """`followers` are the other ranks, if this is rank 0. They must be starting at the same time."""
-        self.weights, staging, runner, self._model, self._stream = assemble(options, berth)
+        self.weights, staging, runner, self._model, self.stream = assemble(options, berth)
+        self.stream.give_way()
         self.id, self._berth, self._followers = uuid.uuid4().hex, berth, followers
         node, gpu = berth.node or socket.gethostname(), berth.gpu or gpu_uuid(berth.device)
         self._info = WorkerInfo(0, berth.team.rank, node, os.getpid(), str(berth.device), gpu)
@@ -45,7 +46,7 @@ class Worker:
         scheduler = Scheduler(runner.limits)
         ledger = Ledger(scheduler, self._model.tokenizer, self._model.eos_ids)
         doubt = _EMPTY if options.loader == "empty" else None
-        self.core = Core(scheduler, runner, ledger, self._stream, berth.team, self._mail.deliver, doubt)
+        self.core = Core(scheduler, runner, ledger, self.stream, berth.team, self._mail.deliver, doubt)
         aside = Stream(berth.device)
         self._residence = Residence(self.weights, staging, [runner.kv_arena, runner.scratch_arena], aside)
         self._participant = Participant(self.core, self._residence, aside, berth.team.size)
@@ -98,7 +99,7 @@ class Worker:
     def checksums(self) -> list[int]:
         """Of each rank's weights."""
         calls = [follower.call("checksums") for follower in self._followers]
-        with self._stream.active():
+        with self.stream.active():
             return [self.weights.checksum(), *(call.result(STEP_TIMEOUT)[0] for call in calls)]
 
     def workers(self) -> list[WorkerInfo]:

@@ -41,6 +41,34 @@ unclosed.submit([5], {"n": 500})
 """
 
 
+TAKING_TURNS = """
+import sys, threading, time
+import psutil, torch
+from rollout import Engine
+
+def native_threads():
+    return {thread.id for thread in psutil.Process().threads()} - {t.native_id for t in threading.enumerate()}
+
+torch.set_num_threads(5)
+with Engine(sys.argv[1], device="cpu", max_num_seqs=4) as engine:
+    engine.generate([[5, 6]], {"max_tokens": 4})
+    before = native_threads()
+    for _ in range(3):
+        known = native_threads()
+        torch.ones(1 << 20).sum()
+        assert len(native_threads() - known) == 4
+        engine.generate([[5, 6]], {"max_tokens": 4})
+        while native_threads() - before:
+            time.sleep(0.01)
+assert torch.get_num_threads() == 5
+"""
+
+
+def test_neither_the_caller_nor_a_cpu_engine_keeps_idle_openmp_threads(folder):
+    command = [sys.executable, "-c", TAKING_TURNS, str(folder)]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=120)
+
+
 def test_the_process_is_left_as_it_was_found_and_exits_quietly(folder):
     command = [sys.executable, "-Wignore::DeprecationWarning", "-c", UNTOUCHED, str(folder)]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
