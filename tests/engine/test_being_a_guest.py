@@ -51,7 +51,6 @@ def native_threads():
 
 torch.set_num_threads(5)
 with Engine(sys.argv[1], device="cpu", max_num_seqs=4) as engine:
-    engine.generate([[5, 6]], {"max_tokens": 4})
     before = native_threads()
     for _ in range(3):
         known = native_threads()
