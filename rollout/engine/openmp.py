@@ -17,9 +17,8 @@ _PAUSE_SOFT = 1
 def dismiss_helpers() -> None:
     """End the calling thread's helpers. Its next parallel op starts new ones."""
     # A thread that is held to one may be in a forked child, where waiting for its parent's helpers would never end.
-    if (runtime := _runtime()) and (threads := torch.get_num_threads()) > 1:
+    if (runtime := _runtime()) and torch.get_num_threads() > 1:
         runtime.omp_pause_resource_all(_PAUSE_SOFT)
-        runtime.omp_set_num_threads(threads)  # which the pause has reset
 
 
 @functools.cache

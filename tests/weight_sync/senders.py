@@ -13,11 +13,12 @@ import torch
 from torch import distributed as dist
 
 from rollout import RolloutError, WorkerDiedError
-from rollout.weight_sync import transfer
+from rollout.weight_sync import buckets, transfer
 from rollout.weight_sync.buckets import BUCKET_BYTES
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
+SMALL_CHECKSUM_ROW = 256
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
 
 
@@ -39,6 +40,11 @@ def join(rank, size, store_path, transport):
         dist.destroy_process_group()
     dist.init_process_group("gloo", store=dist.FileStore(store_path, size), rank=rank, world_size=size)
     return os.getpid()
+
+
+def use_small_checksum_rows():
+    """What does not fill a row is copied to the host, and a row of the usual size is larger than a small bucket."""
+    buckets._CHECKSUM_ROW_BYTES = SMALL_CHECKSUM_ROW
 
 
 @functools.cache

@@ -31,12 +31,13 @@ def usage(_=None):
     gc.collect()
     own, mallinfo = psutil.Process(), ctypes.CDLL(None).mallinfo2
     mallinfo.restype = HeapInfo
+    free, total = torch.cuda.mem_get_info() if ON_GPU else (0, 0)
     return {
         "descriptors": own.num_fds(),
         "threads": own.num_threads(),
         "objects": len(gc.get_objects()),
         "heap": mallinfo().in_use + mallinfo().mapped,
-        "gpu": torch.cuda.memory_reserved() if ON_GPU else 0,
+        "gpu": total - free,  # of all processes, since arenas and IPC buckets bypass torch's allocator
     }
 
 

@@ -1,6 +1,9 @@
 """Every kind of trainer module is a source of weights."""
 
 import copy
+import os
+import pickle
+import signal
 
 import peft
 import pytest
@@ -8,11 +11,12 @@ import ray
 import torch
 from torch import nn
 
-from rollout import Engine, WeightSyncError
+from rollout import Engine, NotReadyError, RolloutPool, UpdateReport, WeightSyncError
 from rollout.weight_sync.modules import ModuleWeights
 
 from ..models import assert_matches_oracle, fixed, oracle_errors
-from . import trainers
+from ..waiting import wait_for
+from . import senders, trainers
 from .trainers import BUCKET, PROMPTS, RECIPES, lora, manifest_of, policy
 
 NEEDS_PINNED_MEMORY = {"fsdp1-offload"}
@@ -28,12 +32,17 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(local_ray, tmp_path_factory):
+def ranks(local_ray, tmp_path_factory):
     store = str(tmp_path_factory.mktemp("trainer") / "store")
     ranks = [trainers.Rank.remote(rank, 2, store) for rank in range(2)]
-    yield lambda *call: ray.get([rank.run.remote(*call) for rank in ranks])
+    yield ranks
     for rank in ranks:
         ray.kill(rank)
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(ranks):
+    return lambda *call: ray.get([rank.run.remote(*call) for rank in ranks])
 
 
 @pytest.fixture(
@@ -50,6 +59,15 @@ def run(request, on_two_ranks, folders):
 def tied_engine(folders):
     with Engine(folders[True], max_num_seqs=4, kv_cache_bytes=1 << 24) as engine:
         yield engine
+
+
+@pytest.fixture(scope="module")
+def tied_pool(local_ray, folders):
+    """Its worker computes checksums as the ranks do."""
+    devices = [0 if senders.ON_GPU else "cpu"]
+    with RolloutPool(folders[True], devices=devices, max_num_seqs=4, kv_cache_bytes=1 << 24) as pool:
+        ray.get(pool._actors[0].__ray_call__.remote(lambda _: senders.use_small_checksum_rows()))
+        yield pool
 
 
 def test_the_engine_matches_the_oracle_after_three_steps(run):
@@ -79,6 +97,41 @@ def test_the_ranks_are_found_under_another_wrapper_and_hold_each_value_once(run)
     for seen in ranks:
         assert seen["group"] == ([0, 1] if recipe.grouped else None)
         assert seen["collective"] == recipe.split
+
+
+@pytest.mark.parametrize("name", ["ddp", "value-zero3", "fsdp1", "lora-fsdp2"])
+def test_a_pool_gets_the_same_weights_within_the_same_memory(on_two_ranks, tied_pool, name):
+    (_, parameters), _ = on_two_ranks(trainers.prepare, name)
+    largest = max(tensor.nbytes for tensor in parameters.values())
+    for report, peak in on_two_ranks(trainers.update_pool, name, pickle.dumps(tied_pool)):
+        assert isinstance(report, UpdateReport), report
+        assert report.transport == ("nccl" if senders.ON_GPU else "gloo")
+        assert peak <= 2 * BUCKET + largest
+    assert_matches_oracle(RECIPES[name].oracle(parameters), tied_pool.generate(PROMPTS, fixed(4)))
+
+
+@pytest.mark.parametrize("name", ["zero3", "lora-fsdp2"])
+def test_a_rank_that_stalls_in_a_gather_holds_the_other_but_not_the_pool(
+    ranks, on_two_ranks, tied_pool, tmp_path, monkeypatch, name
+):
+    monkeypatch.setattr("rollout.weight_sync.buckets._CHECKSUM_ROW_BYTES", senders.SMALL_CHECKSUM_ROW)
+    sealed, trace, other = pickle.dumps(tied_pool), tmp_path / "struck", policy(seed=0)
+    (_, parameters), (pid, _) = on_two_ranks(trainers.prepare, name)
+    on_two_ranks(trainers.update_pool, name, sealed)
+    ray.get(ranks[1].run.remote(senders.plant, "weight_sync.modules.storage.Stored.rows", 20, "stop", trace))
+    calls = [rank.run.remote(trainers.update_pool, name, sealed, 5) for rank in ranks]
+    try:
+        wait_for(trace.exists)
+        with pytest.raises(NotReadyError):
+            tied_pool.submit(PROMPTS[0], fixed(4)).result(timeout=30)
+        tied_pool.update_weights(other, timeout=30)
+        assert senders.ON_GPU or not ray.wait(calls, timeout=0)[0]  # NCCL may hold only the other's stream
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert all(isinstance(error, WeightSyncError) for error, _ in ray.get(calls, timeout=60))
+    assert_matches_oracle(other, tied_pool.generate(PROMPTS, fixed(4)))
+    on_two_ranks(trainers.update_pool, name, sealed)
+    assert_matches_oracle(RECIPES[name].oracle(parameters), tied_pool.generate(PROMPTS, fixed(4)))
 
 
 @pytest.mark.parametrize("name", ["zero3", "fsdp1", "lora-fsdp2"])

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from rollout import ConfigError, Engine, NotReadyError, Shard, WeightSyncError
+from rollout.engine.intake import Intake
+from rollout.engine.link import Link
 from rollout.weight_sync.transfer import Transfer
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
@@ -56,6 +58,41 @@ def test_an_update_gives_what_a_fresh_engine_gives_and_moves_nothing(engine, for
                 theirs.outputs[0].token_ids,
                 theirs.outputs[0].logprobs,
             )
+
+
+def test_a_bucket_is_packed_while_the_one_before_is_written(engine, model, monkeypatch):
+    packed, overlapped, send, write = threading.Event(), [], Transfer.send, Intake._write
+
+    def noting(transfer, bucket):
+        if bucket.number == 1:
+            packed.set()
+        send(transfer, bucket)
+
+    def waiting(intake, arrival, bucket):
+        if bucket.number == 0:
+            overlapped.append(packed.wait(30))
+        write(intake, arrival, bucket)
+
+    monkeypatch.setattr(Transfer, "send", noting)
+    monkeypatch.setattr(Intake, "_write", waiting)
+    engine.update_weights(model)
+    assert overlapped == [True]
+
+
+def test_more_tensors_or_buckets_take_no_more_calls_to_the_worker(engine, model, monkeypatch):
+    call, calls = Link.call, []
+
+    def noting(link, method, *args):
+        if threading.current_thread() is threading.main_thread():  # another one polls for results
+            calls.append(method)
+        return call(link, method, *args)
+
+    monkeypatch.setattr(Link, "call", noting)
+    engine.update_weights(model)
+    for_all = calls.copy()
+    calls.clear()
+    engine.update_weights({NORM: torch.ones(96)}, partial=True)
+    assert calls == for_all and "receive_update" in calls
 
 
 def test_a_version_is_only_a_label(engine):

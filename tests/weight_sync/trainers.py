@@ -28,6 +28,7 @@ from rollout.weight_sync.manifest import Manifest
 from rollout.weight_sync.modules import ModuleWeights, implied_group
 
 from ..models import fixed, random_prompts, tiny_model
+from .senders import handle, use_small_checksum_rows
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 BUCKET = 50_000
@@ -37,11 +38,6 @@ PROMPTS = random_prompts(20, 7)
 def use_small_buckets():
     """Not a method: Ray pickles an actor's class by value, so a method would change a copy of the dict."""
     buckets.BUCKET_BYTES.update(cpu=BUCKET, cuda=BUCKET)
-
-
-def use_small_checksum_rows():
-    """What does not fill a row is copied to the host, and a row of the usual size is larger than a small bucket."""
-    buckets._CHECKSUM_ROW_BYTES = 256
 
 
 @ray.remote(num_cpus=0)
@@ -416,6 +412,27 @@ def train_and_update(name, folder):
         "collective": weights.collective,
         "held": sum(tensor.numel() for _, tensor in weights.held()),
     }
+
+
+@functools.cache
+def trained(name):
+    trainer = Trainer(RECIPES[name])
+    trainer.train(3)
+    return trainer
+
+
+def prepare(name):
+    """Returns this process's id, and the trained parameters."""
+    return os.getpid(), trained(name).parameters()
+
+
+def update_pool(name, sealed, timeout=100):
+    """Returns the report or the error, and the extra memory that the call took."""
+    with Allocations() as update:
+        try:
+            return handle(sealed).update_weights(trained(name).module, timeout=timeout), update.peak
+        except WeightSyncError as error:
+            return error, update.peak
 
 
 def update_with_nan_on_rank_1(name, folder):
