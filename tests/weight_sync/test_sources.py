@@ -110,20 +110,23 @@ def test_a_pool_gets_the_same_weights_within_the_same_memory(on_two_ranks, tied_
     assert_matches_oracle(RECIPES[name].oracle(parameters), tied_pool.generate(PROMPTS, fixed(4)))
 
 
-@pytest.mark.parametrize("name", ["zero3", "lora-fsdp2"])
+@pytest.mark.parametrize(("name", "gathers_done"), [("zero3", 0), ("zero3", 20), ("lora-fsdp2", 20)])
 def test_a_rank_that_stalls_in_a_gather_holds_the_other_but_not_the_pool(
-    ranks, on_two_ranks, tied_pool, tmp_path, monkeypatch, name
+    ranks, on_two_ranks, tied_pool, tmp_path, monkeypatch, name, gathers_done
 ):
     monkeypatch.setattr("rollout.weight_sync.buckets._CHECKSUM_ROW_BYTES", senders.SMALL_CHECKSUM_ROW)
-    sealed, trace, other = pickle.dumps(tied_pool), tmp_path / "struck", policy(seed=0)
+    sealed, trace, old, other = pickle.dumps(tied_pool), tmp_path / "struck", policy(seed=0), policy(seed=2)
     (_, parameters), (pid, _) = on_two_ranks(trainers.prepare, name)
-    on_two_ranks(trainers.update_pool, name, sealed)
-    ray.get(ranks[1].run.remote(senders.plant, "weight_sync.modules.storage.Stored.rows", 20, "stop", trace))
-    calls = [rank.run.remote(trainers.update_pool, name, sealed, 5) for rank in ranks]
+    tied_pool.update_weights(old)
+    ray.get(ranks[1].run.remote(trainers.stop_after_gathers, gathers_done, trace))
+    calls = [rank.run.remote(trainers.update_pool, name, sealed, 8) for rank in ranks]
     try:
         wait_for(trace.exists)
-        with pytest.raises(NotReadyError):
-            tied_pool.submit(PROMPTS[0], fixed(4)).result(timeout=30)
+        if gathers_done:
+            with pytest.raises(NotReadyError):
+                tied_pool.submit(PROMPTS[0], fixed(4)).result(timeout=30)
+        else:
+            assert_matches_oracle(old, [tied_pool.submit(PROMPTS[0], fixed(4)).result(timeout=30)])
         tied_pool.update_weights(other, timeout=30)
         assert senders.ON_GPU or not ray.wait(calls, timeout=0)[0]  # NCCL may hold only the other's stream
     finally:
