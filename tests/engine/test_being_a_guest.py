@@ -1,7 +1,6 @@
 import gc
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch
 from rollout import Engine
 
 from ..models import assert_matches_oracle, fixed
+from ..processes import ROOT
 
 UNTOUCHED = """
 import os, random, sys
@@ -65,12 +65,12 @@ assert torch.get_num_threads() == 5
 
 def test_neither_the_caller_nor_a_cpu_engine_keeps_idle_openmp_threads(folder):
     command = [sys.executable, "-c", TAKING_TURNS, str(folder)]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=120)
+    subprocess.run(command, cwd=ROOT, check=True, timeout=120)
 
 
 def test_the_process_is_left_as_it_was_found_and_exits_quietly(folder):
     command = [sys.executable, "-Wignore::DeprecationWarning", "-c", UNTOUCHED, str(folder)]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 

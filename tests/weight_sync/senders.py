@@ -86,7 +86,7 @@ def forget_channels(sealed):
     handle(sealed)._connection()._sender.close()
 
 
-def plant(where, nth, how, trace):
+def plant(where, nth, how, trace, synchronize=False):
     """The `nth` call of a method, from now on, raises or signals its own process. It first creates the file `trace`."""
     path, name = where.rsplit(".", 1)
     owner, calls = pkgutil.resolve_name(f"rollout.{path}"), itertools.count(1)
@@ -95,6 +95,8 @@ def plant(where, nth, how, trace):
     def faulty(*arguments):
         if next(calls) == nth:
             setattr(owner, name, original)
+            if synchronize and ON_GPU:  # NCCL may have only queued the earlier calls' work
+                torch.cuda.synchronize()
             trace.touch()
             if how == "interrupt":
                 raise KeyboardInterrupt

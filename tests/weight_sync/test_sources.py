@@ -118,7 +118,8 @@ def test_a_rank_that_stalls_in_a_gather_holds_the_other_but_not_the_pool(
     sealed, trace, old, other = pickle.dumps(tied_pool), tmp_path / "struck", policy(seed=0), policy(seed=2)
     (_, parameters), (pid, _) = on_two_ranks(trainers.prepare, name)
     tied_pool.update_weights(old)
-    ray.get(ranks[1].run.remote(trainers.stop_after_gathers, gathers_done, trace))
+    fault = ("weight_sync.modules.storage.Stored.rows", gathers_done + 1, "stop", trace)
+    ray.get(ranks[1].run.remote(senders.plant, *fault, synchronize=True))
     calls = [rank.run.remote(trainers.update_pool, name, sealed, 8) for rank in ranks]
     try:
         wait_for(trace.exists)

@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import re
-import signal
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -28,7 +26,6 @@ from rollout import Engine, WeightSyncError
 from rollout.weight_sync import buckets
 from rollout.weight_sync.manifest import Manifest
 from rollout.weight_sync.modules import ModuleWeights, implied_group
-from rollout.weight_sync.modules.storage import Stored
 
 from ..models import fixed, random_prompts, tiny_model
 from .senders import handle, use_small_checksum_rows
@@ -101,8 +98,8 @@ class Rank:
         backend, store = "nccl" if DEVICE.type == "cuda" else "gloo", dist.FileStore(store_path, size)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=3))
 
-    def run(self, function, *arguments):
-        return function(*arguments)
+    def run(self, function, *arguments, **named):
+        return function(*arguments, **named)
 
 
 def policy(tied=True, seed=1):
@@ -436,22 +433,6 @@ def update_pool(name, sealed, timeout=100):
             return handle(sealed).update_weights(trained(name).module, timeout=timeout), update.peak
         except WeightSyncError as error:
             return error, update.peak
-
-
-def stop_after_gathers(count, trace):
-    """This process then creates the file `trace`, and stops."""
-    rows, calls = Stored.rows, itertools.count()
-
-    def stopping(*arguments):
-        if next(calls) == count:
-            Stored.rows = rows
-            if DEVICE.type == "cuda":  # NCCL has only queued the gathers so far
-                torch.cuda.synchronize()
-            trace.touch()
-            os.kill(os.getpid(), signal.SIGSTOP)
-        return rows(*arguments)
-
-    Stored.rows = stopping
 
 
 def update_with_nan_on_rank_1(name, folder):
