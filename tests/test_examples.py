@@ -2,20 +2,19 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 from statistics import mean
 
 import pytest
 import torch
 
-ROOT = Path(__file__).parents[1]
+from .processes import PATH, ROOT
+
 ON_GPU = torch.cuda.is_available()
 
 
 def run(example, *arguments):
-    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, ROOT / "examples" / example, "--tiny", *arguments]
-    environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"PYTHONPATH": PATH, "HF_HUB_OFFLINE": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout

@@ -1,6 +1,7 @@
 import subprocess
 import sys
-from pathlib import Path
+
+from .processes import ROOT
 
 FROM_A_THREAD = """
 import os, threading, time
@@ -23,5 +24,5 @@ assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}, addresses
 
 def test_a_local_ray_keeps_to_loopback_and_outlives_the_thread_that_started_it():
     command = [sys.executable, "-c", FROM_A_THREAD]
-    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=300)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
