@@ -111,14 +111,16 @@ def test_ctrl_c_frees_the_pages_and_leaves_the_engine_usable(front, model, sigin
 
 
 def test_an_aborted_and_resumed_request_equals_the_uninterrupted_one(front, folder):
-    params = fixed(LONG, n=2, seed=None, top_p=0.9, frequency_penalty=0.05, repetition_penalty=1.1, top_logprobs=2)
+    # On the CPU, rounding decides near-ties (docs/arithmetic.md), and these 1,800 tokens often hold one. With this seed
+    # they hold none: in fp64, every draw wins by over 1e-4, and no cumulative mass is within 2e-6 of `top_p`.
+    params = fixed(LONG, n=2, seed=177, top_p=0.9, frequency_penalty=0.05, repetition_penalty=1.1, top_logprobs=2)
     future = under_way(front, PROMPT, params)
     future.abort()
     partial = pickle.loads(pickle.dumps(future.result()))
     assert {sample.finish_reason for sample in partial.outputs} == {"abort"}
     assert 0 < len(partial.outputs[0].token_ids) < LONG
 
-    whole = front.submit(PROMPT, dataclasses.replace(params, seed=partial.seed)).result()
+    whole = front.submit(PROMPT, params).result()
     resumed = front.resume(partial).result()
     assert_same_samples(resumed, whole)
     assert len(resumed.outputs[0].top_logprobs) == LONG
@@ -128,6 +130,15 @@ def test_an_aborted_and_resumed_request_equals_the_uninterrupted_one(front, fold
         assert_same_samples(another.resume(partial).result(), whole)
     with pytest.raises(InvalidRequestError, match="RequestOutput"):
         front.resume(partial.outputs[0])
+
+
+def test_a_request_with_no_seed_resumes_with_the_one_that_it_was_given(front):
+    future = under_way(front, PROMPT, fixed(LONG, seed=None))
+    future.abort()
+    partial = future.result()
+    length = len(partial.outputs[0].token_ids) + 10
+    resumed = front.resume(dataclasses.replace(partial, params=fixed(length, seed=None))).result()
+    assert_same_samples(resumed, front.submit(PROMPT, fixed(length, seed=partial.seed)).result())
 
 
 def test_an_update_that_waits_finishes_earlier_requests_and_queues_later_ones(front, model):
