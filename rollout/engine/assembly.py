@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import ConfigError
-from .checkpoint import Checkpoint, eos_token_ids, load_config, load_tokenizer
+from .checkpoint import Checkpoint, eos_token_ids, load_tokenizer
+from .config import load_config
 from .loaders import LoadContext, load_weights
 from .mapper import Weights
 from .messages import ModelInfo

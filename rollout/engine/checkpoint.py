@@ -1,19 +1,16 @@
-"""A model's files, config and tokenizer, from a folder or from the hub."""
+"""A model's files and tokenizer, from a folder or from the hub."""
 
-import copy
 import json
 import logging
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..errors import ConfigError
-from . import checks
 from .options import Options
 
 logger = logging.getLogger(__name__)
@@ -47,10 +44,10 @@ class Checkpoint:
 
     def json(self, name: str) -> dict[str, Any] | None:
         path = self.file(name)
-        return _read_json(path) if path else None
+        return read_json(path) if path else None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # from bytes, so that a BOM or UTF-16 is recognised
     except ValueError as error:
@@ -58,50 +55,6 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ConfigError(f"{path} does not hold a JSON object")
     return content
-
-
-def load_config(checkpoint: Checkpoint, given: Any) -> PreTrainedConfig:
-    """`given` may be a config, the place of one, a whole config as a mapping, or a mapping of overrides."""
-    if isinstance(given, PreTrainedConfig):
-        return given
-    if isinstance(given, str) and os.path.isfile(given):
-        values = _read_json(Path(given))
-    elif isinstance(given, Mapping) and "model_type" in given:
-        values = copy.deepcopy(dict(given))
-    elif isinstance(given, str | Mapping | None):
-        home = Checkpoint(given) if isinstance(given, str) else checkpoint
-        if (stored := home.json("config.json")) is None:
-            raise ConfigError(f"found no config.json for {home.name!r}")
-        values = _overridden(stored, copy.deepcopy(dict(given))) if isinstance(given, Mapping) else stored
-    else:
-        raise ConfigError(f"config must be a transformers config, a path or a mapping, not a {type(given).__name__}")
-    return _build(values)
-
-
-def _build(values: dict[str, Any]) -> PreTrainedConfig:
-    if "model_type" not in values:
-        raise ConfigError("the model's config has no model_type")
-    try:
-        return AutoConfig.for_model(**values)
-    except Exception as error:
-        raise ConfigError(f"cannot use the model's config: {error!s:.300}") from error
-
-
-def _overridden(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """RoPE has an old spelling and a new one. Given both, transformers would silently drop one, base included."""
-    base = _build(copy.deepcopy(stored))
-    old_names = ("rope_theta", "rope_scaling", "torch_dtype", "head_dim", "quantization_config")
-    checks.known(ConfigError, "config field", overrides, [*base.to_dict(), *old_names])
-    values = {name: value for name, value in (stored | overrides).items() if not name.startswith("rope_")}
-    rope = dict(getattr(base, "rope_parameters", None) or {})
-    for name in ("rope_scaling", "rope_parameters"):
-        if name in overrides:
-            if not isinstance(overrides[name], Mapping | None):
-                raise ConfigError(f"{name} must be a mapping, but is {overrides[name]!r}")
-            rope = {"rope_theta": rope.get("rope_theta"), **(overrides[name] or {})}
-    if "rope_theta" in overrides:
-        rope["rope_theta"] = overrides["rope_theta"]
-    return values | {"rope_parameters": rope}
 
 
 def load_tokenizer(checkpoint: Checkpoint, options: Options) -> PreTrainedTokenizerBase | None:
