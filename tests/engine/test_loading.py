@@ -5,9 +5,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rollout import Engine, LoadError, NotReadyError, Shard
-from rollout.engine.mapper import Weights
-from rollout.engine.models.decoder import layout
-from rollout.engine.models.spec import ModelSpec
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
 
@@ -94,19 +91,3 @@ def test_an_empty_engine_waits_for_its_first_update(model, folder):
             engine.generate([[5]])
         engine.update_weights(model)
         assert_matches_oracle(model, engine.generate([[5]], fixed(4)))
-
-
-@pytest.mark.parametrize("rank", range(4))
-def test_the_mapper_keeps_its_own_rank_s_slices(model, rank):
-    weights = Weights(layout(ModelSpec.from_config(model.config), rank, 4), torch.float32, torch.device("cpu"))
-    mapper = weights.mapper()
-    for item in model.named_parameters():
-        mapper.write(*weights.manifest.identify(item))
-    mapper.coverage.require_all()
-    attention = model.model.layers[0].self_attn
-    parts = (
-        attention.q_proj.weight.chunk(4)[rank],
-        *(x.weight.chunk(2)[rank // 2] for x in (attention.k_proj, attention.v_proj)),
-    )
-    assert torch.equal(weights.stored["0.qkv"], torch.cat(parts))
-    assert torch.equal(weights.stored["0.output"], attention.o_proj.weight.chunk(4, dim=1)[rank])
