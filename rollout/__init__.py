@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .engine.engine import Engine
     from .engine.loaders import LoadContext
     from .engine.messages import WorkerInfo
+    from .engine.models.family import Family
     from .engine.outputs import Completion, RequestOutput, to_tensors
     from .engine.params import SamplingParams
     from .placement import Device
@@ -31,6 +32,7 @@ _HOMES = {
     "Completion": "engine.outputs",
     "Device": "placement",
     "Engine": "engine.engine",
+    "Family": "engine.models.family",
     "LoadContext": "engine.loaders",
     "RequestOutput": "engine.outputs",
     "RolloutActor": "actor",
@@ -48,6 +50,7 @@ __all__ = [
     "ConfigError",
     "Device",
     "Engine",
+    "Family",
     "InvalidRequestError",
     "LoadContext",
     "LoadError",

@@ -23,6 +23,28 @@ FAMILIES = {
     },
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "rope_theta": 1e6},
     "qwen3": {"model_type": "qwen3", "head_dim": 48, "num_attention_heads": 6},
+    "qwen3_yarn": {
+        "model_type": "qwen3",
+        "head_dim": 32,
+        "max_position_embeddings": 128,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 8.0,
+            "original_max_position_embeddings": 128,
+        },
+    },
+    "qwen2_window": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
+    "mistral": {"model_type": "mistral", "sliding_window": 30},
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 64},
 }
 
 

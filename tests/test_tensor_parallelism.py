@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from rollout import ConfigError, Engine, RolloutPool, SamplingParams, WeightSyncError
-from rollout.engine.models.decoder import layout
+from rollout.engine.models.family import find_family
+from rollout.engine.models.layout import layout
 from rollout.engine.models.spec import ModelSpec
 from rollout.weight_sync.buckets import BUCKET_BYTES
 
@@ -95,7 +96,8 @@ def test_an_update_reaches_every_rank_and_one_that_fails_stops_them_all(team, mo
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_rank_keeps_only_its_part_of_the_weights(size):
-    spec = ModelSpec.from_config(variant(4, 0).config)
+    config = variant(4, 0).config
+    spec = ModelSpec.of(config, find_family(config.model_type)(config))
     ranks = [[part for parts in layout(spec, rank, size).stored.values() for part in parts] for rank in range(size)]
     for parts in zip(*ranks, strict=True):
         name, shape, _ = parts[0]

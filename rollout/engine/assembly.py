@@ -5,14 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import ConfigError
 from .checkpoint import Checkpoint, eos_token_ids, load_tokenizer
 from .config import load_config
 from .loaders import LoadContext, load_weights
 from .mapper import Weights
 from .messages import ModelInfo
-from .models.decoder import Decoder, layout
-from .models.spec import ModelSpec, rotary_table
+from .models.choice import choose_model, resolve_family
 from .options import DTYPES, Options
 from .runner import Runner
 from .sizing import plan_limits
@@ -43,21 +41,19 @@ class Assembly(NamedTuple):
 def assemble(options: Options, berth: Berth) -> Assembly:
     device, team = berth.device, berth.team
     checkpoint = Checkpoint(options.model, options.revision)
+    family = resolve_family(options.family)
     config = load_config(checkpoint, options.config)
-    spec = ModelSpec.from_config(config)
-    own = spec.of_one_rank(team.size)
     dtype = _choose_dtype(options.dtype, config, device)
-    if device.type == "cuda" and any(size % 8 for size in (spec.hidden_size, spec.mlp_size, spec.head_dim)):
-        raise ConfigError("on a GPU, hidden_size, intermediate_size and head_dim must be multiples of 8")
+    model = choose_model(config, family, dtype, device, team)
+    plan, vocab_size = model.layout, model.dimensions.vocab_size
     tokenizer = load_tokenizer(checkpoint, options)
-    token_limit = min(max(tokenizer.get_vocab().values()) + 1, spec.vocab_size) if tokenizer else spec.vocab_size
+    token_limit = min(max(tokenizer.get_vocab().values()) + 1, vocab_size) if tokenizer else vocab_size
     eos_ids = eos_token_ids(checkpoint, config, tokenizer)
 
     team.connect()  # before the free memory is measured, since NCCL takes some
-    digest = zlib.crc32(repr((spec, sorted(config.rope_parameters.items()))).encode())
+    digest = zlib.crc32(model.fingerprint.encode())
     team.require_same("model", f"config {digest:x} in {dtype}, {token_limit} tokens and EOS {sorted(eos_ids)}")
-    plan = layout(spec, team.rank, team.size)
-    limits = plan_limits(own, dtype, plan.sizes(dtype), device, options, team.size, berth.host_bytes)
+    limits = plan_limits(model.dimensions, dtype, plan.sizes(dtype), device, options, team.size, berth.host_bytes)
     pages, length = map(min, zip(*team.share("limits", (limits.pages, limits.max_length)), strict=True))
     limits = limits._replace(pages=pages, max_length=length)
 
@@ -72,10 +68,11 @@ def assemble(options: Options, berth: Berth) -> Assembly:
         team.share("loading", None)
         if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
             torch.cuda.empty_cache()
-        cos_sin = rotary_table(config, spec.head_dim, length).to(device)
-        runner = Runner(Decoder(own, weights.stored, cos_sin, team), dtype, limits, token_limit, stream)
-    model = ModelInfo(weights.manifest, spec.vocab_size, length, eos_ids, tokenizer, options.seed)
-    return Assembly(weights, staging, runner, model, stream)
+        model.attach(weights.stored, length)
+        runner = Runner(model, dtype, limits, token_limit, stream)
+    routes = (model.dimensions.routed_layers, model.dimensions.experts_per_token)
+    info = ModelInfo(weights.manifest, vocab_size, length, eos_ids, tokenizer, options.seed, routes)
+    return Assembly(weights, staging, runner, info, stream)
 
 
 def _choose_dtype(asked: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:

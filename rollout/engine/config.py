@@ -11,6 +11,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from ..errors import ConfigError
 from . import checks
 from .checkpoint import Checkpoint, read_json
+from .models.family import find_family
 
 
 def load_config(checkpoint: Checkpoint, given: Any) -> PreTrainedConfig:
@@ -34,6 +35,7 @@ def load_config(checkpoint: Checkpoint, given: Any) -> PreTrainedConfig:
 def _build(values: dict[str, Any]) -> PreTrainedConfig:
     if "model_type" not in values:
         raise ConfigError("the model's config has no model_type")
+    find_family(str(values["model_type"]))  # its package may register the config's class
     try:
         return AutoConfig.for_model(**values)
     except Exception as error:

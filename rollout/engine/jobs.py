@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..errors import InvalidRequestError
 from . import checks
 from .messages import ModelInfo, Sample, Start
@@ -133,6 +135,8 @@ class Jobs:
                 raise InvalidRequestError(f"{name} holds {highest}, but token ids go from 0 to {vocab_size - 1}")
         if params.top_logprobs > vocab_size:
             raise InvalidRequestError(f"top_logprobs is {params.top_logprobs}, but the model has {vocab_size} tokens")
+        if params.return_routed_experts and not self._model.routes[0]:
+            raise InvalidRequestError("return_routed_experts needs a model with experts, of a native family")
         if params.stop and self._model.tokenizer is None:
             raise InvalidRequestError("stop strings need a tokenizer, and the model has none")
         return params
@@ -174,7 +178,15 @@ class Jobs:
             text=None if self._model.tokenizer is None else decode(self._model.tokenizer, shown),
             top_logprobs=(old.top_logprobs or []) + top if params.top_logprobs else None,
             kept_ids=(old.kept_ids or []) + [kept.tolist() for kept in sample.kept] if params.return_kept_ids else None,
+            routed_experts=self._routes(old, sample) if params.return_routed_experts else None,
         )
+
+    def _routes(self, old: Completion, sample: Sample) -> np.ndarray:
+        """Old tokens keep the routes that they were sampled with."""
+        routes = np.array(sample.routes, dtype=np.int16).reshape(-1, *self._model.routes)
+        if old.routed_experts is None:
+            return routes
+        return np.concatenate([old.routed_experts, routes[len(old.routed_experts) :]])
 
 
 def _scores(samples: list[Sample]) -> list[float]:

@@ -91,6 +91,9 @@ class Ledger:
             if extra := result.extras.get(row):
                 sample.top += extra.top[:count]
                 sample.kept += extra.kept[:count]
+                for routes in extra.routes:
+                    sample.routes.frombytes(routes[: len(sequence.tokens) - 1 - sample.routed_tokens].tobytes())
+                    sample.routed_tokens = len(sequence.tokens) - 1
             self.generated_tokens += count
             self._scheduler.recorded(seat)
 

@@ -9,9 +9,12 @@ import torch
 from ..weight_sync.manifest import Box, Coverage, Manifest, Piece, require_equal, require_finite
 from .arena import Arena, aligned
 
+_Targets = dict[str, list[tuple[Box, torch.Tensor]]]
+"""For each weight, the boxes of it that are kept, and where."""
+
 
 class Part(NamedTuple):
-    """A Hugging Face tensor, and the box of it that this rank keeps."""
+    """A Hugging Face tensor, and a box of it that this rank keeps."""
 
     name: str
     shape: tuple[int, ...]
@@ -20,10 +23,13 @@ class Part(NamedTuple):
 
 class Layout(NamedTuple):
     stored: dict[str, list[Part]]
-    """Each stored tensor, as the parts that are stacked along its first dimension."""
+    """Each stored tensor, as the parts that are stacked along its rows: the last dimension but one, or the only."""
     interleaved: frozenset[str]
     """The stored tensors whose parts alternate row by row instead."""
     tied: dict[str, str]
+    renames: tuple[tuple[str, str], ...] = ()
+    ignored: tuple[str, ...] = ()
+    """These three are as in `Manifest`."""
 
     def sizes(self, dtype: torch.dtype) -> list[int]:
         """The bytes that each stored tensor takes in the arena."""
@@ -38,18 +44,20 @@ class Weights:
         self.arena = Arena(sum(sizes), device)
         self.arena.bytes.zero_()  # the gaps between tensors are part of the checksum
         self.stored: dict[str, torch.Tensor] = {}
-        self._targets: dict[str, tuple[Box, torch.Tensor]] = {}
+        self._targets: _Targets = {}
         for (key, parts), memory in zip(layout.stored.items(), self.arena.bytes.split(sizes), strict=True):
-            heights = [part.kept.shape[0] for part in parts]
-            shape = (sum(heights), *parts[0].kept.shape[1:])
+            shape = list(parts[0].kept.shape)
+            axis = max(len(shape) - 2, 0)
+            shape[axis] = sum(heights := [part.kept.shape[axis] for part in parts])
             whole = self.stored[key] = memory.view(dtype)[: math.prod(shape)].view(shape)
-            views = (
-                whole.unflatten(0, (-1, len(parts))).unbind(1) if key in layout.interleaved else whole.split(heights)
-            )
+            if key in layout.interleaved:
+                views = whole.unflatten(axis, (-1, len(parts))).unbind(axis + 1)
+            else:
+                views = whole.split(heights, axis)
             for part, view in zip(parts, views, strict=True):
-                self._targets[part.name] = (part.kept, view)
+                self._targets.setdefault(part.name, []).append((part.kept, view))
         shapes = {part.name: part.shape for parts in layout.stored.values() for part in parts}
-        self.manifest = Manifest(shapes, layout.tied, dtype)
+        self.manifest = Manifest(shapes, layout.tied, dtype, layout.renames, layout.ignored)
 
     def mapper(self) -> "Mapper":
         return Mapper(self.manifest, self._targets)
@@ -58,23 +66,26 @@ class Weights:
         return int(self.arena.bytes.view(torch.int64).sum())
 
     def require_finite(self) -> None:
-        require_finite(((name, view) for name, (_, view) in self._targets.items()), self.manifest.dtype)
+        require_finite(((name, view) for name, own in self._targets.items() for _, view in own), self.manifest.dtype)
 
 
 class Mapper:
     """Writes one load or one update in place, and knows what it still lacks."""
 
-    def __init__(self, manifest: Manifest, targets: dict[str, tuple[Box, torch.Tensor]]) -> None:
+    def __init__(self, manifest: Manifest, targets: _Targets) -> None:
         self.manifest, self._targets = manifest, targets
-        self.coverage = Coverage(manifest, {name: kept for name, (kept, _) in targets.items()})
+        self.coverage = Coverage(manifest, {name: [kept for kept, _ in own] for name, own in targets.items()})
 
     def write(self, piece: Piece, tensor: torch.Tensor) -> None:
         for part in self.coverage.admit(piece, tensor):
             self.place(*part)
 
     def place(self, piece: Piece, tensor: torch.Tensor) -> None:
-        """Write or compare this rank's slice of a part that `Coverage.admit` has given, here or in the sender."""
-        kept, target = self._targets[self.manifest.first_name(piece.name)]
+        """Write or compare this rank's slices of a part that `Coverage.admit` has given, here or in the sender."""
+        for kept, target in self._targets[self.manifest.first_name(piece.name)]:
+            self._place(piece, tensor, kept, target)
+
+    def _place(self, piece: Piece, tensor: torch.Tensor, kept: Box, target: torch.Tensor) -> None:
         if piece.box != kept:
             if not (box := piece.box.overlap(kept)).size:
                 return
@@ -83,8 +94,6 @@ class Mapper:
             require_equal(piece.name, self.manifest, tensor, target)
             return
         if not target.is_contiguous() and (tensor.dtype, tensor.device) == (target.dtype, target.device):
-            with suppress(
-                RuntimeError
-            ):  # a strided copy is nearly twice as fast in words, if the rows are made of them
+            with suppress(RuntimeError):  # a strided copy is nearly twice as fast in words, if the rows allow them
                 target, tensor = target.view(torch.int64), tensor.view(torch.int64)
         target.copy_(tensor)

@@ -46,6 +46,9 @@ class Sample:
     versions: array = field(default_factory=lambda: array("q"))
     top: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     kept: list[np.ndarray] = field(default_factory=list)
+    routes: array = field(default_factory=lambda: array("h"))
+    """The experts of the first `routed_tokens` tokens, the prompt's included."""
+    routed_tokens: int = 0
     finish_reason: str = ""
     stop_reason: int | str | None = None
 
@@ -116,6 +119,8 @@ class ModelInfo(NamedTuple):
     eos_ids: frozenset[int]
     tokenizer: Any
     seed: int | None
+    routes: tuple[int, int]
+    """How many layers have experts, and how many of them a token goes to in each."""
 
 
 class Status(NamedTuple):

@@ -24,6 +24,7 @@ class Options:
     model: str
     loader: str | Callable[..., Any] = "auto"
     loader_options: Mapping[str, Any] | None = None
+    family: str | Callable[..., Any] = "auto"
     config: Any = None
     tokenizer: Any = None
     revision: str | None = None
@@ -65,8 +66,9 @@ class Options:
             checks.boolean(ConfigError, name, getattr(options, name))
         if options.dtype not in DTYPES.values():
             checks.known(ConfigError, "dtype", [options.dtype], ["auto", *DTYPES])
-        if not (isinstance(options.loader, str) or callable(options.loader)):
-            raise ConfigError(f"loader must be a name or a callable, but is a {type(options.loader).__name__}")
+        for name in ("loader", "family"):
+            if not (isinstance(value := getattr(options, name), str) or callable(value)):
+                raise ConfigError(f"{name} must be a name or a callable, but is a {type(value).__name__}")
         if not isinstance(options.loader_options, Mapping | None):
             raise ConfigError(f"loader_options must be a mapping, but is a {type(options.loader_options).__name__}")
         return options

@@ -1,8 +1,9 @@
 """What generation returns, and its form as tensors for a loss."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from ..errors import InvalidRequestError
@@ -24,6 +25,7 @@ class Completion:
     text: str | None
     top_logprobs: list[dict[int, float]] | None = None
     kept_ids: list[list[int]] | None = None
+    routed_experts: np.ndarray | None = field(default=None, compare=False)
 
 
 @dataclass
@@ -43,7 +45,8 @@ def to_tensors(
 
     Column `t` of `completion_mask`, `logprobs`, `sampler_logprobs` and `weight_versions` is about `input_ids[:, t]`,
     and is 0 outside the completion. So their `[:, 1:]` lines up with a model's `logits[:, :-1]`. `group_ids` numbers
-    the distinct prompts in the order of their first appearance.
+    the distinct prompts in the order of their first appearance. If all samples have `routed_experts`, so has
+    the result: column `t` holds the experts that `input_ids[:, t]` went to, and -1 where there are none.
     """
     pad_token_id = checks.integer(InvalidRequestError, "pad_token_id", pad_token_id, 0)
     groups: dict[tuple[int, ...], int] = {}
@@ -67,4 +70,9 @@ def to_tensors(
         for name in ("logprobs", "sampler_logprobs", "weight_versions"):
             views[name][row, start:stop] = getattr(completion, name)
     batch["group_ids"] = torch.tensor([group for group, _, _ in rows], dtype=torch.int64)
+    routes = [completion.routed_experts for _, _, completion in rows if completion.routed_experts is not None]
+    if rows and len(routes) == len(rows):
+        batch["routed_experts"] = torch.full((*shape, *routes[0].shape[1:]), -1, dtype=torch.int16, device="cpu")
+        for padded, own in zip(batch["routed_experts"].numpy(), routes, strict=True):
+            padded[: len(own)] = own
     return {name: tensor.to(device) for name, tensor in batch.items()}

@@ -46,6 +46,7 @@ class SamplingParams:
     seed: int | None = None
     top_logprobs: int = 0
     return_kept_ids: bool = False
+    return_routed_experts: bool = False
 
     def __new__(cls, *_: Any, **fields: Any) -> "SamplingParams":
         checks.known(InvalidRequestError, "sampling parameter", fields, cls.__dataclass_fields__)
@@ -74,6 +75,7 @@ class SamplingParams:
             "seed": None if self.seed is None else _integer("seed", self.seed, -(2**63), 2**64 - 1),
             "top_logprobs": _integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             "return_kept_ids": _boolean("return_kept_ids", self.return_kept_ids),
+            "return_routed_experts": _boolean("return_routed_experts", self.return_routed_experts),
         }
         self.__dict__.update(checked)
         if self.return_kept_ids and not truncates(self):

@@ -9,13 +9,13 @@ import torch
 
 from ..kernels.backend import compile_ahead
 from ..kernels.logprobs import logprobs
-from ..kernels.paging import PAGE, WORK_WIDTH, Batch, LayerCache, new_partials, plan_decode, plan_prefill
+from ..kernels.paging import WORK_WIDTH, Batch, new_partials, plan_decode, plan_prefill
 from ..kernels.sampling import sample
 from ..kernels.shaping import Scores, new_scores
 from ..kernels.slots import advance, new_draws
 from .arena import Arena
 from .extras import Extra, Extras
-from .models.decoder import Decoder
+from .models.base import Cache, Model
 from .scheduler import Decode, Limits, Prefill, Seat, Span
 from .seating import Seating
 from .sizing import logit_rows, page_bytes
@@ -40,14 +40,13 @@ class Decoded(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Decoder, dtype: torch.dtype, limits: Limits, token_limit: int, stream: Stream) -> None:
+    def __init__(self, model: Model, dtype: torch.dtype, limits: Limits, token_limit: int, stream: Stream) -> None:
         """Ids from `token_limit` on are never sampled."""
-        spec, device = model.spec, stream.device
+        sizes, device = model.dimensions, stream.device
         self._model, self.limits, self._token_limit, self._stream = model, limits, token_limit, stream
-        self._group = spec.heads // spec.kv_heads
-        self.kv_arena = Arena(limits.pages * page_bytes(spec, dtype), device)
-        pages = self.kv_arena.bytes.view(dtype).view(spec.layers, 2, limits.pages, spec.kv_heads, PAGE, spec.head_dim)
-        self._cache = [LayerCache(*layer) for layer in pages]
+        self._group, self._kv_heads = sizes.heads // sizes.kv_heads, sizes.kv_heads
+        self.kv_arena = Arena(limits.pages * page_bytes(sizes, dtype), device)
+        self._cache = Cache.within(self.kv_arena.bytes, sizes, limits.pages, dtype)
         self._seating = Seating(limits, stream)
 
         # A decode step reads and writes nothing else, so that a graph of it can be replayed.
@@ -56,9 +55,9 @@ class Runner:
         self._work = self._slots.new_zeros(2 * limits.decode_chunks + 1, WORK_WIDTH)
         meta = torch.device("meta")
         scratch = [
-            new_partials(limits.decode_chunks, spec.heads, spec.head_dim, meta),
-            torch.empty(logit_rows(limits.slots), spec.vocab_size, dtype=dtype, device=meta),
-            *new_scores(limits.slots, spec.vocab_size, meta),
+            new_partials(limits.decode_chunks, sizes.heads, sizes.head_dim, meta),
+            torch.empty(logit_rows(limits.slots), sizes.vocab_size, dtype=dtype, device=meta),
+            *new_scores(limits.slots, sizes.vocab_size, meta),
         ]
         self.scratch_arena, (self._partials, self._logits, *scores) = Arena.holding(scratch, device)
         self._scores = Scores(*scores)
@@ -70,7 +69,8 @@ class Runner:
         if device.type == "cuda":
             compile_ahead(self._launch_every_kernel)
             self._launch_every_kernel()
-            self._capture_decode()
+            if model.capturable:
+                self._capture_decode()
 
     def launch(self, step: Prefill | Decode) -> Callable[[], Scored | Decoded]:
         return self._prefill(step.spans) if isinstance(step, Prefill) else self._decode(step.seats, step.steps)
@@ -83,7 +83,7 @@ class Runner:
             np.repeat([span.seat.slot for span in spans], lengths),
             np.concatenate([np.arange(start, stop) for _, start, stop in spans]),
             lengths,
-            kv_only=not any(span.seat.sequence.request.scoring for span in spans),
+            cache_only=not any(span.seat.sequence.request.scoring for span in spans),
         )
         firsts = itertools.accumulate(lengths, initial=0)
         scored = [
@@ -101,13 +101,13 @@ class Runner:
         return result
 
     def _forward(
-        self, tokens: np.ndarray, slots: np.ndarray, positions: np.ndarray, lengths: list[int], kv_only: bool
+        self, tokens: np.ndarray, slots: np.ndarray, positions: np.ndarray, lengths: list[int], cache_only: bool
     ) -> torch.Tensor:
         upload = self._stream.upload
         batch = Batch(
             self._seating.page_table, upload(slots), upload(positions), upload(plan_prefill(lengths, self._group))
         )
-        return self._model.forward(upload(tokens), self._cache, batch, kv_only)
+        return self._model.forward(upload(tokens), self._cache, batch, cache_only)
 
     def _score(self, hidden: torch.Tensor, scored: list[tuple[Span, int]]) -> torch.Tensor:
         """Logprobs of the given spans' next tokens, with only as many logits at once as the decode buffer holds."""
@@ -128,7 +128,7 @@ class Runner:
         self._seating.sync(seats)
         slots = np.array([seat.slot for seat in seats], dtype=np.int32)
         lengths = np.array([seat.computed for seat in seats])
-        plan = plan_decode(slots, self._seating.stride_ends(slots), lengths, self._group, self._model.spec.kv_heads)
+        plan = plan_decode(slots, self._seating.stride_ends(slots), lengths, self._group, self._kv_heads)
         seats = [seats[i] for i in plan.order.tolist()]
         rows = next((size for size in self._sizes if size >= len(seats)), len(seats))
         padded = np.full(rows, self._seating.empty_slot, dtype=np.int32)
@@ -145,6 +145,7 @@ class Runner:
             else:
                 self._decode_step(rows, plan.wide)
             extras.read_step(self._logits, self._scores)
+        extras.read_routes(self._cache.routes)
         wait = self._stream.download(*(tensor[: len(seats)] for tensor in (self._counts, *self._record)))
         return lambda: Decoded(seats, *wait(), extras.result())  # type: ignore[call-arg, arg-type]
 
@@ -163,7 +164,7 @@ class Runner:
     def _launch_every_kernel(self) -> None:
         """Launch, on rows that take no part, all that a request can, so that none waits for the compiler."""
         self._decode_step(self.limits.slots, wide=True)
-        self._forward(np.zeros(1), np.array([self._seating.empty_slot]), np.array([-1]), [1], kv_only=False)
+        self._forward(np.zeros(1), np.array([self._seating.empty_slot]), np.array([-1]), [1], cache_only=False)
         logprobs(self._logits[:1], self._counts[:1, None], self._scores.cutoffs[:1])
         self._model.compile_products(max(self.limits.prefill_tokens, self.limits.slots), len(self._logits))
 

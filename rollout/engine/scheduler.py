@@ -34,6 +34,8 @@ class Seat:
     holding: Holding
     computed: int
     """Tokens whose keys and values are in the cache, or will be once the scheduled steps have run."""
+    routes_read: int = 0
+    """Tokens whose experts have been read off, if the request asks for them."""
 
 
 class Span(NamedTuple):

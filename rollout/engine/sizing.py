@@ -7,7 +7,7 @@ import torch
 
 from ..errors import ConfigError, PlacementError
 from ..kernels.paging import CHUNK, PAGE
-from .models.spec import ModelSpec
+from .models.base import Dimensions
 from .options import Options
 from .scheduler import Limits
 
@@ -24,8 +24,10 @@ _RUNTIME_BYTES = GIB
 """The CUDA context, the graphs and two buckets of weights."""
 
 
-def page_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
-    return 2 * spec.layers * spec.kv_heads * PAGE * spec.head_dim * dtype.itemsize
+def page_bytes(model: Dimensions, dtype: torch.dtype) -> int:
+    """A token has its keys and values, and the ids of its experts."""
+    kv = 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
+    return PAGE * (kv + model.routed_layers * model.experts_per_token * torch.int16.itemsize)
 
 
 def logit_rows(slots: int) -> int:
@@ -34,7 +36,7 @@ def logit_rows(slots: int) -> int:
 
 
 def plan_limits(
-    spec: ModelSpec,
+    model: Dimensions,
     dtype: torch.dtype,
     weight_bytes: list[int],
     device: torch.device,
@@ -43,10 +45,10 @@ def plan_limits(
     host_bytes: int | None = None,
 ) -> Limits:
     """For one of `ranks`, whose weights take `weight_bytes` each, and which may use `host_bytes` of its node."""
-    length = options.max_model_len or spec.context_limit
-    if length > spec.context_limit:
+    length = options.max_model_len or model.context_limit
+    if length > model.context_limit:
         raise ConfigError(
-            f"max_model_len={length} is beyond the model's max_position_embeddings={spec.context_limit}; "
+            f"max_model_len={length} is beyond the model's max_position_embeddings={model.context_limit}; "
             "to go further, override that with config={...}"
         )
     chunks = -(-length // CHUNK)
@@ -58,10 +60,10 @@ def plan_limits(
         decode_steps=DECODE_STEPS[device.type],
         decode_chunks=min(options.max_num_seqs * chunks, max(_DECODE_CHUNKS * -(-options.max_num_seqs // 512), chunks)),
     )
-    page, weights = page_bytes(spec, dtype), sum(weight_bytes) * (2 if options.stage_updates else 1)
+    page, weights = page_bytes(model, dtype), sum(weight_bytes) * (2 if options.stage_updates else 1)
     if device.type == "cuda":
         _spare_host_bytes(2 * max(weight_bytes), "to load its largest weight", host_bytes)
-        room = _gpu_cache_bytes(weights + _working_bytes(spec, dtype, limits, ranks), device, options)
+        room = _gpu_cache_bytes(weights + _working_bytes(model, dtype, limits, ranks), device, options)
     else:
         least = options.kv_cache_bytes or -(-(options.max_model_len or PAGE) // PAGE) * page
         spare = _spare_host_bytes(weights + least, "for its weights and KV cache", host_bytes)
@@ -87,15 +89,14 @@ def _spare_host_bytes(needed: int, purpose: str, share: int | None) -> int:
     return sys.maxsize if share is None else share - needed
 
 
-def _working_bytes(spec: ModelSpec, dtype: torch.dtype, limits: Limits, ranks: int) -> int:
+def _working_bytes(model: Dimensions, dtype: torch.dtype, limits: Limits, ranks: int) -> int:
     """All but weights and KV. It is reckoned, since a measurement would count other processes' allocations."""
-    per_token = spec.mlp_size + 4 * spec.hidden_size + (3 * spec.heads + 2 * spec.kv_heads) * spec.head_dim
-    activations = (limits.prefill_tokens + 2 * limits.slots) * per_token * dtype.itemsize
-    logits = logit_rows(limits.slots) * spec.vocab_size * (dtype.itemsize + 4)
+    activations = (limits.prefill_tokens + 2 * limits.slots) * model.activations * dtype.itemsize
+    logits = logit_rows(limits.slots) * model.vocab_size * (dtype.itemsize + 4)
     if ranks > 1:  # they are gathered through temporaries, in the graphs and for scoring
-        logits += 3 * logit_rows(limits.slots) * spec.vocab_size * dtype.itemsize
-    partials = limits.decode_chunks * spec.heads * (spec.head_dim + 4) * 4
-    tables = limits.max_length * (5 * limits.slots + 4 * spec.head_dim)
+        logits += 3 * logit_rows(limits.slots) * model.vocab_size * dtype.itemsize
+    partials = limits.decode_chunks * model.heads * (model.head_dim + 4) * 4
+    tables = limits.max_length * (5 * limits.slots + 4 * model.head_dim)
     return activations + logits + partials + tables + _RUNTIME_BYTES
 
 

@@ -9,7 +9,7 @@ second kernel. Keys that a row may not see add exact zeros, so every route gives
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -22,15 +22,29 @@ _REFERENCE_KEYS = 1 << 16
 """The most keys that the reference gathers at once."""
 
 
-def attention(queries: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.Tensor:
+class Scoring(NamedTuple):
+    """How a query scores the keys."""
+
+    scale: float | None = None
+    """By default, one over the root of the head's size."""
+    window: int | None = None
+    """How many keys it sees, its own included."""
+    cap: float | None = None
+    """A score becomes `cap * tanh(score / cap)`."""
+
+
+_PLAIN = Scoring()
+
+
+def attention(queries: torch.Tensor, cache: LayerCache, batch: Batch, scoring: Scoring = _PLAIN) -> torch.Tensor:
     """Attend from `queries`, `[rows, heads, head_dim]`, to the cached tokens up to each row's own."""
     if not backend.use_triton(queries):
-        return attention_reference(queries, cache, batch)
+        return attention_reference(queries, cache, batch, scoring)
     rows, heads, _ = queries.shape
     kv_heads = cache.keys.shape[1]
     out = torch.empty_like(queries)
     paged = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.positions, batch.work)
-    meta = _tiling(queries, kv_heads)
+    meta = _constants(queries, kv_heads, scoring)
     narrow, wide = query_tiles(heads // kv_heads)
     if batch.partials is None:
         grid = (len(batch.work) * kv_heads,)
@@ -44,16 +58,18 @@ def attention(queries: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.T
         backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=wide, WIDE=True, num_stages=stages)
     grid = (min(max(4 * rows * kv_heads, 8 * chip.multiprocessors), 64 * rows * kv_heads),)
     backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=narrow, WIDE=False, num_stages=2)
-    sizes = {name: meta[name] for name in ("DIM", "DIM_PADDED", "CHUNK")}
+    sizes = {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
     backend.launch(_merge, (heads, rows), batch.positions, *partials, out, **sizes, num_warps=1)
     return out
 
 
-def _tiling(queries: torch.Tensor, kv_heads: int) -> dict[str, Any]:
+def _constants(queries: torch.Tensor, kv_heads: int, scoring: Scoring) -> dict[str, Any]:
     _, heads, dim = queries.shape
     padded = max(power_of_two(dim), 16)
     return {
-        "SCALE": math.log2(math.e) / math.sqrt(dim),
+        "SCALE": math.log2(math.e) * (dim**-0.5 if scoring.scale is None else scoring.scale),
+        "CAP": math.log2(math.e) * (scoring.cap or 0.0),
+        "WINDOW": scoring.window or 0,
         "KV_HEADS": kv_heads,
         "GROUP": heads // kv_heads,
         "DIM": dim,
@@ -65,7 +81,9 @@ def _tiling(queries: torch.Tensor, kv_heads: int) -> dict[str, Any]:
     }
 
 
-def attention_reference(queries: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.Tensor:
+def attention_reference(
+    queries: torch.Tensor, cache: LayerCache, batch: Batch, scoring: Scoring = _PLAIN
+) -> torch.Tensor:
     out = torch.zeros_like(queries)
     live = (batch.positions >= 0).nonzero()[:, 0]
     if batch.partials is None:
@@ -75,14 +93,16 @@ def attention_reference(queries: torch.Tensor, cache: LayerCache, batch: Batch) 
         at_once = max(_REFERENCE_KEYS // (max(int(batch.positions.max()), 0) + 1), 1)
         pieces = [piece[:, None] for piece in live.split(at_once) if len(piece)]
     for rows in pieces:
-        out[rows] = result = _attend_reference(queries[rows], cache, batch, rows)
+        out[rows] = result = _attend_reference(queries[rows], cache, batch, scoring, rows)
         if rows.shape[1] > 1 and result.isnan().any():  # NaN passes through a mask, and must not reach earlier tokens
             for row in rows.view(-1, 1, 1):
-                out[row] = _attend_reference(queries[row], cache, batch, row)
+                out[row] = _attend_reference(queries[row], cache, batch, scoring, row)
     return out
 
 
-def _attend_reference(queries: torch.Tensor, cache: LayerCache, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
+def _attend_reference(
+    queries: torch.Tensor, cache: LayerCache, batch: Batch, scoring: Scoring, rows: torch.Tensor
+) -> torch.Tensor:
     """Attention for `rows`, `[sequences, tokens]`, in which each line belongs to one sequence."""
     _, kv_heads, _, dim = cache.keys.shape
     sequences, tokens = rows.shape
@@ -96,8 +116,14 @@ def _attend_reference(queries: torch.Tensor, cache: LayerCache, batch: Batch, ro
     keys, values = (x.view(-1, dim).index_select(0, index).view(sequences, kv_heads, -1, dim).float() for x in cache)
 
     grouped = queries.view(sequences, tokens, kv_heads, -1, dim).transpose(1, 2).float()
-    visible = (span <= positions[:, None, :, None]).repeat_interleave(grouped.shape[3], dim=2)
-    out = functional.scaled_dot_product_attention(grouped.flatten(2, 3), keys, values, attn_mask=visible)
+    own = positions[:, None, :, None]
+    visible = (span <= own) & (span > own - scoring.window) if scoring.window else span <= own
+    visible, flat = visible.repeat_interleave(grouped.shape[3], dim=2), grouped.flatten(2, 3)
+    if scoring.cap:
+        scores = flat @ keys.mT * (dim**-0.5 if scoring.scale is None else scoring.scale)
+        out = ((scores / scoring.cap).tanh() * scoring.cap).masked_fill(~visible, -math.inf).softmax(dim=-1) @ values
+    else:
+        out = functional.scaled_dot_product_attention(flat, keys, values, attn_mask=visible, scale=scoring.scale)
     return out.reshape(grouped.shape).transpose(1, 2).flatten(2, 3).to(queries.dtype)
 
 
@@ -129,11 +155,18 @@ def _normalise(total, weighted):
 
 
 @jit
+def _oldest_chunk(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
+    """The first chunk with a key that a query at `position` sees."""
+    return tl.maximum(position - WINDOW + 1, 0) // CHUNK if WINDOW else 0
+
+
+@jit
 def _attend(
-    so_far, query, position, keys, values, pages, head, start, stop, SCALE: tl.constexpr, KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, FULL: tl.constexpr,
+    so_far, query, position, keys, values, pages, head, start, stop, SCALE: tl.constexpr, CAP: tl.constexpr,
+    WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr,
+    FULL: tl.constexpr,
 ):  # fmt: skip
-    """Add to a chunk's partial result the keys from `start` to `stop`. If `FULL`, every query sees all of them."""
+    """Add to a chunk's partial result the keys from `start` to `stop`. If `FULL`, none comes after any query."""
     dims = tl.arange(0, query.shape[1])[None, :]
     top, total, weighted = so_far
     for first in range(start, stop, KEYS):
@@ -145,6 +178,10 @@ def _attend(
         value = tl.load(values + offsets, mask=present, other=0.0)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
+        if CAP != 0:
+            scores = CAP - 2 * CAP / (tl.exp(scores * (2 / CAP)) + 1)
+        if WINDOW:
+            scores = tl.where(at[None, :] > position[:, None] - WINDOW, scores, float("-inf"))
         if not FULL:
             scores = tl.where(at[None, :] <= position[:, None], scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, axis=1))
@@ -171,7 +208,8 @@ def _tile(positions, first, count, head, KV_HEADS: tl.constexpr, GROUP: tl.const
 @jit
 def _prefill(
     queries, keys, values, page_table, table_width, positions, work, slots, out,
-    SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
+    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     follow(CHAINED)
@@ -187,13 +225,15 @@ def _prefill(
 
     nothing = _nothing(QUERIES, DIM_PADDED)
     top, total, weighted = nothing
-    seen_by_all = tl.maximum(load_hot(positions + first), 0) // CHUNK * CHUNK
-    for FULL in tl.static_range(1, -1, -1):  # the chunks that need no mask, then the others
-        for start in range(0 if FULL else seen_by_all, seen_by_all if FULL else length, CHUNK):
+    earliest = tl.maximum(load_hot(positions + first), 0)
+    oldest, before_all = _oldest_chunk(earliest, WINDOW, CHUNK) * CHUNK, earliest // CHUNK * CHUNK
+    for FULL in tl.static_range(1, -1, -1):  # the chunks that need no causal mask, then the others
+        for start in range(oldest if FULL else before_all, before_all if FULL else length, CHUNK):
             stop = start + CHUNK if FULL else tl.minimum(start + CHUNK, length)
             a, b, c = _attend(
-                nothing, query, position, keys, values, pages, head, start, stop, SCALE, KV_HEADS, DIM, KEYS, PAGE, FULL
-            )
+                nothing, query, position, keys, values, pages, head, start, stop,
+                SCALE, CAP, WINDOW, KV_HEADS, DIM, KEYS, PAGE, FULL,
+            )  # fmt: skip
             top, total, weighted = _fold(top, total, weighted, a, b, c)
     tl.store(out + at, _normalise(total, weighted), mask=used)
 
@@ -201,7 +241,8 @@ def _prefill(
 @jit
 def _decode(
     queries, keys, values, page_table, table_width, positions, work, partial_starts, partials,
-    SCALE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
+    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr,
     CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -226,9 +267,13 @@ def _decode(
             stop = tl.where(count > 1, stop, tl.minimum(stop, load_hot(positions + first) + 1))
             if start % CHUNK:
                 so_far = _load_partial(partial, real, DIM, DIM_PADDED)
+        if WINDOW:  # all layers share the plan, which so holds chunks that this one has left behind
+            earliest = tl.min(tl.where(position < 0, 1 << 30, position))
+            stop = tl.where(start // CHUNK < _oldest_chunk(earliest, WINDOW, CHUNK), start, stop)
         top, total, weighted = _attend(
-            so_far, query, position, keys, values, pages, head, start, stop, SCALE, KV_HEADS, DIM, KEYS, PAGE, WIDE
-        )
+            so_far, query, position, keys, values, pages, head, start, stop,
+            SCALE, CAP, WINDOW, KV_HEADS, DIM, KEYS, PAGE, WIDE,
+        )  # fmt: skip
         if start < stop:
             tl.store(partial[:, None] + dims, weighted, mask=inside)
             tl.store(partial + DIM, top, mask=real)
@@ -238,14 +283,15 @@ def _decode(
 @jit
 def _merge(
     positions, partial_starts, partials, out,
-    DIM: tl.constexpr, DIM_PADDED: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
+    WINDOW: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     follow(CHAINED)
     head, heads, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
-    chunks = (load_hot(positions + row) + CHUNK) // CHUNK
+    position = load_hot(positions + row)
+    chunks = (position + CHUNK) // CHUNK
     first = load_hot(partial_starts + row).to(tl.int64)
     top, total, weighted = _nothing(1, DIM_PADDED)
-    for base in range(0, chunks, 8):
+    for base in range(_oldest_chunk(position, WINDOW, CHUNK), chunks, 8):
         for offset in tl.static_range(8):  # unrolled, so that eight chunks' loads are in flight at once
             chunk = base + offset + tl.arange(0, 1)
             partial = partials + ((first + chunk) * heads + head) * (DIM + 4)

@@ -26,6 +26,14 @@ class Tiling(NamedTuple):
     persistent: bool = False
     """One program per multiprocessor, which loads its next tile while it stores the last."""
 
+    def fitted(self, element_size: int, chip: Chip) -> Tiling:
+        """The same, without what the chip lacks."""
+        stages = min(self.stages, chip.shared_memory // ((self.rows + self.columns) * self.depth * element_size))
+        return self._replace(stages=stages, tma=self.tma and chip.hopper, persistent=self.persistent and chip.hopper)
+
+
+FP32_TILING = Tiling(32, 64, 32, 4, 3, tma=False)
+"""Exact fp32 has no tensor cores to feed."""
 
 # Chosen by timing on an H100, over the layers of 1.5B and 8B models at 4 to 8,192 rows; see benchmarks/tilings.py.
 # Each shape has a deep pipeline for when all its tiles run at once, and a variant for when they take turns.
@@ -80,8 +88,8 @@ def compile_linear(most_rows: int, weight: torch.Tensor, bias: torch.Tensor | No
 
 @functools.lru_cache(maxsize=4096)
 def choose_tiling(rows: int, columns: int, element_size: int, chip: Chip) -> Tiling:
-    if element_size == 4:  # exact fp32 has no tensor cores to feed
-        return Tiling(32, 64, 32, 4, 3, tma=False)
+    if element_size == 4:
+        return FP32_TILING
 
     def waves(tiling: Tiling) -> int:
         return cdiv(cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns), chip.multiprocessors)
@@ -105,10 +113,7 @@ def choose_tiling(rows: int, columns: int, element_size: int, chip: Chip) -> Til
     # The copy engine stores aligned rows only, and through a buffer that takes shared memory.
     if columns % 16 or chip.shared_memory < backend.H100.shared_memory:
         best = best._replace(persistent=False)
-    if not chip.hopper:
-        best = best._replace(tma=False, persistent=False)
-    stage_bytes = (best.rows + best.columns) * best.depth * element_size
-    return best._replace(stages=min(best.stages, chip.shared_memory // stage_bytes))
+    return best.fitted(element_size, chip)
 
 
 def tiled_linear(

@@ -21,12 +21,12 @@ class HeadNorm(NamedTuple):
 
 
 def rope_and_cache(
-    qkv: torch.Tensor, cos_sin: torch.Tensor, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
+    qkv: torch.Tensor, cos_sin: torch.Tensor | None, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
 ) -> torch.Tensor:
     """Store the rotated keys and the values, and return the rotated queries, `[rows, heads, head_dim]`.
 
     A row of `qkv` holds the query, key and value heads in turn. A row of `cos_sin` (fp32) holds one
-    position's cosines and then its sines.
+    position's cosines and then its sines. Without it, nothing is rotated.
     """
     if not backend.use_triton(qkv):
         return rope_and_cache_reference(qkv, cos_sin, cache, batch, norm)
@@ -51,7 +51,7 @@ def rope_and_cache(
 
 
 def rope_and_cache_reference(
-    qkv: torch.Tensor, cos_sin: torch.Tensor, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
+    qkv: torch.Tensor, cos_sin: torch.Tensor | None, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
 ) -> torch.Tensor:
     _, kv_heads, _, dim = cache.keys.shape
     all_heads = qkv.view(len(qkv), -1, dim)
@@ -60,9 +60,11 @@ def rope_and_cache_reference(
         x = torch.cat(
             [normalised(x[:, :-kv_heads], norm.query, norm.eps), normalised(x[:, -kv_heads:], norm.key, norm.eps)], 1
         )
-    cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
-    low, high = x.chunk(2, dim=-1)
-    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+    if cos_sin is not None:
+        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
+        low, high = x.chunk(2, dim=-1)
+        x = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    rotated = x.to(qkv.dtype)
 
     live = (batch.positions >= 0).nonzero()[:, 0]
     positions = batch.positions[live]
@@ -73,19 +75,22 @@ def rope_and_cache_reference(
 
 
 @jit
-def _rotate(source, target, inside, sound, columns, angles, weight, eps, DIM: tl.constexpr):
+def _rotate(source, target, inside, sound, columns, cos_sin, position, weight, eps, DIM: tl.constexpr):
     """Rotate a block of heads. `source` and `target` point at their first halves. NaN where not `sound`."""
     half: tl.constexpr = DIM // 2
     low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(source + half, mask=inside, other=0.0).to(tl.float32)
-    cos = load_hot(angles + columns, mask=columns < half)
-    sin = load_hot(angles + half + columns, mask=columns < half)
+    if cos_sin is not None:
+        cos = load_hot(cos_sin + position * DIM + columns, mask=columns < half)
+        sin = load_hot(cos_sin + position * DIM + half + columns, mask=columns < half)
     if weight is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / DIM + eps)[:, None]
         low = low * scale * load_hot(weight + columns, mask=columns < half).to(tl.float32)
         high = high * scale * load_hot(weight + half + columns, mask=columns < half).to(tl.float32)
-    tl.store(target, tl.where(sound, low * cos - high * sin, float("nan")), mask=inside)
-    tl.store(target + half, high * cos + low * sin, mask=inside)
+    if cos_sin is not None:
+        low, high = low * cos - high * sin, high * cos + low * sin
+    tl.store(target, tl.where(sound, low, float("nan")), mask=inside)
+    tl.store(target + half, high, mask=inside)
 
 
 @jit
@@ -102,12 +107,11 @@ def _rope_and_cache(
         return
     columns = tl.arange(0, HALF_PADDED)[None, :]
     source = qkv + row * (HEADS + 2 * KV_HEADS) * DIM + columns
-    angles = cos_sin + position * DIM
     if tl.program_id(1) == 0:
         heads = tl.arange(0, HEADS_PADDED)[:, None]
         is_query = (heads < HEADS) & (columns < DIM // 2)
         target = queries + (row * HEADS + heads) * DIM + columns
-        _rotate(source + heads * DIM, target, is_query, True, columns, angles, query_norm, eps, DIM)
+        _rotate(source + heads * DIM, target, is_query, True, columns, cos_sin, position, query_norm, eps, DIM)
     else:
         kv_heads = tl.arange(0, KV_HEADS_PADDED)[:, None]
         inside = (kv_heads < KV_HEADS) & (columns < DIM // 2)
@@ -118,6 +122,7 @@ def _rope_and_cache(
         # Attention hides a key by selection, but a value only by a zero weight, through which NaN would reach
         # earlier tokens and their cached pages. So a value that is not finite hands its fault to the key.
         sound = (tl.abs(low) < float("inf")) & (tl.abs(high) < float("inf"))
-        _rotate(source + (HEADS + kv_heads) * DIM, keys + at, inside, sound, columns, angles, key_norm, eps, DIM)
+        key = source + (HEADS + kv_heads) * DIM
+        _rotate(key, keys + at, inside, sound, columns, cos_sin, position, key_norm, eps, DIM)
         tl.store(values + at, tl.where(sound, low, 0.0), mask=inside)
         tl.store(values + at + DIM // 2, tl.where(sound, high, 0.0), mask=inside)

@@ -13,6 +13,7 @@ import torch
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """What torch's wrappers call the module inside them. DDP and DeepSpeed say `module`."""
 _WRAPPERS = re.compile(rf"(^|(?<=\.))(module|{'|'.join(WRAPPED)})\.")
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 class BadWeightError(Exception):
@@ -46,10 +47,15 @@ class Box(NamedTuple):
         stops = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
         return Box(starts, tuple(max(stop - start, 0) for start, stop in zip(starts, stops, strict=True)))
 
+    def touching(self, others: Iterable["Box"]) -> list["Box"]:
+        """Those that overlap this box. Most fail on their rows alone, which is far quicker to see."""
+        first, stop = self.offsets[0], self.offsets[0] + self.shape[0]
+        return [box for box in others if first - box.shape[0] < box.offsets[0] < stop and self.overlap(box).size]
+
     def without(self, others: Iterable["Box"]) -> list["Box"]:
         """What is left of this box, as boxes that do not overlap."""
         rest = [self] if self.size else []
-        for other in others:
+        for other in self.touching(others):
             rest = [part for box in rest for part in box._around(box.overlap(other))]
         return rest
 
@@ -83,12 +89,16 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    """The weights of a model, by their Hugging Face names."""
+    """The weights of a model, by the names that a live transformers model gives them."""
 
     shapes: dict[str, tuple[int, ...]]
     tied: dict[str, str]
     """Second names of weights, such as a head that is the embedding."""
     dtype: torch.dtype
+    renames: tuple[tuple[str, str], ...] = ()
+    """Patterns and their replacements, which are applied in turn to a name until it is known."""
+    ignored: tuple[str, ...] = ()
+    """Patterns of what checkpoints hold beside the weights."""
 
     @property
     def size(self) -> int:
@@ -97,23 +107,45 @@ class Manifest:
     def first_name(self, name: str) -> str:
         return self.tied.get(name, name)
 
-    def own_name(self, given: str) -> str | None:
-        """Without wrappers' prefixes. Gives None for what is no weight."""
-        name = _WRAPPERS.sub("", str(given))
-        if name.endswith("rotary_emb.inv_freq"):
+    def locate(self, given: str) -> Piece | None:
+        """What a name stands for: a whole weight, or one expert's part of it. Gives None for what is no weight."""
+        return found[0] if (found := self._find(given)) else None
+
+    def _find(self, given: str) -> tuple[Piece, tuple[int, ...]] | None:
+        """The piece, and the shape of a tensor of that name."""
+        name, renames = _WRAPPERS.sub("", str(given)), iter(self.renames)
+        while not (found := self._whole(name) or self._one_expert(name)):
+            if name.endswith("rotary_emb.inv_freq") or any(re.search(pattern, name) for pattern in self.ignored):
+                return None
+            if (rename := next(renames, None)) is None:
+                near = difflib.get_close_matches(_WRAPPERS.sub("", str(given)), self.shapes, n=1)
+                hint = f" (nearest: {near[0]!r})" if near else ""
+                raise BadWeightError(f"the model has no weight {given!r}{hint}")
+            name = re.sub(*rename, name)
+        return found
+
+    def _whole(self, name: str) -> tuple[Piece, tuple[int, ...]] | None:
+        shape = self.shapes.get(self.first_name(name))
+        return None if shape is None else (Piece(name, Box.whole(shape)), shape)
+
+    def _one_expert(self, name: str) -> tuple[Piece, tuple[int, ...]] | None:
+        if not (match := _ONE_EXPERT.fullmatch(name)):
             return None
-        if self.first_name(name) not in self.shapes:
-            near = difflib.get_close_matches(name, self.shapes, n=1)
-            raise BadWeightError(f"the model has no weight {given!r}" + (f" (nearest: {near[0]!r})" if near else ""))
-        return name
+        expert, kind = int(match[2]), match[3]
+        fused = f"{match[1]}.{'down' if kind == 'down' else 'gate_up'}_proj"
+        if fused not in self.shapes or expert >= self.shapes[fused][0]:
+            return None
+        _, height, width = self.shapes[fused]
+        shape = (height if kind == "down" else height // 2, width)
+        return Piece(fused, Box((expert, shape[0] if kind == "up" else 0, 0), (1, *shape))), shape
 
     def identify(self, item: Any) -> tuple[Piece, torch.Tensor] | None:
         """Check one `(name, tensor)` from a loader or a source. Gives None for what is no weight."""
         if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
             raise BadWeightError(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
-        if (name := self.own_name(item[0])) is None:
+        if (found := self._find(item[0])) is None:
             return None
-        value, shape = item[1], self.shapes[self.first_name(name)]
+        (piece, shape), name, value = found, _WRAPPERS.sub("", item[0]), item[1]
         tensor = value.tensor if isinstance(value, Shard) else value
         if not isinstance(tensor, torch.Tensor):
             raise BadWeightError(f"{name} is a {type(tensor).__name__}, not a tensor")
@@ -121,20 +153,22 @@ class Manifest:
             raise BadWeightError(f"{name} has dtype {tensor.dtype}; quantised weights are not supported")
         if hasattr(tensor, "placements"):
             raise BadWeightError(f"{name} is a DTensor; pass its full_tensor(), or the module that it belongs to")
-        if not isinstance(value, Shard):
-            if tuple(tensor.shape) != shape:
-                raise BadWeightError(f"{name} has shape {tuple(tensor.shape)}, but the model needs {shape}")
-            return Piece(name, Box.whole(shape)), tensor.detach()
-        box = Box(tuple(map(operator.index, value.offsets)), tuple(tensor.shape))
-        if not len(box.offsets) == len(box.shape) == len(shape) or box.overlap(Box.whole(shape)) != box:
-            raise BadWeightError(f"a shard of shape {box.shape} at {box.offsets} does not fit in {name} {shape}")
-        return Piece(name, box), tensor.detach()
+        lacking = len(piece.box.shape) - len(shape)
+        if isinstance(value, Shard):
+            box = Box(tuple(map(operator.index, value.offsets)), tuple(tensor.shape))
+            if not len(box.offsets) == len(box.shape) == len(shape) or box.overlap(Box.whole(shape)) != box:
+                raise BadWeightError(f"a shard of shape {box.shape} at {box.offsets} does not fit in {name} {shape}")
+            offsets = tuple(map(operator.add, piece.box.offsets, (0,) * lacking + box.offsets))
+            piece = Piece(piece.name, Box(offsets, (1,) * lacking + box.shape))
+        elif tuple(tensor.shape) != shape:
+            raise BadWeightError(f"{name} has shape {tuple(tensor.shape)}, but the model needs {shape}")
+        return piece, tensor.detach()[None] if lacking else tensor.detach()
 
 
 class Coverage:
     """Knows which slices have arrived of those that are `needed`. By default all are."""
 
-    def __init__(self, manifest: Manifest, needed: dict[str, Box] | None = None) -> None:
+    def __init__(self, manifest: Manifest, needed: dict[str, list[Box]] | None = None) -> None:
         self._manifest, self._needed = manifest, needed
         self._given: dict[str, list[Box]] = {}
         self._arrived: dict[str, list[Box]] = {}
@@ -153,7 +187,7 @@ class Coverage:
         already, and are to be compared.
         """
         given, name = self._given.setdefault(piece.name, []), self._manifest.first_name(piece.name)
-        if any(box.overlap(piece.box).size for box in given):
+        if piece.box.touching(given):
             raise BadWeightError(f"{piece.name} was given twice, whole or in part")
         given.append(piece.box)
         if (new := self.add(piece)) == [piece.box]:
@@ -165,9 +199,13 @@ class Coverage:
     def missing(self) -> list[str]:
         missing = []
         for name, shape in self._manifest.shapes.items():
-            needed, boxes = self._needed[name] if self._needed else Box.whole(shape), self._arrived.get(name, [])
-            if needed not in boxes and (arrived := sum(box.overlap(needed).size for box in boxes)) < needed.size:
-                missing.append(f"{name} ({arrived} of {needed.size} elements given)" if arrived else name)
+            needed, boxes = self._needed[name] if self._needed else [Box.whole(shape)], self._arrived.get(name, [])
+            if boxes == needed:
+                continue
+            arrived, total = sum(a.overlap(b).size for a in needed for b in boxes), sum(box.size for box in needed)
+            if arrived < total:
+                gap = next(rest[0].offsets for box in needed if (rest := box.without(boxes)))
+                missing.append(f"{name} ({arrived} of {total} elements given, not that at {gap})" if arrived else name)
         return missing
 
     def require_all(self) -> None:

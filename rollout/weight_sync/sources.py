@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .buckets import BUCKET_BYTES
-from .manifest import BadWeightError, Box, Coverage, Manifest, Piece, require_equal, require_finite
+from .manifest import BadWeightError, Coverage, Manifest, Piece, require_equal, require_finite
 from .modules import ModuleWeights
 
 _DICT_ITEMS: Any = type({}.items())
@@ -83,16 +83,17 @@ class _Gathered(Source):
 def _from_module(module: torch.nn.Module, manifest: Manifest, partial: bool) -> Source:
     found = ModuleWeights(module, manifest)
     if not partial:
-        _require_all_names(found.names, manifest)
+        _require_all(found.pieces, manifest)
     source = _Gathered(found, manifest) if found.plain is None else _Listed(found.plain, manifest)
-    source.whole, source.pieces, source.module_names = True, None, zlib.crc32(" ".join(found.names).encode())
+    names = " ".join(piece.name for piece in found.pieces)
+    source.whole, source.pieces, source.module_names = True, None, zlib.crc32(names.encode())
     return source
 
 
-def _require_all_names(names: list[str], manifest: Manifest) -> None:
+def _require_all(pieces: list[Piece], manifest: Manifest) -> None:
     coverage = Coverage(manifest)
-    for name in names:
-        coverage.add(Piece(name, Box.whole(manifest.shapes[manifest.first_name(name)])))
+    for piece in pieces:
+        coverage.add(piece)
     coverage.require_all()
 
 
@@ -111,9 +112,9 @@ def as_source(weights: Any, manifest: Manifest, partial: bool, alone: bool) -> S
     if isinstance(weights, list | tuple | _DICT_ITEMS):
         return _Listed(weights, manifest)
     if isinstance(weights, Mapping):  # it may make each value as it is asked for, so only its names are looked at
-        names = list(filter(None, map(manifest.own_name, weights)))
+        pieces = list(filter(None, map(manifest.locate, weights)))
         if alone and not partial:
-            _require_all_names(names, manifest)
+            _require_all(pieces, manifest)
         return Source(iter(weights.items()), manifest)
     if isinstance(weights, Iterable) and not isinstance(weights, str | bytes | torch.Tensor):
         return Source(iter(weights), manifest)

@@ -117,11 +117,11 @@ def test_ids_may_come_in_any_container(engine):
         ({"config": {"hidden_act": "gelu"}}, ConfigError, "hidden_act='gelu'"),
         ({"config": {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}}, ConfigError, "rope_type='dynamic'"),
         ({"config": {"quantization_config": {"quant_method": "awq"}}}, ConfigError, "quantization_config"),
-        (
-            {"config": {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"] * 2}},
-            ConfigError,
-            "sliding_window=8",
-        ),
+        ({"family": "qwen"}, ConfigError, "unknown family 'qwen'"),
+        ({"family": 3}, ConfigError, "family must be a name or a callable"),
+        ({"family": "absent.module:family"}, ConfigError, "cannot import family 'absent.module:family'"),
+        ({"family": "mixtral"}, ConfigError, "'mixtral' cannot describe this 'qwen2' model: .*num_local_experts"),
+        ({"family": lambda config: {}}, ConfigError, "gave a dict, not a Family"),
     ],
 )
 def test_a_bad_option_is_named(folder, options, error, message):

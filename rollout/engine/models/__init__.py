@@ -1,1 +1,1 @@
-"""The models that run natively."""
+"""The models: native families on the engine's own kernels, and any other through transformers' modules."""

@@ -26,7 +26,7 @@ class ModuleWeights:
                     "tie them there too (in PEFT, with ensure_weight_tying=True), "
                     "or start the engine with config={'tie_word_embeddings': False} and loader='empty'"
                 )
-        self.names = sorted(filter(None, map(manifest.own_name, self._weights)))
+        self.pieces = sorted(filter(None, map(manifest.locate, self._weights)))
         self.collective = any(weight.is_split for weight in self._weights.values())
         """Whether every rank must read the whole stream for any of them to get through it."""
         self.plain: list[tuple[str, torch.Tensor]] | None = None

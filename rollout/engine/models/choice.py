@@ -1,0 +1,42 @@
+"""Picks the class that runs a model."""
+
+from typing import Any
+
+import torch
+
+from ...errors import ConfigError
+from .. import checks
+from ..team import Team
+from .base import Model
+from .decoder import Decoder
+from .family import Describe, Family, family_names, find_family
+
+
+def resolve_family(asked: str | Describe) -> str | Describe:
+    """Import what the `family` option names. That comes before the config is read, whose class it may register."""
+    if not isinstance(asked, str) or asked in ("auto", "transformers"):
+        return asked
+    if ":" not in asked:
+        checks.known(ConfigError, "family", [asked], ["auto", "transformers", *family_names()])
+    return find_family(asked) or asked
+
+
+def choose_model(config: Any, asked: str | Describe, dtype: torch.dtype, device: torch.device, team: Team) -> Model:
+    if quantisation := getattr(config, "quantization_config", None):
+        raise ConfigError(
+            f"the model's config.json has quantization_config={quantisation!r:.200}, "
+            "but quantised weights are not supported"
+        )
+    describe = find_family(config.model_type) if asked == "auto" else asked
+    if describe is None or isinstance(describe, str):
+        raise ConfigError(f"model_type {config.model_type!r} is not supported; these are: {', '.join(family_names())}")
+    label = getattr(describe, "__qualname__", repr(describe)).lstrip("_")
+    try:
+        if not isinstance(family := describe(config), Family):
+            raise TypeError(f"it gave a {type(family).__name__}, not a Family")
+        return Decoder(config, family, device, team)
+    except ConfigError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise ConfigError(f"family {label!r} cannot describe this {config.model_type!r} model: {cause}") from error

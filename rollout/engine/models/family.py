@@ -1,0 +1,96 @@
+"""How each native family differs from Llama, and which family a model belongs to."""
+
+import pkgutil
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.metadata import entry_points
+from typing import Any
+
+import torch
+
+from ...errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """How a model differs from Llama. docs/adding-a-family.md gives each field's meaning."""
+
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    head_norm: bool = False
+    attention_scale: float | None = None
+    window: int | Sequence[int | None] | None = None
+    rotary: bool | Sequence[bool] = True
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_size: int = 0
+    renormalise: bool = True
+    dense_layers: Collection[int] = ()
+    renames: Mapping[str, str] = field(default_factory=dict)
+    norms: Sequence[str] = ("input_layernorm", "post_attention_layernorm")
+    layer: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
+
+
+Describe = Callable[[Any], Family]
+"""From a transformers config."""
+
+
+def _llama(config: Any) -> Family:
+    return Family(qkv_bias=config.attention_bias, output_bias=config.attention_bias, mlp_bias=config.mlp_bias)
+
+
+def _mistral(config: Any) -> Family:
+    return Family(window=config.sliding_window)
+
+
+def _qwen2(config: Any) -> Family:
+    windows = [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+    return Family(qkv_bias=True, window=windows)
+
+
+def _qwen3(config: Any) -> Family:
+    return replace(_qwen2(config), qkv_bias=config.attention_bias, output_bias=config.attention_bias, head_norm=True)
+
+
+def _qwen3_moe(config: Any) -> Family:
+    layers = range(config.num_hidden_layers)
+    return Family(
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        head_norm=True,
+        window=config.sliding_window,
+        experts=config.num_experts,
+        experts_per_token=config.num_experts_per_tok,
+        expert_size=config.moe_intermediate_size,
+        renormalise=config.norm_topk_prob,
+        dense_layers=[i for i in layers if i in config.mlp_only_layers or (i + 1) % config.decoder_sparse_step],
+    )
+
+
+def _mixtral(config: Any) -> Family:
+    return Family(
+        window=config.sliding_window,
+        experts=config.num_local_experts,
+        experts_per_token=config.num_experts_per_tok,
+        expert_size=config.intermediate_size,
+        renames={"block_sparse_moe": "mlp", r"\bw1\b": "gate_proj", r"\bw2\b": "down_proj", r"\bw3\b": "up_proj"},
+    )
+
+
+_BUILT_IN = {each.__name__[1:]: each for each in (_llama, _mistral, _qwen2, _qwen3, _qwen3_moe, _mixtral)}
+
+
+def find_family(name: str) -> Describe | None:
+    """By a `model_type` or as `package.module:attribute`. Gives None for a type that no family is known for."""
+    installed = entry_points(group="rollout.families")
+    if ":" not in name and name not in installed.names:
+        return _BUILT_IN.get(name)
+    try:
+        return pkgutil.resolve_name(name) if ":" in name else installed[name].load()
+    except Exception as error:
+        raise ConfigError(f"cannot import family {name!r}: {type(error).__name__}: {error}") from error
+
+
+def family_names() -> list[str]:
+    return sorted({*_BUILT_IN, *entry_points(group="rollout.families").names})

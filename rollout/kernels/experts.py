@@ -1,0 +1,152 @@
+"""A mixture of gated MLPs: two grouped matrix products, and each row's weighted sum.
+
+As in `linear`, every element is one fp32 sum in order, so a row's bits depend neither on the tile shape nor on which
+other rows chose its experts.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from . import backend
+from .activation import swiglu
+from .backend import Chip, TensorDescriptor, cdiv, follow, jit, load_hot, tl
+from .linear import FP32_TILING, Tiling, linear_reference
+from .router import Choice
+
+_BAND = 8
+"""Tiles go down bands of this height, so that those of one expert meet its weights in L2."""
+# By the most pairs per expert on average. Chosen by timing on an H100; see benchmarks/expert_tilings.py.
+_TILINGS = {
+    4: Tiling(16, 64, 128, 4, 3),
+    16: Tiling(32, 128, 128, 4, 3),
+    64: Tiling(64, 128, 64, 4, 4),
+    2**31: Tiling(128, 128, 64, 4, 3),
+}
+
+
+def experts(
+    x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, choice: Choice, positions: torch.Tensor
+) -> torch.Tensor:
+    """The weights are `[experts, out, in]`, with gate and up rows alternating. A row at position -1 gets zeros."""
+    if not backend.use_triton(x):
+        return experts_reference(x, gate_up, down, choice, positions)
+    tiling = choose_tiling(choice.shares.numel() / len(down), x.element_size(), backend.chip(x.device))
+    outputs = grouped_linear(tiling, grouped_linear(tiling, x, gate_up, choice, True), down, choice, False)
+    (rows, width), out = x.shape, torch.empty_like(x)
+    sizes = {"WIDTH": width, "BLOCK": 1024, "CHOSEN": choice.shares.shape[1]}
+    backend.launch(_combine, (rows, cdiv(width, 1024)), outputs, choice.shares, positions, out, **sizes)
+    return out
+
+
+def experts_reference(
+    x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, choice: Choice, positions: torch.Tensor
+) -> torch.Tensor:
+    rows, chosen = choice.shares.shape
+    outputs = x.new_empty(rows * chosen, x.shape[1])
+    for expert, count in enumerate(choice.counts.tolist()):
+        if count:
+            pairs = choice.pairs[expert, :count]
+            hidden = linear_reference(x[pairs // chosen], gate_up[expert], gated=True)
+            outputs[pairs] = linear_reference(hidden, down[expert])
+    total = (outputs.view(rows, chosen, -1) * choice.shares[:, :, None]).sum(dim=1)
+    return total.masked_fill_(positions[:, None] < 0, 0).to(x.dtype)
+
+
+def compile_experts(most_rows: int, chosen: int, gate_up: torch.Tensor, down: torch.Tensor) -> None:
+    """Compile every product that `experts` may pick for these weights."""
+    count, chip = len(down), backend.chip(down.device)
+    nobody = torch.zeros(count, 1, dtype=torch.int32, device=down.device)
+    choice = Choice(down.new_empty(1, chosen), nobody, nobody)
+    for tiling in {choose_tiling(rows * chosen / count, down.element_size(), chip) for rows in range(1, most_rows + 1)}:
+        grouped_linear(tiling, grouped_linear(tiling, gate_up[0, :1], gate_up, choice, True), down, choice, False)
+
+
+def choose_tiling(pairs_per_expert: float, element_size: int, chip: Chip) -> Tiling:
+    if element_size == 4:
+        return FP32_TILING
+    return next(tiling for most, tiling in _TILINGS.items() if pairs_per_expert <= most).fitted(element_size, chip)
+
+
+def grouped_linear(tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, choice: Choice, gated: bool) -> torch.Tensor:
+    """A row for each pair, with its expert's weight. If `gated`, `x` has a row per token, and else one per pair."""
+    (rows, chosen), (count, columns, depth) = choice.shares.shape, weight.shape
+    pairs = rows * chosen
+    out = x.new_empty(pairs, columns >> gated)
+    # A graph fixes the grid, so it is that of the worst routing, in which every expert leaves a tile nearly empty.
+    used = min(count, pairs)
+    tiles = min(used + (pairs - used) // tiling.rows, count * cdiv(rows, tiling.rows))
+    stacked: Any = weight.view(-1, depth)
+    if tiling.tma:
+        stacked = TensorDescriptor.from_tensor(stacked, [tiling.columns, tiling.depth])
+    backend.launch(
+        _grouped_linear,
+        (_BAND * cdiv(columns, tiling.columns), cdiv(tiles, _BAND)),
+        *(x, stacked, out, choice.pairs, choice.counts, rows, columns, depth),
+        EXPERTS=count,
+        EXPERTS_PADDED=backend.power_of_two(count),
+        CHOSEN=chosen,
+        BAND=_BAND,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
+        DEPTH=tiling.depth,
+        TMA=tiling.tma,
+        RAGGED=depth % tiling.depth != 0,
+        GATED=gated,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    return out
+
+
+@jit(do_not_specialize=["rows"])
+def _grouped_linear(
+    x, weight, out, pairs, counts, rows, columns, depth, EXPERTS: tl.constexpr, EXPERTS_PADDED: tl.constexpr,
+    CHOSEN: tl.constexpr, BAND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    TMA: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    follow(CHAINED)
+    tile, left = tl.program_id(1) * BAND + tl.program_id(0) % BAND, tl.program_id(0) // BAND * COLUMNS
+    index = tl.arange(0, EXPERTS_PADDED)
+    tiles = tl.cdiv(load_hot(counts + index, mask=index < EXPERTS, other=0), ROWS)
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    place = (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)[:, None]
+    real = place < load_hot(counts + expert)
+    pair = tl.load(pairs + expert * rows + place, mask=real, other=0).to(tl.int64)
+
+    inner = tl.arange(0, DEPTH)[None, :]
+    x_at = x + (pair // CHOSEN if GATED else pair) * depth + inner
+    if not TMA:
+        column = expert * columns + (left + tl.arange(0, COLUMNS)) % columns
+        weight_at = weight + column[:, None].to(tl.int64) * depth + inner
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in range(0, depth, DEPTH):
+        inside = inner < (depth - first if RAGGED else DEPTH)
+        a = tl.load(x_at + first, mask=real & inside, other=0.0)
+        b = weight.load([expert * columns + left, first]) if TMA else tl.load(weight_at + first, mask=inside, other=0.0)
+        total = tl.dot(a, b.T, total, input_precision="ieee")
+
+    result = total.to(out.dtype.element_ty)
+    if GATED:
+        result, left, columns = swiglu(result), left // 2, columns // 2
+    target = left + tl.arange(0, result.shape[1])[None, :]
+    tl.store(out + pair * columns + target, result, mask=real & (target < columns))
+
+
+@jit
+def _combine(
+    outputs, shares, positions, out,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHOSEN: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    follow(CHAINED)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for rank in tl.static_range(CHOSEN):
+        pair = row * CHOSEN + rank
+        total += tl.load(shares + pair) * tl.load(outputs + pair * WIDTH + columns, mask=columns < WIDTH).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, tl.where(load_hot(positions + row) < 0, 0.0, total), mask=columns < WIDTH)

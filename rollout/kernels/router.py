@@ -1,0 +1,98 @@
+"""Chooses each token's experts, and lists for each expert the tokens that chose it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from . import backend
+from .backend import follow, jit, load_hot, power_of_two, tl
+from .paging import PAGE, Batch
+
+
+class Choice(NamedTuple):
+    """A pair is a row and one of its experts, and has the number `row * chosen + rank`."""
+
+    shares: torch.Tensor
+    """`[rows, chosen]`, fp32: what each pair's output is multiplied by."""
+    pairs: torch.Tensor
+    """`[experts, rows]`: each expert's pairs, in no fixed order."""
+    counts: torch.Tensor
+    """How many each expert has."""
+
+
+def new_counts(layers: int, experts: int, device: torch.device) -> torch.Tensor:
+    """Zeros for a pass through all layers, which so takes one launch to clear. Every row is aligned alike."""
+    return torch.zeros(layers, power_of_two(max(experts, 4)), dtype=torch.int32, device=device)
+
+
+def route(logits: torch.Tensor, renormalise: bool, batch: Batch, routes: torch.Tensor, counts: torch.Tensor) -> Choice:
+    """Give each live row its likeliest experts, the lowest index first among equals.
+
+    They are also written to `routes`, `[pages * PAGE, chosen]`, at the place of the row's key. `counts` is a fresh
+    row of `new_counts`. If `renormalise`, a row's shares add up to 1.
+    """
+    if not backend.use_triton(logits):
+        return route_reference(logits, renormalise, batch, routes, counts)
+    (rows, experts), chosen = logits.shape, routes.shape[1]
+    choice = Choice(logits.new_empty(rows, chosen, dtype=torch.float32), counts.new_empty(experts, rows), counts)
+    backend.launch(
+        _route,
+        (rows,),
+        *(logits, *choice, routes, batch.page_table, batch.page_table.stride(0), batch.slots, batch.positions),
+        EXPERTS=experts,
+        EXPERTS_PADDED=len(counts),
+        CHOSEN=chosen,
+        RENORMALISE=renormalise,
+        PAGE=PAGE,
+        num_warps=1,
+    )
+    return choice
+
+
+def route_reference(
+    logits: torch.Tensor, renormalise: bool, batch: Batch, routes: torch.Tensor, counts: torch.Tensor
+) -> Choice:
+    (rows, experts), chosen = logits.shape, routes.shape[1]
+    ids = logits.argsort(dim=1, descending=True, stable=True)[:, :chosen]
+    shares = logits.float().softmax(dim=1).gather(1, ids)
+    live = batch.positions >= 0
+    positions = batch.positions[live]
+    routes[batch.page_table[batch.slots[live], positions // PAGE] * PAGE + positions % PAGE] = ids[live].to(routes)
+
+    pairs = counts.new_empty(experts, rows)
+    for expert in ids[live].unique().tolist():
+        own = ((ids == expert) & live[:, None]).flatten().nonzero()[:, 0]
+        pairs[expert, : len(own)], counts[expert] = own, len(own)
+    return Choice(shares / shares.sum(dim=1, keepdim=True) if renormalise else shares, pairs, counts)
+
+
+@jit
+def _route(
+    logits, shares, pairs, counts, routes, page_table, table_width, slots, positions,
+    EXPERTS: tl.constexpr, EXPERTS_PADDED: tl.constexpr, CHOSEN: tl.constexpr, RENORMALISE: tl.constexpr,
+    PAGE: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    follow(CHAINED)
+    row, expert = tl.program_id(0), tl.arange(0, EXPERTS_PADDED)
+    position, slot = load_hot(positions + row), load_hot(slots + row)
+    logit = tl.load(logits + row * EXPERTS + expert, mask=expert < EXPERTS, other=float("-inf")).to(tl.float32)
+    if position < 0:
+        return
+    page = load_hot(page_table + slot * table_width + position // PAGE).to(tl.int64)
+
+    # Even a row of NaN must get distinct experts, or their lists would overflow. Its shares are NaN.
+    score = tl.where(logit == logit, logit, float("inf"))
+    rank, free = tl.full([EXPERTS_PADDED], CHOSEN, tl.int32), expert < EXPERTS
+    for turn in tl.static_range(CHOSEN):
+        best = tl.max(tl.where(free, score, float("-inf")))
+        winner = expert == tl.min(tl.where(free & (score == best), expert, EXPERTS_PADDED))
+        rank, free = tl.where(winner, turn, rank), free & ~winner
+    chosen, pair = rank < CHOSEN, row * CHOSEN + rank
+    # The order of a list differs from run to run, and changes no row's result.
+    place = tl.atomic_add(counts + expert, 1, mask=chosen, sem="relaxed")
+    mass = tl.exp(logit - tl.max(score))
+    tl.store(shares + pair, mass / tl.sum(tl.where(chosen, mass, 0.0) if RENORMALISE else mass), mask=chosen)
+    tl.store(routes + (page * PAGE + position % PAGE) * CHOSEN + rank, expert, mask=chosen)
+    tl.store(pairs + expert * tl.num_programs(0) + place, pair, mask=chosen)
