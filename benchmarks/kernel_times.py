@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 _ATTENTION = {"_prefill": "prefill", "_decode": "decode", "_merge": "decode"}
+_KINDS = {"_linear": "matmul", "_grouped_linear": "experts", **dict.fromkeys(_ATTENTION, "attention")}
 _SAMPLING = ("_shape_scores", "_summarise_blocks", "_draw", "_advance")
 _IDLE_NS = 20_000
 """A shorter gap is the cost of a launch, and counts towards the kernel after it."""
@@ -31,7 +32,6 @@ def summarise(kernels: list[tuple[int, int, str]]) -> dict[str, float]:
             times["idle"] += begin - clock
             clock = begin
         phase = _ATTENTION.get(name, phase)
-        kind = "attention" if name in _ATTENTION else "matmul" if name == "_linear" else "other"
-        times["sampling" if name in _SAMPLING else f"{phase}_{kind}"] += end - clock
+        times["sampling" if name in _SAMPLING else f"{phase}_{_KINDS.get(name, 'other')}"] += end - clock
         clock = end
     return {label: nanoseconds / 1e9 for label, nanoseconds in sorted(times.items())}

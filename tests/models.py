@@ -1,5 +1,6 @@
 """Tiny checkpoints, and transformers' forward pass as the oracle."""
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -108,6 +109,20 @@ def oracle_errors(model, outputs):
 
 def assert_matches_oracle(model, outputs):
     assert oracle_errors(model, outputs).max() <= 1e-4
+
+
+@torch.no_grad()
+def oracle_routes(model, ids):
+    """`[tokens, layers with experts, experts per token]`, the likeliest first."""
+    logits = model(torch.tensor([ids]), output_router_logits=True).router_logits
+    return torch.stack(logits, dim=1).topk(model.config.num_experts_per_tok).indices.numpy()
+
+
+def assert_routes_match(model, outputs):
+    for output in outputs:
+        for sample in output.outputs:
+            expected = oracle_routes(model, output.prompt_token_ids + sample.token_ids[:-1])
+            np.testing.assert_array_equal(sample.routed_experts, expected.astype(np.int16), strict=True)
 
 
 def tokens_of(outputs):

@@ -10,7 +10,16 @@ from rollout.engine.models.layout import layout
 from rollout.engine.models.spec import ModelSpec
 from rollout.weight_sync.buckets import BUCKET_BYTES
 
-from .models import assert_matches_oracle, cache_bytes, fixed, oracle_logprobs, random_prompts, tiny_model, tokens_of
+from .models import (
+    assert_matches_oracle,
+    assert_routes_match,
+    cache_bytes,
+    fixed,
+    oracle_logprobs,
+    random_prompts,
+    tiny_model,
+    tokens_of,
+)
 from .processes import LOOPBACK, addresses, family
 
 ON_GPU = torch.cuda.is_available()
@@ -92,6 +101,19 @@ def test_an_update_reaches_every_rank_and_one_that_fails_stops_them_all(team, mo
     pool.update_weights(model)
     assert_matches_oracle(model, pool.generate(PROMPTS, fixed(8)))
     assert pool.stats()["cuda_graphs"] == graphs
+
+
+@pytest.mark.parametrize(("name", "settings"), [("qwen3_moe", {}), ("mixtral", {"sliding_window": 30})])
+def test_experts_and_windows_match_the_oracle_from_disk_and_from_a_trainer(local_ray, tmp_path, name, settings):
+    model, new = (tiny_model(name, seed, **settings) for seed in (0, 1))
+    model.save_pretrained(tmp_path)
+    params = fixed(8, n=2, return_routed_experts=True)
+    with start(tmp_path, 2, max_num_seqs=8, kv_cache_bytes=1 << 22) as pool:
+        outputs = pool.generate(PROMPTS, params)
+        assert_matches_oracle(model, outputs)
+        assert_routes_match(model, outputs)
+        pool.update_weights(new.to("cuda" if ON_GPU else "cpu"))
+        assert_matches_oracle(new, pool.generate(PROMPTS, params))
 
 
 @pytest.mark.parametrize("size", [2, 4])

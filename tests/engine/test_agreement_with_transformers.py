@@ -35,9 +35,22 @@ def test_logprobs_match_through_chunking_preemption_and_cache_hits(checkpoint, f
     assert {len(tokens) for group in tokens_of(first) for tokens in group} == {45}
 
 
-def test_the_engine_runs_on_the_triton_kernels(checkpoint, triton_device, several_steps):
-    model, folder = checkpoint("qwen3")
-    prompts = random_prompts(3, 260)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logprobs_match_those_of_a_live_trainer(checkpoint, family, device):
+    model, prompts = tiny_model(family, seed=1).to(device), random_prompts(50, 9)
+    optimiser, ids = torch.optim.SGD(model.parameters(), lr=0.01), torch.tensor(prompts[:1], device=device)
+    with Engine(checkpoint(family)[1], device=device, max_num_seqs=4, kv_cache_bytes=1 << 22) as engine:
+        for _ in range(2):
+            model(ids, labels=ids).loss.backward()
+            optimiser.step()
+            engine.update_weights(model)
+            assert_matches_oracle(model, engine.generate(prompts, fixed(6)))
+
+
+@pytest.mark.parametrize(("family", "length"), [("qwen3", 260), ("mixtral", 10)])
+def test_the_engine_runs_on_the_triton_kernels(checkpoint, triton_device, several_steps, family, length):
+    model, folder = checkpoint(family)
+    prompts = random_prompts(3, length)
     with Engine(folder, device=triton_device, max_num_seqs=4, kv_cache_bytes=1 << 22) as engine:
         outputs = engine.generate(prompts, [fixed(2, top_k=5, top_logprobs=2), fixed(5, n=2)])
     assert_matches_oracle(model, outputs)
@@ -67,7 +80,7 @@ def test_greedy_output_of_a_real_checkpoint_equals_that_of_transformers(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", SMOL])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "qwen3_moe", "mixtral", SMOL])
 def test_half_precision_is_about_as_close_to_fp32_as_transformers_own(family, dtype, tmp_path):
     source = AutoModelForCausalLM.from_pretrained(SMOL) if family == SMOL else tiny_model(family)
     source.to(dtype).save_pretrained(tmp_path)

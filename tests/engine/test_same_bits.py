@@ -18,6 +18,9 @@ SHAPES = {
     "qwen2": {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2},
     "llama": {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8},
     "qwen3": {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8},
+    "mistral": {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "sliding_window": 300},
+    "qwen3_moe": {"hidden_size": 2048, "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768},
+    "mixtral": {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "num_local_experts": 8},
 }
 (PROMPT,) = random_prompts(700, vocab=VOCAB)
 REQUESTS = [
@@ -27,11 +30,10 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(
-    scope="module", params=[("qwen2", "bfloat16"), ("qwen3", "bfloat16"), ("llama", "float16")], ids="-".join
-)
+@pytest.fixture(scope="module", params=SHAPES)
 def start(request, tmp_path_factory):
-    (family, dtype), folder = request.param, tmp_path_factory.mktemp("shape")
+    family, folder = request.param, tmp_path_factory.mktemp("shape")
+    dtype = "float16" if family == "llama" else "bfloat16"
     config = {"model_type": family, "num_hidden_layers": 2, "vocab_size": VOCAB, "tie_word_embeddings": True}
     (folder / "config.json").write_text(json.dumps(config | SHAPES[family]))
 
@@ -96,9 +98,9 @@ def test_prefill_gives_a_token_the_logprob_that_decode_gave(start, alone):
 def test_nothing_is_compiled_after_the_start(start, monkeypatch):
     import triton
 
-    from rollout.kernels import attention, linear, logprobs, norm, rope, sampling, shaping, slots
+    from rollout.kernels import attention, experts, linear, logprobs, norm, rope, router, sampling, shaping, slots
 
-    for module in (attention, linear, logprobs, norm, rope, sampling, shaping, slots):
+    for module in (attention, experts, linear, logprobs, norm, rope, router, sampling, shaping, slots):
         for kernel in vars(module).values():
             getattr(kernel, "device_caches", {}).clear()
     with start() as engine:

@@ -8,12 +8,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rollout.kernels import backend
-from rollout.kernels.attention import attention
+from rollout.kernels.attention import Scoring, attention
+from rollout.kernels.experts import compile_experts, experts
 from rollout.kernels.linear import linear
 from rollout.kernels.logprobs import logprobs
 from rollout.kernels.norm import rms_norm
 from rollout.kernels.paging import PAGE, LayerCache
 from rollout.kernels.rope import HeadNorm, rope_and_cache
+from rollout.kernels.router import new_counts, route
 from rollout.kernels.sampling import sample
 from rollout.kernels.shaping import new_scores
 from rollout.kernels.slots import advance, new_draws
@@ -67,6 +69,11 @@ def call_every_op(dtype):
         attention(
             rope_and_cache(empty(len(batch.slots), 48 * 128), torch.empty(16, 128), cache, batch, norm), cache, batch
         )
+    attention(rope_and_cache(empty(16, 48 * 128), None, cache, decoding), cache, decoding, Scoring(0.1, 100, 50.0))
+    weights, routes = (empty(128, 1536, 2048), empty(128, 2048, 768)), torch.empty(16, 8, dtype=torch.int16)
+    choice = route(empty(16, 128), True, decoding, routes, new_counts(1, 128, "cpu")[0])
+    experts(empty(16, 2048), *weights, choice, decoding.positions)
+    compile_experts(8192, 8, *weights)
     state, slots = slot_state(4, "cpu")
     draws = sample(empty(4, 151_936), state, slots, 151_665, new_scores(4, 151_936, "cpu"))
     advance(state, slots, draws, new_draws(4, 4, device="cpu"), slots)

@@ -1,10 +1,12 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollout.kernels.attention import attention, attention_reference
+from rollout.kernels.attention import Scoring, attention, attention_reference
 from rollout.kernels.paging import CHUNK, PAGE, STRIDE, LayerCache, most_narrow_rows, plan_decode, query_tiles
 
 from .helpers import assert_close, decode_batch, prefill_batch
@@ -44,9 +46,11 @@ class Group:
         self.keys_read = int((batch.work[1:, 4] - batch.work[1:, 3]).sum())
         return op(self.queries[batch.slots % self.size, batch.positions], self.cache, batch)[np.argsort(order)]
 
-    def exact(self, i, position):
-        keys, values = self.kv[:, i, : position + 1].double().repeat_interleave(self.group, dim=2)
-        scores = torch.einsum("hd,thd->ht", self.queries[i, position].double(), keys) / self.dim**0.5
+    def exact(self, i, position, scale=None, window=None, cap=None):
+        first = max(position + 1 - window, 0) if window else 0
+        keys, values = self.kv[:, i, first : position + 1].double().repeat_interleave(self.group, dim=2)
+        scores = torch.einsum("hd,thd->ht", self.queries[i, position].double(), keys) * (scale or self.dim**-0.5)
+        scores = cap * (scores / cap).tanh() if cap else scores
         return torch.einsum("ht,thd->hd", scores.softmax(dim=1), values)
 
 
@@ -62,6 +66,21 @@ def test_prefill_and_decode_match_the_definition(triton_device, dtype, op, heads
     rows = [(2, 512), (3, 0), (0, 299), (4, 255), (1, 289), (5, 256)]
     expected = [group.exact(slot % 3, at) for slot, at in rows]
     assert_close(group.decode(*zip(*rows, strict=True), op), torch.stack(expected))
+
+
+@pytest.mark.parametrize("op", [attention, attention_reference])
+@pytest.mark.parametrize("scoring", [Scoring(window=1), Scoring(window=150), Scoring(0.4, 270, 5.0)], ids=str)
+def test_a_window_a_scale_and_a_cap_match_the_definition(triton_device, op, scoring):
+    """The rows share a wide piece, which some of them have left behind, and one has ended."""
+    lengths = [400, 404, 405, 406, 407, 524, 525, 526, 600]
+    group, op = Group(triton_device, torch.float32, 8, 1, 16, 390, lengths), partial(op, scoring=scoring)
+    spans = [(0, 0, 3), (1, 253, 258), (8, 520, 530)]
+    expected = [group.exact(i, at, *scoring) for i, start, stop in spans for at in range(start, stop)]
+    assert_close(group.prefill(spans, op), torch.stack(expected))
+
+    expected = torch.stack([group.exact(i, length - 1, *scoring) for i, length in enumerate(lengths)])
+    assert_close(group.decode(range(9), [-1] + [length - 1 for length in lengths[1:]], op)[1:], expected[1:])
+    assert_close(group.decode(range(9, 18), [length - 1 for length in lengths], op), expected)
 
 
 @pytest.mark.parametrize(("size", "ended"), [(2, 0), (2, 1), (9, 0), (9, 4), (9, 8)])
@@ -96,6 +115,21 @@ def test_prefill_decode_and_shared_decode_give_the_same_bits(dtype, heads, kv_he
     for at in (0, 1, 63, 64, 255, 256, 700, 1100):
         assert torch.equal(group.decode([7], [at])[0], whole[7][at])
     chunks = [group.prefill([(3, 5, 9), (7, start, min(start + 333, 2600))])[4:] for start in range(0, 2600, 333)]
+    assert torch.equal(torch.cat(chunks), whole[7])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scoring", [Scoring(window=100), Scoring(window=700), Scoring(0.1, 1024, 30.0)], ids=str)
+def test_a_window_leaves_the_bits_the_same_on_every_route(dtype, scoring):
+    lengths = [1101, 1123, 1124, 1280, 1281, 1500, 2047, 2600] + [1200 + 37 * i for i in range(16)]
+    size, last, op = len(lengths), [length - 1 for length in lengths], partial(attention, scoring=scoring)
+    group = Group("cuda", dtype, 32, 8, 128, prefix=1100, lengths=lengths)
+    whole = [group.prefill([(i, 0, length)], op) for i, length in enumerate(lengths)]
+    expected = torch.stack([out[-1] for out in whole])
+    assert_close(expected, torch.stack([group.exact(i, at, *scoring) for i, at in enumerate(last)]))
+    assert torch.equal(group.decode(range(size), last, op), expected)
+    assert torch.equal(group.decode(range(size, 2 * size), last, op), expected)
+    chunks = [group.prefill([(7, start, min(start + 333, 2600))], op) for start in range(0, 2600, 333)]
     assert torch.equal(torch.cat(chunks), whole[7])
 
 
