@@ -20,10 +20,10 @@ _BAND = 8
 """Tiles go down bands of this height, so that those of one expert meet its weights in L2."""
 # By the most pairs per expert on average. Chosen by timing on an H100; see benchmarks/expert_tilings.py.
 _TILINGS = {
-    4: Tiling(16, 64, 128, 4, 3),
+    4: Tiling(16, 64, 128, 4, 4),
     16: Tiling(32, 128, 128, 4, 3),
     64: Tiling(64, 128, 64, 4, 4),
-    2**31: Tiling(128, 128, 64, 4, 3),
+    2**31: Tiling(128, 256, 64, 8, 4),
 }
 
 
