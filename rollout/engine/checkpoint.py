@@ -3,10 +3,14 @@
 import json
 import logging
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -15,16 +19,48 @@ from .options import Options
 
 logger = logging.getLogger(__name__)
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class Checkpoint:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = os.path.expanduser(name), revision
+        self.is_folder = os.path.isdir(self.name)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """What lies at its top level. With the hub out of reach, that is what the cache has of it."""
+        if self.is_folder:
+            return sorted(os.listdir(self.name))
+        known = self.file("config.json") or self.file(ADAPTER_CONFIG)
+        try:
+            return sorted(name for name in list_repo_files(self.name, revision=self.revision) if "/" not in name)
+        except Exception:  # its type depends on the HTTP client
+            return sorted(os.listdir(known.parent)) if known else []
+
+    @cached_property
+    def base(self) -> "Checkpoint | None":
+        """The model that this one adapts, if it is a PEFT adapter."""
+        if not (set(ADAPTER_FILES) & set(self.names) and (path := self.file(ADAPTER_CONFIG))):
+            return None
+        settings = read_json(path)
+        try:
+            if not (name := settings.get("base_model_name_or_path")):
+                raise ConfigError("base_model_name_or_path is not set")
+            base = Checkpoint(name, settings.get("revision"))
+            base.file("config.json")
+        except ConfigError as error:
+            raise ConfigError(
+                f"cannot find the base model of {path}: {error}; "
+                f"give the base as the model, with loader_options={{'path': {self.name!r}}}"
+            ) from error
+        return base
 
     def file(self, name: str) -> Path | None:
         """Where a file of the model is, after downloading it if need be; None if the model has no such file."""
-        if os.path.isdir(self.name):
+        if self.is_folder:
             path = Path(self.name, name)
             return path if path.is_file() else None
         if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1 or os.path.exists(self.name):
@@ -32,7 +68,8 @@ class Checkpoint:
         try:
             return Path(hf_hub_download(self.name, name, revision=self.revision))
         except LocalEntryNotFoundError as error:
-            if try_to_load_from_cache(self.name, "config.json", revision=self.revision) is None:
+            configs = ("config.json", ADAPTER_CONFIG)
+            if not any(try_to_load_from_cache(self.name, config, revision=self.revision) for config in configs):
                 raise ConfigError(f"model {self.name!r} is not in the cache, and the hub is out of reach") from error
             if not is_offline_mode() and try_to_load_from_cache(self.name, name, revision=self.revision) is None:
                 logger.warning("the hub is out of reach, so %s is taken to have no %s", self.name, name)
@@ -43,11 +80,19 @@ class Checkpoint:
             raise ConfigError(f"model {self.name!r} is no folder, and the hub did not give it: {error}") from error
 
     def json(self, name: str) -> dict[str, Any] | None:
-        path = self.file(name)
+        """An adapter that lacks the file takes its base model's."""
+        path = self.file(name) or (self.base.file(name) if self.base else None)
         return read_json(path) if path else None
 
 
+def require_content(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise ConfigError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    require_content(path)
     try:
         content = json.loads(path.read_bytes())  # from bytes, so that a BOM or UTF-16 is recognised
     except ValueError as error:
@@ -66,16 +111,40 @@ def load_tokenizer(checkpoint: Checkpoint, options: Options) -> PreTrainedTokeni
         )
     home = Checkpoint(options.tokenizer) if options.tokenizer else checkpoint
     # Given a config alone, transformers makes up a tokenizer with an empty vocabulary.
-    if not any(home.file(name) for name in _TOKENIZER_FILES):
+    if not _has_tokenizer(home) and not (home.base and _has_tokenizer(home := home.base)):
         if options.tokenizer:
             raise ConfigError(f"found no tokenizer files in {home.name!r}")
         return None
     try:
-        return AutoTokenizer.from_pretrained(
-            home.name, revision=home.revision, trust_remote_code=options.trust_remote_code
-        )
+        with _in_plain_utf8(home) as place:
+            return AutoTokenizer.from_pretrained(
+                place, revision=home.revision, trust_remote_code=options.trust_remote_code
+            )
     except Exception as error:
         raise ConfigError(f"cannot load the tokenizer of {home.name!r}: {error}") from error
+
+
+@contextmanager
+def _in_plain_utf8(home: Checkpoint) -> Iterator[str]:
+    """transformers refuses the BOM or UTF-16 of Windows editors, so it is shown a folder of links with those redone."""
+    configs = filter(None, map(home.file, ("config.json", "tokenizer_config.json"))) if home.is_folder else ()
+    edited = [path.name for path in configs if json.detect_encoding(path.read_bytes()) != "utf-8"]
+    if not edited:
+        yield home.name
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for name in home.names:
+            if name in edited:
+                Path(folder, name).write_text(json.dumps(home.json(name)))
+            else:
+                Path(folder, name).symlink_to(Path(home.name, name).absolute())
+        yield folder
+
+
+def _has_tokenizer(home: Checkpoint) -> bool:
+    if path := next(filter(None, map(home.file, _TOKENIZER_FILES)), None):
+        require_content(path)
+    return path is not None
 
 
 def eos_token_ids(checkpoint: Checkpoint, config: PreTrainedConfig, tokenizer: Any) -> frozenset[int]:

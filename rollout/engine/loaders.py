@@ -1,20 +1,24 @@
 """Where the first weights come from. A loader is a callable from a `LoadContext` to `(name, tensor)` pairs."""
 
+import os
 import pkgutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from ..errors import ConfigError, LoadError
+from ..errors import ConfigError, LoadError, RolloutError
 from ..weight_sync.manifest import BadWeightError, Manifest
+from . import checks
 from .checkpoint import Checkpoint
+from .formats.auto import Kept, own_boxes, read_checkpoint
 from .mapper import Weights
+from .progress import Progress
 
 
 @dataclass(frozen=True)
@@ -34,25 +38,34 @@ Loader = Callable[[LoadContext], Iterable[tuple[str, Any]]]
 
 
 def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> None:
-    function = _resolve(loader, checkpoint, weights.manifest) if isinstance(loader, str) else loader
-    label = loader if isinstance(loader, str) else getattr(loader, "__qualname__", type(loader).__name__)
+    manifest, mapper = weights.manifest, weights.mapper()
+    kept = {name: [box for box, _ in targets] for name, targets in weights._targets.items()}
+    function = _resolve(loader, checkpoint, context, manifest, kept) if isinstance(loader, str) else loader
+    progress = Progress(f"loading {context.model}", sum(box.size for boxes in kept.values() for box in boxes))
     try:
-        mapper = weights.mapper()
         items = function(context)
-        for item in items.items() if isinstance(items, Mapping) else items:
-            if found := weights.manifest.identify(item):
-                mapper.write(*found)
+        with closing(items) if isinstance(items, Generator) else nullcontext():
+            for item in items.items() if isinstance(items, Mapping) else items:
+                if found := manifest.identify(item):
+                    mapper.write(*found)
+                    if context.tp_rank == 0:
+                        progress.advance(sum(box.size for box in own_boxes(found[0], manifest, kept)))
         mapper.coverage.require_all()
         weights.require_finite()
-    except Exception as error:
-        cause = str(error) if isinstance(error, BadWeightError) else f"{type(error).__name__}: {error}"
-        raise LoadError(f"loader {label!r} failed on rank {context.tp_rank}: {cause}") from error
+    except (Exception, SystemExit) as error:  # a training framework's argument parser exits
+        raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {_cause(error)}") from error
+    progress.finish()
 
 
-def _resolve(name: str, checkpoint: Checkpoint, manifest: Manifest) -> Loader:
+def _resolve(name: str, checkpoint: Checkpoint, context: LoadContext, manifest: Manifest, kept: Kept) -> Loader:
     if name == "auto":
-        return partial(_safetensors, checkpoint)
+        checks.known(ConfigError, "loader option", context.options, ["path"])
+        if not isinstance(path := context.options.get("path"), str | os.PathLike | None):
+            raise ConfigError(f"the loader option 'path' must be a path, but is {path!r:.80}")
+        return partial(read_checkpoint, checkpoint, manifest, kept)
     if name == "dummy":
+        if context.options:
+            raise ConfigError(f"the loader 'dummy' takes no options, but got {', '.join(map(repr, context.options))}")
         return partial(_random, manifest)
     installed = entry_points(group="rollout.loaders")
     if ":" not in name and name not in installed.names:
@@ -60,25 +73,18 @@ def _resolve(name: str, checkpoint: Checkpoint, manifest: Manifest) -> Loader:
         raise ConfigError(f"unknown loader {name!r}; use {choices}, 'package.module:attribute' or a callable")
     try:
         return pkgutil.resolve_name(name) if ":" in name else installed[name].load()
-    except Exception as error:
-        raise LoadError(f"cannot import loader {name!r}: {type(error).__name__}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise LoadError(f"cannot import loader {name!r} on rank {context.tp_rank}: {_cause(error)}") from error
 
 
-def _safetensors(checkpoint: Checkpoint, context: LoadContext) -> Iterator[tuple[str, torch.Tensor]]:
-    index = checkpoint.json("model.safetensors.index.json")
-    homes: dict[str, str] = index["weight_map"] if index else {}
-    paths = {}
-    for file in sorted(set(homes.values())) or ["model.safetensors"]:
-        if (path := checkpoint.file(file)) is None:
-            raise BadWeightError(f"{checkpoint.name} has no {file}")
-        paths[file] = path
-    for file, path in paths.items():
-        try:
-            with safe_open(path, framework="pt") as stored:
-                for name in [name for name, home in homes.items() if home == file] or stored.keys():
-                    yield name, stored.get_tensor(name)
-        except SafetensorError as error:
-            raise BadWeightError(f"cannot read {path}: {error}") from error
+def _label(loader: str | Loader) -> str:
+    if isinstance(loader, partial):
+        return _label(loader.func)
+    return loader if isinstance(loader, str) else getattr(loader, "__qualname__", type(loader).__name__)
+
+
+def _cause(error: BaseException) -> str:
+    return str(error) if isinstance(error, BadWeightError | RolloutError) else f"{type(error).__name__}: {error}"
 
 
 def _random(manifest: Manifest, context: LoadContext) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,19 +1,16 @@
-import shutil
+import sys
+from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from rollout import Engine, LoadError, NotReadyError, Shard
+from rollout import ConfigError, Engine, LoadError, NotReadyError, Shard
 
-from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
+from ..models import assert_matches_oracle, fixed, tiny_model, tokens_of
+from . import checkpoints
+from .checkpoints import DOWN, NORM
 
-NORM, DOWN = "model.norm.weight", "model.layers.1.mlp.down_proj.weight"
-
-
-def generate(folder, **options):
-    with Engine(folder, device="cpu", **options) as engine:
-        return engine.generate(random_prompts(20), fixed(6))
+generate = partial(checkpoints.generate, device="cpu")
 
 
 def seeded_loader(context):
@@ -21,7 +18,24 @@ def seeded_loader(context):
     return tiny_model(context.config.model_type, seed=context.options["seed"]).state_dict().items()
 
 
-@pytest.mark.parametrize("loader", [seeded_loader, f"{__name__}:seeded_loader"])
+class SeededLoader:
+    def __call__(self, context):
+        return dict(seeded_loader(context))
+
+
+@pytest.fixture
+def plugin(tmp_path_factory, monkeypatch):
+    """An installed distribution with two loaders, of which one cannot be imported."""
+    info = tmp_path_factory.mktemp("site") / "my_loaders-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-loaders\nVersion: 1.0\n")
+    points = f"[rollout.loaders]\nseeded = {__name__}:seeded_loader\nbroken = absent_module:load\n"
+    (info / "entry_points.txt").write_text(points)
+    monkeypatch.syspath_prepend(info.parent)
+
+
+@pytest.mark.usefixtures("plugin")
+@pytest.mark.parametrize("loader", [seeded_loader, SeededLoader(), f"{__name__}:seeded_loader", "seeded"])
 def test_a_callable_loader_needs_only_a_config(model, tmp_path, loader):
     model.config.save_pretrained(tmp_path)
     assert_matches_oracle(tiny_model(seed=5), generate(tmp_path, loader=loader, loader_options={"seed": 5}))
@@ -39,28 +53,6 @@ def test_a_loader_may_yield_slices_through_one_reused_buffer(model, folder):
     assert_matches_oracle(model, generate(folder, loader=loader))
 
 
-def test_a_sharded_checkpoint_loads_and_its_index_decides(model, tmp_path):
-    model.save_pretrained(tmp_path, max_shard_size="200KB")
-    save_file({NORM: torch.zeros(96)}, tmp_path / "model.safetensors")
-    assert_matches_oracle(model, generate(tmp_path))
-
-    shard = sorted(tmp_path.glob("model-*.safetensors"))[1]
-    shard.write_bytes(shard.read_bytes()[:-10])
-    with pytest.raises(LoadError, match=f"cannot read .*{shard.name}"):
-        generate(tmp_path)
-    shard.unlink()
-    with pytest.raises(LoadError, match=f"has no {shard.name}"):
-        generate(tmp_path)
-
-
-def test_a_tied_weight_may_be_stored_under_either_name(model, folder, tmp_path):
-    shutil.copy(folder / "config.json", tmp_path)
-    stored = load_file(folder / "model.safetensors")
-    stored["lm_head.weight"] = stored.pop("model.embed_tokens.weight")
-    save_file(stored, tmp_path / "model.safetensors")
-    assert_matches_oracle(model, generate(tmp_path))
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -74,6 +66,7 @@ def test_a_tied_weight_may_be_stored_under_either_name(model, folder, tmp_path):
         (lambda items: dict(items) | {NORM: Shard(torch.ones(90), [10])}, f"does not fit in {NORM}"),
         (lambda items: dict(items) | {"lm_head.weight": torch.ones(320, 96)}, "lm_head.weight differs"),
         (lambda items: 1 / 0, "ZeroDivisionError"),
+        (lambda items: sys.exit(2), "SystemExit: 2"),
     ],
 )
 def test_what_a_loader_gets_wrong_is_named(model, folder, change, message):
@@ -91,3 +84,33 @@ def test_an_empty_engine_waits_for_its_first_update(model, folder):
             engine.generate([[5]])
         engine.update_weights(model)
         assert_matches_oracle(model, engine.generate([[5]], fixed(4)))
+
+
+@pytest.mark.usefixtures("plugin")
+@pytest.mark.parametrize(
+    ("loader", "options", "error", "message"),
+    [
+        ("seded", None, ConfigError, "unknown loader 'seded'; use auto, dummy, empty, broken, seeded"),
+        ("broken", None, LoadError, "cannot import loader 'broken' on rank 0: .*absent_module"),
+        (f"{__name__}:absent", None, LoadError, "cannot import loader .*AttributeError"),
+        (partial(seeded_loader), None, LoadError, "loader 'seeded_loader' failed on rank 0: KeyError: 'seed'"),
+        ("auto", {"pth": "x"}, ConfigError, "unknown loader option 'pth'; did you mean 'path'"),
+        ("auto", {"path": 3}, ConfigError, "'path' must be a path"),
+        ("auto", {"path": "absent.pt"}, LoadError, "'absent.pt' in loader_options does not exist"),
+        ("dummy", {"seed": 1}, ConfigError, "'dummy' takes no options, but got 'seed'"),
+    ],
+)
+def test_a_bad_choice_of_loader_is_named(folder, loader, options, error, message):
+    with pytest.raises(error, match=message):
+        generate(folder, loader=loader, loader_options=options)
+
+
+def test_only_a_long_load_shows_progress(folder, monkeypatch, capsys):
+    capsys.readouterr()
+    generate(folder)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr("rollout.engine.progress.INTERVAL", 0)
+    generate(folder)
+    lines = capsys.readouterr().err.splitlines()
+    percents = [int(line.removeprefix(f"loading {folder}: ").partition("%")[0]) for line in lines]
+    assert percents == sorted(percents) and len(set(percents)) > 10 and percents[-2:] == [99, 100]
