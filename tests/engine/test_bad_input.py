@@ -113,7 +113,7 @@ def test_ids_may_come_in_any_container(engine):
         ({"gpu_memory_utilization": 90}, ConfigError, "gpu_memory_utilization"),
         ({"loader": "magic"}, ConfigError, "unknown loader 'magic'"),
         ({"tokenizer": "/absent"}, ConfigError, "/absent"),
-        ({"config": {"model_type": "bert"}}, ConfigError, "'bert' is not supported"),
+        ({"config": {"model_type": "bert"}}, ConfigError, "'bert' is not supported: .*bidirectional"),
         ({"config": {"hidden_act": "gelu"}}, ConfigError, "hidden_act='gelu'"),
         ({"config": {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}}, ConfigError, "rope_type='dynamic'"),
         ({"config": {"quantization_config": {"quant_method": "awq"}}}, ConfigError, "quantization_config"),

@@ -29,7 +29,9 @@ def choose_model(config: Any, asked: str | Describe, dtype: torch.dtype, device:
         )
     describe = find_family(config.model_type) if asked == "auto" else asked
     if describe is None or isinstance(describe, str):
-        raise ConfigError(f"model_type {config.model_type!r} is not supported; these are: {', '.join(family_names())}")
+        from .generic import Generic  # transformers' modelling code takes seconds to import
+
+        return Generic(config, dtype, device, team)
     label = getattr(describe, "__qualname__", repr(describe)).lstrip("_")
     try:
         if not isinstance(family := describe(config), Family):

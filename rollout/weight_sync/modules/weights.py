@@ -6,16 +6,16 @@ from collections.abc import Generator
 import torch
 from torch import nn
 
-from ..manifest import BadWeightError, Manifest, Shard
+from ..manifest import WRAPPED, BadWeightError, Manifest, Shard
 from .layers import Weight, under, weights_of
-from .storage import Storage
+from .storage import Storage, Stored
 
 
 class ModuleWeights:
     """The policy's weights by their Hugging Face names, for one update. Only `stream` makes collective calls."""
 
     def __init__(self, module: nn.Module, manifest: Manifest) -> None:
-        self._weights = _policy(weights_of(module, Storage(module)), manifest)
+        self._weights = _policy(weights_of(module, Storage(module)), _buffers(module), manifest)
         for name, weight in self._weights.items():
             manifest.identify((name, torch.empty(weight.base.shape, dtype=weight.base.local.dtype, device="meta")))
         for alias, name in manifest.tied.items():
@@ -57,7 +57,7 @@ class ModuleWeights:
                 yield name, block if height >= rows else Shard(block, (start, *[0] * len(others)))
 
 
-def _policy(weights: dict[str, Weight], manifest: Manifest) -> dict[str, Weight]:
+def _policy(weights: dict[str, Weight], buffers: dict[str, torch.Tensor], manifest: Manifest) -> dict[str, Weight]:
     """What lies under the path with the most of the model's names, less what was added beside the model's own parts."""
     known = manifest.shapes.keys() | manifest.tied.keys()
     matches: dict[str, dict[str, Weight]] = {}
@@ -76,7 +76,18 @@ def _policy(weights: dict[str, Weight], manifest: Manifest) -> dict[str, Weight]
     parts, own = set(map(_part, known)), set(map(_part, under(best, weights)))
     if "score" in own and not parts <= own:
         raise BadWeightError("the module has a `score` head and no language head; pass the policy, not the critic")
-    return {name: weight for name, weight in under(best, weights).items() if _part(name) in parts}
+    # Some models keep learnt state in buffers, such as the bias that balances a router.
+    state = {name: buffers.get(_unwrapped(best) + name) for name in manifest.shapes}
+    learnt = {name: Weight(Stored(tuple(x.shape), x.detach())) for name, x in state.items() if x is not None}
+    return {name: weight for name, weight in under(best, weights).items() if _part(name) in parts} | learnt
+
+
+def _buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {_unwrapped(path): buffer for path, buffer in module.named_buffers(remove_duplicate=False)}
+
+
+def _unwrapped(path: str) -> str:
+    return ".".join(step for step in path.split(".") if step not in ("module", *WRAPPED))
 
 
 def _part(name: str) -> str:
