@@ -99,6 +99,13 @@ def test_the_ranks_are_found_under_another_wrapper_and_hold_each_value_once(run)
         assert seen["collective"] == recipe.split
 
 
+@pytest.mark.parametrize("name", trainers.WITH_EXPERTS)
+def test_experts_match_the_oracle_after_three_steps(on_two_ranks, checkpoint, name):
+    recipe = trainers.WITH_EXPERTS[name]
+    for parameters, outputs in on_two_ranks(trainers.train_experts_and_update, name, checkpoint(recipe.family)[1]):
+        assert_matches_oracle(recipe.oracle(parameters), outputs)
+
+
 @pytest.mark.parametrize("name", ["ddp", "value-zero3", "fsdp1", "lora-fsdp2"])
 def test_a_pool_gets_the_same_weights_within_the_same_memory(on_two_ranks, tied_pool, name):
     (_, parameters), _ = on_two_ranks(trainers.prepare, name)
@@ -237,7 +244,6 @@ REFUSALS = {
     "lora-on-tied-head": (lora(target_modules=["lm_head"]), "lm_head.weight differs"),
     "dora": (lora(use_dora=True), "'default' uses DoraLinearVariant"),
     "lora-bias": (lora(lora_bias=True), "'default' uses lora_bias"),
-    "lora-on-parameter": (lora(target_modules=[], target_parameters=["up_proj.weight"]), "ParamWrapper cannot"),
     "trainable-tokens": (lora(trainable_token_indices=[5]), "trainable_tokens.* cannot be merged"),
     "prompt": (tuned(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)), "prompt_tuning.* cannot"),
     "ia3": (tuned(peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[])), "ia3.* cannot be merged"),

@@ -166,7 +166,7 @@ def head_beside(model):
 
 
 def is_layer(module):
-    return type(module).__name__ == "LlamaDecoderLayer"
+    return type(module).__name__.endswith("DecoderLayer")
 
 
 def checkpointed(model):
@@ -248,12 +248,15 @@ class Recipe(NamedTuple):
     """Whether the ranks hold it together."""
     split: bool = False
     """Whether its weights are divided among them."""
+    family: str | None = None
+    """Of a model to train in place of `policy`."""
 
     def model(self, device="cpu"):
         """It is adapted on the device, since a move would untie PEFT's tied adapters."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return self.adapt(policy(self.tied).to(device)).to(device)
+            base = tiny_model(self.family, seed=1) if self.family else policy(self.tied)
+            return self.adapt(base.to(device)).to(device)
 
     def oracle(self, parameters):
         model = self.model().float().eval()
@@ -297,6 +300,18 @@ RECIPES = {
     "value-zero3": sharded(zero(3), WithValueHead),
     "value-fsdp1": sharded(fsdp1(), WithValueHead),
     "value-lora-fsdp2": sharded(fsdp2(), lambda model: WithValueHead(EVERYWHERE(model)), tied=False),
+}
+ON_EXPERTS = lora(
+    lora_alpha=1,
+    target_modules=["q_proj"],
+    target_parameters=["experts.gate_up_proj", "experts.down_proj", "gate.weight"],
+)
+WITH_EXPERTS = {
+    "zero3": sharded(zero(3), family="qwen3_moe"),
+    "fsdp1": sharded(fsdp1(), family="mixtral"),
+    "fsdp2": sharded(fsdp2(), family="qwen3_moe"),
+    "lora": alone(adapt=ON_EXPERTS, family="qwen3_moe"),
+    "lora-fsdp2": sharded(fsdp2(), ON_EXPERTS, family="mixtral"),
 }
 
 
@@ -412,6 +427,13 @@ def train_and_update(name, folder):
         "collective": weights.collective,
         "held": sum(tensor.numel() for _, tensor in weights.held()),
     }
+
+
+def train_experts_and_update(name, folder):
+    trainer, engine = Trainer(WITH_EXPERTS[name]), own_engine(folder)
+    trainer.train(3)
+    engine.update_weights(trainer.module)
+    return trainer.parameters(), engine.generate(PROMPTS, fixed(4))
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from torch import nn
 from ..manifest import WRAPPED, BadWeightError
 from .storage import Storage, Stored
 
-_LINEAR, _EMBEDDING = "peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.Embedding"
+_LINEAR, _EMBEDDING, _PARAMETER = (f"peft.tuners.lora.layer.{name}" for name in ("Linear", "Embedding", "ParamWrapper"))
 
 
 class Lora(NamedTuple):
@@ -17,11 +17,14 @@ class Lora(NamedTuple):
     a: Stored
     b: Stored
     transposed: bool
+    experts: int = 0
 
     def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The two matrices whose product, scaled, is added to the weight."""
+        """The two matrices whose product, scaled, is added to the weight; or two stacks, with a matrix per expert."""
         a, b = self.a.gather(), self.b.gather()
-        return (a.T, b.T) if self.transposed else (b, a)
+        if self.experts:
+            a, b = a.unflatten(0, (self.experts, -1)), b.unflatten(1, (-1, self.experts)).permute(2, 0, 1)
+        return (a.mT, b.mT) if self.transposed else (b, a)
 
 
 class Weight(NamedTuple):
@@ -48,7 +51,10 @@ class Weight(NamedTuple):
             stop = min(start + height, self.base.shape[0])
             block = self.base.rows(start, stop).to(self.dtype, copy=not self.base.groups)
             for scale, left, right in factors:
-                block.addmm_(left[start:stop].to(block), right.to(block), alpha=scale)
+                if block.ndim == 3:
+                    block.baddbmm_(left[start:stop].to(block), right[start:stop].to(block), alpha=scale)
+                else:
+                    block.addmm_(left[start:stop].to(block), right.to(block), alpha=scale)
             yield start, block
 
 
@@ -61,8 +67,8 @@ def weights_of(module: Any, storage: Storage) -> dict[str, Weight]:
         raise BadWeightError(f"the trainer's {type(module).__name__} is quantised, which is not supported")
     is_layer = "peft.tuners.tuners_utils.BaseTunerLayer" in classes
     is_foreign = kind.startswith("peft.tuners.") and kind.split(".")[2] not in ("lora", "mixed")
-    if is_foreign or (is_layer and kind not in (_LINEAR, _EMBEDDING)):
-        raise BadWeightError(f"{kind} cannot be merged; of PEFT's methods, only LoRA on linears and embeddings can")
+    if is_foreign or (is_layer and kind not in (_LINEAR, _EMBEDDING, _PARAMETER)):
+        raise BadWeightError(f"{kind} cannot be merged; only LoRA on linears, embeddings and experts can")
 
     found = {name: Weight(stored) for name, stored in storage.of(module).items()}
     for name, child in module._modules.items():
@@ -94,8 +100,12 @@ def _with_lora(layer: Any, found: dict[str, Weight], is_embedding: bool) -> dict
     else:
         names, sign = [] if layer.merged else layer.active_adapters, 1
     path = "lora_embedding_{}.{}" if is_embedding else "lora_{}.{}.weight"
-    own = under("base_layer.", found)
-    if layer.merged and own["weight"].base.has_copy:
+    own, target = under("base_layer.", found), vars(layer).get("parameter_name", "weight")
+    base = own[target].base
+    experts = base.shape[0] if len(base.shape) == 3 else 0
+    # Some releases of PEFT take an expert's rows for its inputs.
+    transposed = not vars(layer).get("_did_swap_in_out_features") if experts else is_embedding or layer.fan_in_fan_out
+    if layer.merged and base.has_copy:
         raise BadWeightError(
             "an adapter is merged into a gathered copy of a sharded weight; "
             "call update_weights outside the gather and without merge_adapter, since it does both itself"
@@ -106,8 +116,8 @@ def _with_lora(layer: Any, found: dict[str, Weight], is_embedding: bool) -> dict
         if feature := _unusual_feature(layer, name):
             raise BadWeightError(f"the adapter {name!r} uses {feature}, but only plain LoRA can be merged")
         a, b = (found[path.format(factor, name)].base for factor in "AB")
-        lora = Lora(sign * layer.scaling[name], a, b, is_embedding or layer.fan_in_fan_out)
-        own["weight"] = Weight(own["weight"].base, (*own["weight"].adapters, lora))
+        lora = Lora(sign * layer.scaling[name], a, b, transposed, experts)
+        own[target] = Weight(base, (*own[target].adapters, lora))
     return own
 
 
