@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -54,6 +57,15 @@ def test_the_engine_runs_on_the_triton_kernels(checkpoint, triton_device, severa
     with Engine(folder, device=triton_device, max_num_seqs=4, kv_cache_bytes=1 << 22) as engine:
         outputs = engine.generate(prompts, [fixed(2, top_k=5, top_logprobs=2), fixed(5, n=2)])
     assert_matches_oracle(model, outputs)
+
+
+def test_a_mistral_config_that_lists_its_layers_is_read_as_transformers_reads_it(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("mistral")[1], tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"head_dim": 24}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"layer_types": ["full_attention", "sliding_attention"]}))
+    with Engine(tmp_path, device="cpu") as engine:
+        outputs = engine.generate(random_prompts(60), fixed(4))
+    assert_matches_oracle(AutoModelForCausalLM.from_pretrained(tmp_path), outputs)
 
 
 def test_samples_of_one_prompt_share_its_prefill_and_its_pages(model, folder, device):

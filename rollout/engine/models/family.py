@@ -40,13 +40,17 @@ def _llama(config: Any) -> Family:
     return Family(qkv_bias=config.attention_bias, output_bias=config.attention_bias, mlp_bias=config.mlp_bias)
 
 
+def _windows(config: Any) -> list[int | None]:
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+
+
 def _mistral(config: Any) -> Family:
-    return Family(window=config.sliding_window)
+    return Family(window=_windows(config))
 
 
 def _qwen2(config: Any) -> Family:
-    windows = [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
-    return Family(qkv_bias=True, window=windows)
+    return Family(qkv_bias=True, window=_windows(config))
 
 
 def _qwen3(config: Any) -> Family:
