@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..errors import ConfigError, LoadError, RolloutError
-from ..weight_sync.manifest import BadWeightError, Manifest
+from ..weight_sync.manifest import BadWeightError, Manifest, require_finite
 from . import checks
 from .checkpoint import Checkpoint
 from .formats.auto import Kept, own_boxes, read_checkpoint
@@ -51,7 +51,7 @@ def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadCont
                     if context.tp_rank == 0:
                         progress.advance(sum(box.size for box in own_boxes(found[0], manifest, kept)))
         mapper.coverage.require_all()
-        weights.require_finite()
+        _require_finite(weights)
     except (Exception, SystemExit) as error:  # a training framework's argument parser exits
         raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {_cause(error)}") from error
     progress.finish()
@@ -75,6 +75,15 @@ def _resolve(name: str, checkpoint: Checkpoint, context: LoadContext, manifest: 
         return pkgutil.resolve_name(name) if ":" in name else installed[name].load()
     except (Exception, SystemExit) as error:
         raise LoadError(f"cannot import loader {name!r} on rank {context.tp_rank}: {_cause(error)}") from error
+
+
+def _require_finite(weights: Weights) -> None:
+    """Scanning the fused tensors is three times as fast as scanning their parts, which only an error needs."""
+    try:
+        require_finite(weights.stored.items(), weights.manifest.dtype)
+    except BadWeightError:
+        weights.require_finite()
+        raise
 
 
 def _label(loader: str | Loader) -> str:
