@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
 
 from rollout import ConfigError, Engine, LoadError
 
@@ -57,6 +57,15 @@ def edit_settings(home, **changes):
 )
 def test_an_adapter_folder_gives_what_peft_computes(checkpoint, tmp_path, family, settings):
     adapted = adapt(checkpoint(family)[1], tmp_path, **settings)
+    assert_matches_oracle(adapted, generate(tmp_path))
+
+
+def test_an_adapter_on_conv1d_layers_and_a_linear_head(tmp_path):
+    config = GPT2Config(vocab_size=320, n_embd=64, n_layer=2, n_head=2, initializer_range=0.2, **UNTIED)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    adapted = adapt(tmp_path / "base", tmp_path, target_modules=["c_attn", "c_proj", "lm_head"], fan_in_fan_out=True)
     assert_matches_oracle(adapted, generate(tmp_path))
 
 
