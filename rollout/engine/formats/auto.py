@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...errors import ConfigError
 from ...weight_sync.manifest import BadWeightError, Box, Manifest, Piece, Shard
 from ..checkpoint import ADAPTER_FILES, Checkpoint
 from .adapter import Adapter
@@ -55,9 +56,13 @@ def _choose(model: Checkpoint, path: str | os.PathLike | None) -> tuple[Checkpoi
             return (home := Checkpoint(str(place))), find_weights(home)
     if path in model.names:
         return model, path
+    absent = f"the path {path!r} in loader_options does not exist"
     if not _HUB_NAME.fullmatch(path):
-        raise BadWeightError(f"the path {path!r} in loader_options does not exist")
-    return (home := Checkpoint(path)), find_weights(home)
+        raise BadWeightError(absent)
+    try:
+        return (home := Checkpoint(path)), find_weights(home)
+    except ConfigError as error:
+        raise BadWeightError(f"{absent}, and as a hub name: {error}") from error
 
 
 def _own_slices(stored: Iterable[Entry], manifest: Manifest, kept: Kept) -> Iterator[tuple[Piece, torch.Tensor]]:
