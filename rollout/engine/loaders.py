@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..errors import ConfigError, LoadError, RolloutError
-from ..weight_sync.manifest import BadWeightError, Manifest, require_finite
+from ..weight_sync.manifest import BadWeightError, Manifest
 from . import checks
 from .checkpoint import Checkpoint
 from .formats.auto import Kept, own_boxes, read_checkpoint
@@ -38,8 +38,7 @@ Loader = Callable[[LoadContext], Iterable[tuple[str, Any]]]
 
 
 def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> None:
-    manifest, mapper = weights.manifest, weights.mapper()
-    kept = {name: [box for box, _ in targets] for name, targets in weights._targets.items()}
+    manifest, kept, mapper = weights.manifest, weights.kept, weights.mapper()
     function = _resolve(loader, checkpoint, context, manifest, kept) if isinstance(loader, str) else loader
     progress = Progress(f"loading {context.model}", sum(box.size for boxes in kept.values() for box in boxes))
     try:
@@ -51,7 +50,7 @@ def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadCont
                     if context.tp_rank == 0:
                         progress.advance(sum(box.size for box in own_boxes(found[0], manifest, kept)))
         mapper.coverage.require_all()
-        _require_finite(weights)
+        weights.require_finite()
     except (Exception, SystemExit) as error:  # a training framework's argument parser exits
         raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {_cause(error)}") from error
     progress.finish()
@@ -64,8 +63,6 @@ def _resolve(name: str, checkpoint: Checkpoint, context: LoadContext, manifest: 
             raise ConfigError(f"the loader option 'path' must be a path, but is {path!r:.80}")
         return partial(read_checkpoint, checkpoint, manifest, kept)
     if name == "dummy":
-        if context.options:
-            raise ConfigError(f"the loader 'dummy' takes no options, but got {', '.join(map(repr, context.options))}")
         return partial(_random, manifest)
     installed = entry_points(group="rollout.loaders")
     if ":" not in name and name not in installed.names:
@@ -75,15 +72,6 @@ def _resolve(name: str, checkpoint: Checkpoint, context: LoadContext, manifest: 
         return pkgutil.resolve_name(name) if ":" in name else installed[name].load()
     except (Exception, SystemExit) as error:
         raise LoadError(f"cannot import loader {name!r} on rank {context.tp_rank}: {_cause(error)}") from error
-
-
-def _require_finite(weights: Weights) -> None:
-    """Scanning the fused tensors is three times as fast as scanning their parts, which only an error needs."""
-    try:
-        require_finite(weights.stored.items(), weights.manifest.dtype)
-    except BadWeightError:
-        weights.require_finite()
-        raise
 
 
 def _label(loader: str | Loader) -> str:

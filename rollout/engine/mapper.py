@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..weight_sync.manifest import Box, Coverage, Manifest, Piece, require_equal, require_finite
+from ..weight_sync.manifest import BadWeightError, Box, Coverage, Manifest, Piece, require_equal, require_finite
 from .arena import Arena, aligned
 
 _Targets = dict[str, list[tuple[Box, torch.Tensor]]]
@@ -56,25 +56,31 @@ class Weights:
                 views = whole.split(heights, axis)
             for part, view in zip(parts, views, strict=True):
                 self._targets.setdefault(part.name, []).append((part.kept, view))
+        self.kept = {name: [box for box, _ in own] for name, own in self._targets.items()}
         shapes = {part.name: part.shape for parts in layout.stored.values() for part in parts}
         self.manifest = Manifest(shapes, layout.tied, dtype, layout.renames, layout.ignored)
 
     def mapper(self) -> "Mapper":
-        return Mapper(self.manifest, self._targets)
+        return Mapper(Coverage(self.manifest, self.kept), self.manifest, self._targets)
 
     def checksum(self) -> int:
         return int(self.arena.bytes.view(torch.int64).sum())
 
     def require_finite(self) -> None:
-        require_finite(((name, view) for name, own in self._targets.items() for _, view in own), self.manifest.dtype)
+        """Stored tensors are contiguous, and so quicker to scan than their parts, which only name the culprit."""
+        try:
+            require_finite(self.stored.items(), self.manifest.dtype)
+        except BadWeightError:
+            parts = ((name, view) for name, own in self._targets.items() for _, view in own)
+            require_finite(parts, self.manifest.dtype)
+            raise
 
 
 class Mapper:
     """Writes one load or one update in place, and knows what it still lacks."""
 
-    def __init__(self, manifest: Manifest, targets: _Targets) -> None:
-        self.manifest, self._targets = manifest, targets
-        self.coverage = Coverage(manifest, {name: [kept for kept, _ in own] for name, own in targets.items()})
+    def __init__(self, coverage: Coverage, manifest: Manifest, targets: _Targets) -> None:
+        self.coverage, self.manifest, self._targets = coverage, manifest, targets
 
     def write(self, piece: Piece, tensor: torch.Tensor) -> None:
         for part in self.coverage.admit(piece, tensor):

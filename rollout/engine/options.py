@@ -71,6 +71,9 @@ class Options:
                 raise ConfigError(f"{name} must be a name or a callable, but is a {type(value).__name__}")
         if not isinstance(options.loader_options, Mapping | None):
             raise ConfigError(f"loader_options must be a mapping, but is a {type(options.loader_options).__name__}")
+        if options.loader in ("dummy", "empty") and options.loader_options:
+            given_names = ", ".join(map(repr, options.loader_options))
+            raise ConfigError(f"the loader {options.loader!r} takes no options, but got {given_names}")
         return options
 
 

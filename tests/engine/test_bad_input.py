@@ -117,6 +117,7 @@ def test_ids_may_come_in_any_container(engine):
         ({"config": {"hidden_act": "gelu"}}, ConfigError, "hidden_act='gelu'"),
         ({"config": {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}}, ConfigError, "rope_type='dynamic'"),
         ({"config": {"quantization_config": {"quant_method": "awq"}}}, ConfigError, "quantization_config"),
+        ({"loader": "empty", "loader_options": {"path": "x"}}, ConfigError, "'empty' takes no options, but got 'path'"),
         ({"family": "qwen"}, ConfigError, "unknown family 'qwen'"),
         ({"family": 3}, ConfigError, "family must be a name or a callable"),
         ({"family": "absent.module:family"}, ConfigError, "cannot import family 'absent.module:family'"),
