@@ -176,7 +176,8 @@ def test_the_trainer_s_model_and_config_are_left_alone(saved, device):
     assert_matches_oracle(model, [future.result()])
 
 
-def test_the_process_is_left_as_it_was_found(saved):
+def test_the_process_is_left_as_it_was_found(saved, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # this process has it from importing models
     command = [sys.executable, "-Wignore::DeprecationWarning", "-c", UNTOUCHED, str(saved("gpt2")[1])]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

@@ -1,5 +1,6 @@
 """Picks the class that runs a model."""
 
+import os
 from typing import Any
 
 import torch
@@ -29,9 +30,7 @@ def choose_model(config: Any, asked: str | Describe, dtype: torch.dtype, device:
         )
     describe = find_family(config.model_type) if asked == "auto" else asked
     if describe is None or isinstance(describe, str):
-        from .generic import Generic  # transformers' modelling code takes seconds to import
-
-        return Generic(config, dtype, device, team)
+        return _import_generic()(config, dtype, device, team)
     label = getattr(describe, "__qualname__", repr(describe)).lstrip("_")
     try:
         if not isinstance(family := describe(config), Family):
@@ -42,3 +41,14 @@ def choose_model(config: Any, asked: str | Describe, dtype: torch.dtype, device:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise ConfigError(f"family {label!r} cannot describe this {config.model_type!r} model: {cause}") from error
+
+
+def _import_generic() -> Any:
+    """transformers' modelling code takes seconds to import, and makes torch put a default into the environment."""
+    name = "TORCHINDUCTOR_CACHE_DIR"
+    was_set = name in os.environ
+    from .generic import Generic
+
+    if not was_set:
+        os.environ.pop(name, None)
+    return Generic

@@ -10,6 +10,7 @@ from ...kernels.attention import Scoring
 from .base import Dimensions
 from .skeleton import Skeleton, UnsupportedError
 
+_PRODUCTS = ("linear", "addmm", "matmul", "mm", "bmm")
 _TOKENS = 7
 _TERMS = 32
 """About how many terms of each product are summed, which keeps the probe quick for a model of any size."""
@@ -107,14 +108,15 @@ class _Shortcuts(TorchFunctionMode):
     elements = 0
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear:
-            step = args[0].shape[-1] // _TERMS | 1
-            args = (args[0][..., ::step], args[1][:, ::step], *args[2:])
-        elif func is torch.addmm:
-            step = len(args[2]) // _TERMS | 1
-            args = (args[0], args[1][:, ::step], args[2][::step])
+        name = getattr(func, "__name__", "")
+        at = int(name == "addmm")
+        if is_product := name in _PRODUCTS and args[at + 1].ndim > 1:
+            left, right = args[at : at + 2]
+            some = slice(None, None, left.shape[-1] // _TERMS | 1)
+            right = right[..., some] if name == "linear" else right[..., some, :]
+            args = (*args[:at], left[..., some], right, *args[at + 2 :])
         result = func(*args, **(kwargs or {}))
-        if func in (torch.nn.functional.linear, torch.addmm):
+        if is_product:
             self.elements += result.numel()
         # A model that counts a lone token's position itself must show it, even if only far positions would.
         return result + (1 << 20) if func is torch.arange and len(result) == 1 else result
