@@ -150,6 +150,7 @@ def _has_tokenizer(home: Checkpoint) -> bool:
 def eos_token_ids(checkpoint: Checkpoint, config: PreTrainedConfig, tokenizer: Any) -> frozenset[int]:
     """Every id that the config, the generation config or the tokenizer calls EOS."""
     generation = checkpoint.json("generation_config.json") or {}
-    found = (config.eos_token_id, generation.get("eos_token_id"), getattr(tokenizer, "eos_token_id", None))
+    text = config.get_text_config()
+    found = (generation.get("eos_token_id"), *(getattr(x, "eos_token_id", None) for x in (config, text, tokenizer)))
     ids = (token for entry in found for token in (entry if isinstance(entry, list | tuple) else [entry]))
-    return frozenset(token for token in ids if token is not None and 0 <= token < config.vocab_size)
+    return frozenset(token for token in ids if token is not None and 0 <= token < text.vocab_size)

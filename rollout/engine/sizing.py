@@ -48,8 +48,8 @@ def plan_limits(
     length = options.max_model_len or model.context_limit
     if length > model.context_limit:
         raise ConfigError(
-            f"max_model_len={length} is beyond the model's max_position_embeddings={model.context_limit}; "
-            "to go further, override that with config={...}"
+            f"max_model_len={length} is beyond the model's context of {model.context_limit} tokens, which its "
+            "max_position_embeddings and RoPE settings give; config={...} can override those"
         )
     chunks = -(-length // CHUNK)
     limits = Limits(

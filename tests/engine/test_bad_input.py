@@ -107,7 +107,7 @@ def test_ids_may_come_in_any_container(engine):
         ({"device": "gpu"}, PlacementError, "'gpu'"),
         ({"dtype": "int8"}, ConfigError, "dtype 'int8'"),
         ({"max_model_length": 5}, ConfigError, "did you mean 'max_model_len'"),
-        ({"max_model_len": 2048}, ConfigError, "max_position_embeddings=1024"),
+        ({"max_model_len": 2048}, ConfigError, "context of 1024 tokens.* max_position_embeddings"),
         ({"max_model_len": 512, "kv_cache_bytes": 20_000}, ConfigError, "holds 16 tokens.* 512"),
         ({"max_num_seqs": 0}, ConfigError, "max_num_seqs"),
         ({"gpu_memory_utilization": 90}, ConfigError, "gpu_memory_utilization"),

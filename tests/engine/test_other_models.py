@@ -111,6 +111,18 @@ def test_a_live_module_s_weights_arrive_and_outlast_sleep(saved, kind, device):
     assert_matches_oracle(new, updated + woken)
 
 
+def test_the_text_model_of_a_nested_config_runs_and_stops_at_its_eos(tmp_path):
+    text = SIZES | {"head_dim": 32, "layer_types": ["full_attention"] * 2}
+    config = AutoConfig.for_model("qwen3_5", text_config=text)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    config.save_pretrained(tmp_path)
+    with Engine(tmp_path, device="cpu", loader=lambda context: model.state_dict()) as engine:
+        outputs = engine.generate(random_prompts(20), [SamplingParams(min_tokens=4, logit_bias={EOS: 100})])
+    assert_matches_oracle(model, outputs)
+    assert outputs[0].outputs[0].token_ids[4:] == [EOS]
+
+
 def test_it_runs_on_the_triton_kernels(saved, triton_device, several_steps):
     model, folder = saved("gemma2")
     with Engine(folder, device=triton_device, **SMALL) as engine:
