@@ -1,16 +1,15 @@
 """Times loading a random safetensors checkpoint from the page cache, against transformers' `from_pretrained`.
 
-Each run is a fresh process. Both clocks run from the folder's name until every weight is on the device and has been
-checked for NaN there, since `from_pretrained` may otherwise return a mapping of which it has read nothing.
+Both clocks run from the folder's name until every weight is on the device and has been checked for NaN there, since
+`from_pretrained` may otherwise return a mapping of which it has read nothing.
 """
 
 import argparse
+import contextlib
+import gc
 import json
-import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -45,27 +44,16 @@ def with_rollout(folder: str, device: str, dtype: str) -> float:
     """The clock stops before the KV cache and the CUDA graphs are made, which `from_pretrained` has no part like."""
     load_weights, ends = assembly.load_weights, []
 
-    def timed(*arguments: object) -> None:
+    def load_and_stop(*arguments: object) -> None:
         load_weights(*arguments)
         ends.append(time.perf_counter())
+        raise InterruptedError
 
-    assembly.load_weights, engine = timed, rollout.Engine
-    start = time.perf_counter()
-    engine(folder, device=device, dtype=dtype, max_num_seqs=1, max_model_len=256, kv_cache_bytes=1 << 28).close()
+    engine, assembly.load_weights, start = rollout.Engine, load_and_stop, time.perf_counter()
+    with contextlib.suppress(InterruptedError):
+        engine(folder, device=device, dtype=dtype, max_num_seqs=1, max_model_len=256, kv_cache_bytes=1 << 28)
+    assembly.load_weights = load_weights
     return ends[0] - start
-
-
-def warmed(function: Callable[..., float], folder: str, device: str, dtype: str) -> float:
-    """Neither side pays for importing the model's code or for starting CUDA."""
-    with torch.device("meta"):
-        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    torch.ones(1, device=device).sum().item()
-    return function(folder, device, dtype)
-
-
-def in_new_process(function: Callable[..., object], *arguments: object) -> object:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), logging.disable_progress_bar) as process:
-        return process.submit(function, *arguments).result()
 
 
 def main() -> None:
@@ -77,16 +65,17 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
     dtype = args.dtype or ("bfloat16" if args.device == "cuda" else "float32")
+    logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
-        in_new_process(write_checkpoint, args.shape, args.layers, folder, args.device)
+        write_checkpoint(args.shape, args.layers, folder, args.device)  # it also imports the model and starts CUDA
         size = sum(path.stat().st_size for path in Path(folder).iterdir())
+        print(f"{args.shape}, {size / 1e9:.1f} GB in bfloat16, to {args.device} in {dtype}", flush=True)
         times = {with_transformers: [], with_rollout: []}
-        for _ in range(args.runs):
-            for function, seconds in times.items():
-                seconds.append(in_new_process(warmed, function, folder, args.device, dtype))
-    print(f"{args.shape}, {size / 1e9:.1f} GB in bfloat16, to {args.device} in {dtype}")
-    for label, seconds in zip(("from_pretrained", "rollout"), times.values(), strict=True):
-        print(f"{label}: {', '.join(f'{value:.2f}' for value in seconds)} s")
+        for function in [*times] * args.runs:
+            gc.collect()
+            torch.cuda.empty_cache()
+            times[function].append(function(folder, args.device, dtype))
+            print(f"{function.__name__}: {times[function][-1]:.2f} s", flush=True)
     theirs, ours = map(min, times.values())
     print(f"{theirs / ours:.2f} times as fast")
 

@@ -58,6 +58,16 @@ class Checkpoint:
             ) from error
         return base
 
+    @cached_property
+    def lender(self) -> "Checkpoint | None":
+        """The base, for the files that an adapter lacks. A merged model with a stray adapter does not need it."""
+        try:
+            return self.base
+        except ConfigError:
+            if self.file("config.json"):
+                return None
+            raise
+
     def file(self, name: str) -> Path | None:
         """Where a file of the model is, after downloading it if need be; None if the model has no such file."""
         if self.is_folder:
@@ -81,7 +91,7 @@ class Checkpoint:
 
     def json(self, name: str) -> dict[str, Any] | None:
         """An adapter that lacks the file takes its base model's."""
-        path = self.file(name) or (self.base.file(name) if self.base else None)
+        path = self.file(name) or (self.lender.file(name) if self.lender else None)
         return read_json(path) if path else None
 
 
@@ -111,7 +121,7 @@ def load_tokenizer(checkpoint: Checkpoint, options: Options) -> PreTrainedTokeni
         )
     home = Checkpoint(options.tokenizer) if options.tokenizer else checkpoint
     # Given a config alone, transformers makes up a tokenizer with an empty vocabulary.
-    if not _has_tokenizer(home) and not (home.base and _has_tokenizer(home := home.base)):
+    if not _has_tokenizer(home) and not (home.lender and _has_tokenizer(home := home.lender)):
         if options.tokenizer:
             raise ConfigError(f"found no tokenizer files in {home.name!r}")
         return None

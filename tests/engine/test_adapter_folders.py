@@ -117,6 +117,17 @@ def test_a_base_that_has_moved_is_given_as_the_model(folder, tmp_path):
     assert_matches_oracle(adapted, generate(folder, loader_options={"path": tmp_path}))
 
 
+def test_an_adapter_does_not_hide_that_its_base_lacks_a_head(checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint("llama")[1], tmp_path / "base")
+    adapt(base, tmp_path / "lora")
+    config, stored = json.loads((base / "config.json").read_text()), load_file(base / "model.safetensors")
+    del config["tie_word_embeddings"], stored["lm_head.weight"]
+    (base / "config.json").write_text(json.dumps(config))
+    save_file({name: tensor.clone() for name, tensor in stored.items()}, base / "model.safetensors")
+    with pytest.raises(LoadError, match="missing lm_head.weight"):
+        generate(tmp_path / "lora")
+
+
 def test_an_adapter_beside_whole_weights_is_ambiguous(folder, tmp_path):
     adapted = adapt(folder, tmp_path)
     adapted.merge_and_unload().save_pretrained(tmp_path)
@@ -124,6 +135,8 @@ def test_an_adapter_beside_whole_weights_is_ambiguous(folder, tmp_path):
         generate(tmp_path)
     for path in (WEIGHTS, "model.safetensors"):
         assert_matches_oracle(adapted, generate(tmp_path, loader_options={"path": path}))
+    edit_settings(tmp_path, base_model_name_or_path="/gone/sft")
+    assert_matches_oracle(adapted, generate(tmp_path, loader_options={"path": "model.safetensors"}))
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,8 @@ def test_ids_may_come_in_any_container(engine):
         ({"config": {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}}, ConfigError, "rope_type='dynamic'"),
         ({"config": {"quantization_config": {"quant_method": "awq"}}}, ConfigError, "quantization_config"),
         ({"loader": "empty", "loader_options": {"path": "x"}}, ConfigError, "'empty' takes no options, but got 'path'"),
+        ({"config": {"rope_scaling": {"factor": 4.0}}}, ConfigError, "needs a rope_type"),
+        ({"config": {"model_type": "llama", "is_causal": False}}, ConfigError, "is_causal=False"),
         ({"family": "qwen"}, ConfigError, "unknown family 'qwen'"),
         ({"family": 3}, ConfigError, "family must be a name or a callable"),
         ({"family": "absent.module:family"}, ConfigError, "cannot import family 'absent.module:family'"),

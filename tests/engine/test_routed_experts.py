@@ -5,7 +5,7 @@ import pytest
 
 from rollout import Engine, InvalidRequestError, to_tensors
 
-from ..models import assert_routes_match, cache_bytes, fixed, oracle_routes, random_prompts, tiny_model
+from ..models import SMOL, assert_routes_match, cache_bytes, fixed, oracle_routes, random_prompts, tiny_model
 from ..waiting import wait_for
 
 
@@ -41,6 +41,30 @@ def test_a_resumed_sample_keeps_the_routes_that_it_was_sampled_with(checkpoint, 
         (sample,) = engine.resume(begun).result().outputs
     np.testing.assert_array_equal(sample.routed_experts[:-5], begun.outputs[0].routed_experts)
     np.testing.assert_array_equal(sample.routed_experts[-5:], oracle_routes(new, prompt + sample.token_ids[:-1])[-5:])
+
+
+def test_tokens_keep_their_routes_through_an_update_and_a_sleep(checkpoint, device):
+    (old, folder), new = checkpoint("mixtral"), tiny_model("mixtral", seed=1)
+    (prompt,) = random_prompts(20)
+    with Engine(folder, device=device, max_num_seqs=4, kv_cache_bytes=1 << 22) as engine:
+        future = engine.submit(prompt, routed(700))
+        wait_for(lambda: engine.stats()["generated_tokens"])
+        engine.sleep(running="keep")
+        engine.update_weights(new, running="keep")
+        engine.wake_up()
+        (sample,) = future.result().outputs
+    ids, turn = prompt + sample.token_ids[:-1], len(prompt) + sample.weight_versions.index(1) - 1
+    np.testing.assert_array_equal(sample.routed_experts[:turn], oracle_routes(old, ids[:turn]))
+    np.testing.assert_array_equal(sample.routed_experts[turn:], oracle_routes(new, ids)[turn:])
+
+
+def test_routes_end_where_a_stop_string_does(tmp_path, several_steps):
+    model = tiny_model("mixtral", vocab_size=49_152)
+    model.save_pretrained(tmp_path)
+    with Engine(tmp_path, device="cpu", tokenizer=SMOL) as engine:
+        outputs = engine.generate(["Once"], routed(40, n=6, stop=["e"]))
+    assert {sample.stop_reason for sample in outputs[0].outputs} == {"e"}
+    assert_routes_match(model, outputs)
 
 
 def test_tensors_line_routes_up_with_the_tokens_that_took_them(checkpoint):

@@ -12,6 +12,7 @@ import torch
 from ...errors import ConfigError
 from ...weight_sync.manifest import BadWeightError, Box, Manifest, Piece, Shard
 from ..checkpoint import ADAPTER_FILES, Checkpoint
+from ..config import load_config
 from .adapter import Adapter
 from .entries import Entry
 from .search import find_weights, read_weights
@@ -31,8 +32,8 @@ def read_checkpoint(model: Checkpoint, manifest: Manifest, kept: Kept, context: 
         base = model.base or model
         if (name := find_weights(base)) in ADAPTER_FILES:
             raise BadWeightError(f"the base model {base.name} is an adapter itself")
-        is_tied = (base.json("config.json") or {}).get("tie_word_embeddings", True)
-        stored = adapter.over(read_weights(base, name), is_tied)
+        config = load_config(base, None) if base.file("config.json") else context.config
+        stored = adapter.over(read_weights(base, name), getattr(config, "tie_word_embeddings", False))
     pieces = _own_slices(stored, manifest, kept)
     if context.device.type == "cuda":
         pieces = upload(pieces, context.device)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from queue import SimpleQueue
 
 import numpy as np
@@ -43,7 +44,9 @@ def upload(pieces: Iterable[tuple[Piece, torch.Tensor]], device: torch.device) -
 
     pending: deque[tuple[Piece, torch.Tensor, list[Future[None]]]] = deque()
     ahead = 0
-    with ThreadPoolExecutor(THREADS, "rollout-upload") as threads:
+    # A new thread starts on GPU 0, and would open a context there.
+    start_thread = partial(torch.cuda.set_device, stream.device) if stream else None
+    with ThreadPoolExecutor(THREADS, "rollout-upload", start_thread) as threads:
         for piece, tensor in pieces:
             target, word = torch.empty(tensor.shape, dtype=tensor.dtype, device=device), _WORDS[tensor.itemsize]
             blocks = zip(_blocks(target.view(word)), _blocks(tensor.view(word)), strict=True)

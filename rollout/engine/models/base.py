@@ -45,10 +45,10 @@ class Model(ABC):
     dimensions: Dimensions
     layout: Layout
     team: Team
-    fingerprint: str
-    """All that decides its maths, which the ranks of a replica must agree on."""
+    fingerprint = ""
+    """If it can have several ranks: all that decides its maths, which they must agree on."""
     capturable = True
-    """Whether a CUDA graph can hold a decode step. It is read after the first has run."""
+    """Whether a CUDA graph can hold a decode step. `attach` may decide it."""
 
     @abstractmethod
     def attach(self, weights: dict[str, torch.Tensor], max_length: int) -> None:

@@ -31,7 +31,6 @@ class Generic(Model):
             self._skeleton = Skeleton(config, dtype)
             self._skeleton.fix_rope()
             self.layout = whole_layout(self._skeleton, dtype)
-        self.fingerprint = repr((self._type, self.dimensions, self._scorings))
 
     def attach(self, weights: dict[str, torch.Tensor], max_length: int) -> None:
         self._skeleton.fill(weights | {alias: weights[name] for alias, name in self.layout.tied.items()}, self._device)

@@ -1,5 +1,6 @@
 """The angles of rotary position embeddings."""
 
+import copy
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ def rotary_table(config: Any, head_dim: int, length: int) -> torch.Tensor:
     else:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+        config = copy.copy(config)
+        config.head_dim = head_dim  # Mixtral's is None
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     angles = torch.arange(length, dtype=torch.float32, device=cpu)[:, None] * frequencies.to(cpu)
     # When several threads share a process's first cosines, MKL now and then gets one thread's part wrong by 1e-4.

@@ -110,6 +110,7 @@ def _refuse_unsupported(config: Any) -> None:
     rope = config.rope_parameters
     for name, value, supported in (
         ("hidden_act", config.hidden_act, ("silu", "swish")),
+        ("is_causal", getattr(config, "is_causal", True), (True,)),
         ("rope_type", rope.get("rope_type"), STATIC_ROPE),
         ("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1)),
     ):
