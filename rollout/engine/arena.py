@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -52,6 +53,8 @@ class _HostMemory:
             self._pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
             raise PlacementError(f"cannot reserve {size / 2**30:.2f} GiB of host memory: {error}") from error
+        with suppress(AttributeError, OSError):  # faults on small pages would take most of a load's time
+            self._pages.madvise(mmap.MADV_HUGEPAGE)  # only Linux has it
 
     def tensor(self) -> torch.Tensor:
         return torch.frombuffer(self._pages, dtype=torch.uint8)
