@@ -24,12 +24,12 @@ def load_config(checkpoint: Checkpoint, given: Any) -> PreTrainedConfig:
     if isinstance(given, str) and os.path.isfile(given):
         values = read_json(Path(given))
     elif isinstance(given, Mapping) and "model_type" in given:
-        values = copy.deepcopy(dict(given))
+        values = dict(given)
     elif isinstance(given, str | Mapping | None):
         home = Checkpoint(given) if isinstance(given, str) else checkpoint
         if (stored := home.json("config.json")) is None:
             raise ConfigError(f"found no config.json for {home.name!r}")
-        values = _overridden(stored, copy.deepcopy(dict(given))) if isinstance(given, Mapping) else stored
+        values = _overridden(stored, dict(given)) if isinstance(given, Mapping) else stored
     else:
         raise ConfigError(f"config must be a transformers config, a path or a mapping, not a {type(given).__name__}")
     return _build(values)

@@ -28,31 +28,40 @@ def test_routes_are_the_trainer_s_through_chunking_preemption_and_cache_hits(che
     assert_routes_match(model, cached + pickle.loads(pickle.dumps(outputs)))
 
 
-def test_a_resumed_sample_keeps_the_routes_that_it_was_sampled_with(checkpoint, device):
-    (old, folder), new = checkpoint("mixtral"), tiny_model("mixtral", seed=1)
-    (prompt,) = random_prompts(20)
+@pytest.fixture
+def changing(checkpoint, device):
+    """An engine, the model that it has, and one to update it to."""
+    old, folder = checkpoint("mixtral")
     with Engine(folder, device=device, max_num_seqs=4, kv_cache_bytes=1 << 22) as engine:
-        future = engine.submit(prompt, routed(900))
-        wait_for(lambda: engine.stats()["generated_tokens"])
-        engine.update_weights(new, running="abort")
-        begun = future.result()
-        assert_routes_match(old, [begun])
-        begun.params = routed(len(begun.outputs[0].token_ids) + 5)
-        (sample,) = engine.resume(begun).result().outputs
+        yield engine, old, tiny_model("mixtral", seed=1)
+
+
+def under_way(engine, tokens):
+    (prompt,) = random_prompts(20)
+    future = engine.submit(prompt, routed(tokens))
+    wait_for(lambda: engine.stats()["generated_tokens"])
+    return prompt, future
+
+
+def test_a_resumed_sample_keeps_the_routes_that_it_was_sampled_with(changing):
+    engine, old, new = changing
+    prompt, future = under_way(engine, 900)
+    engine.update_weights(new, running="abort")
+    begun = future.result()
+    assert_routes_match(old, [begun])
+    begun.params = routed(len(begun.outputs[0].token_ids) + 5)
+    (sample,) = engine.resume(begun).result().outputs
     np.testing.assert_array_equal(sample.routed_experts[:-5], begun.outputs[0].routed_experts)
     np.testing.assert_array_equal(sample.routed_experts[-5:], oracle_routes(new, prompt + sample.token_ids[:-1])[-5:])
 
 
-def test_tokens_keep_their_routes_through_an_update_and_a_sleep(checkpoint, device):
-    (old, folder), new = checkpoint("mixtral"), tiny_model("mixtral", seed=1)
-    (prompt,) = random_prompts(20)
-    with Engine(folder, device=device, max_num_seqs=4, kv_cache_bytes=1 << 22) as engine:
-        future = engine.submit(prompt, routed(700))
-        wait_for(lambda: engine.stats()["generated_tokens"])
-        engine.sleep(running="keep")
-        engine.update_weights(new, running="keep")
-        engine.wake_up()
-        (sample,) = future.result().outputs
+def test_tokens_keep_their_routes_through_an_update_and_a_sleep(changing):
+    engine, old, new = changing
+    prompt, future = under_way(engine, 700)
+    engine.sleep(running="keep")
+    engine.update_weights(new, running="keep")
+    engine.wake_up()
+    (sample,) = future.result().outputs
     ids, turn = prompt + sample.token_ids[:-1], len(prompt) + sample.weight_versions.index(1) - 1
     np.testing.assert_array_equal(sample.routed_experts[:turn], oracle_routes(old, ids[:turn]))
     # The tokens depend on when the sleep came, and hundreds of them would now and then hold a near-tie.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...weight_sync.manifest import BadWeightError, Box, Manifest, Piece
+from ...weight_sync.modules.layers import factors_by_expert
 from ..checkpoint import ADAPTER_CONFIG, Checkpoint
 from .entries import Entry, reading
 
@@ -114,8 +115,7 @@ class Adapter:
         if is_embedding or (self._conv1d and piece.name != _HEAD):
             left, right = a.T, b.T
         if len(piece.box.shape) == 3:
-            count = piece.box.shape[0]
-            left, right = b.unflatten(1, (-1, count)).permute(2, 0, 1), a.unflatten(0, (count, -1))
+            right, left = factors_by_expert(a, b, piece.box.shape[0])
         rank = left.shape[-1]
         if (*left.shape[:-1], right.shape[-1]) != piece.box.shape or right.shape[-2] != rank:
             shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"

@@ -12,6 +12,11 @@ from .storage import Storage, Stored
 _LINEAR, _EMBEDDING, _PARAMETER = (f"peft.tuners.lora.layer.{name}" for name in ("Linear", "Embedding", "ParamWrapper"))
 
 
+def factors_by_expert(a: torch.Tensor, b: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """PEFT packs all experts' factors into two matrices, each in another order. Gives them as two stacks."""
+    return a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+
+
 class Lora(NamedTuple):
     scale: float
     a: Stored
@@ -23,7 +28,7 @@ class Lora(NamedTuple):
         """The two matrices whose product, scaled, is added to the weight; or two stacks, with a matrix per expert."""
         a, b = self.a.gather(), self.b.gather()
         if self.experts:
-            a, b = a.unflatten(0, (self.experts, -1)), b.unflatten(1, (-1, self.experts)).permute(2, 0, 1)
+            a, b = factors_by_expert(a, b, self.experts)
         return (a.mT, b.mT) if self.transposed else (b, a)
 
 
