@@ -24,7 +24,7 @@ PROMPTS, SAMPLES = 2, 8
 
 @ray.remote
 class Trainer:
-    def __init__(self, model: str, learning_rate: float, pool: rollout.RolloutPool) -> None:
+    def __init__(self, model: str, learning_rate: float, align: bool, pool: rollout.RolloutPool) -> None:
         # On the CPU, DeepSpeed builds an op with ninja, which is installed beside this interpreter.
         os.environ.update(LOCAL_RANK="0", PATH=os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
         import deepspeed
@@ -33,6 +33,8 @@ class Trainer:
         store = torch.distributed.HashStore()  # one rank needs no port
         torch.distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=0, world_size=1)
         policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        if align:
+            rollout.align(policy)
         config = {
             "train_batch_size": PROMPTS * SAMPLES,
             "gradient_clipping": 1.0,
@@ -49,12 +51,8 @@ class Trainer:
         scores = torch.tensor(rewards, device=self.engine.device)
         advantages = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)
 
-        # Only the columns that predict a sampled token need logits.
-        first = min(len(group.prompt_token_ids) for group in groups)
-        ids, mask, sampled = (batch[name][:, first:] for name in ("input_ids", "completion_mask", "logprobs"))
-        logits = self.engine(batch["input_ids"][:, :-1], logits_to_keep=ids.shape[1], use_cache=False).logits
-        logprobs = logits.float().log_softmax(-1).gather(-1, ids[..., None])[..., 0]
-
+        logprobs = rollout.token_logprobs(self.engine, batch["input_ids"], batch["attention_mask"])
+        mask, sampled = batch["completion_mask"][:, 1:], batch["logprobs"][:, 1:]
         ratio, advantages = ((logprobs - sampled) * mask).exp(), advantages.view(-1, 1)
         objective = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
         self.engine.backward(-((objective * mask).sum(1) / mask.sum(1)).mean())
@@ -101,6 +99,9 @@ def plot(history: list[float], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
+    parser.add_argument(
+        "--align", action="store_true", help="train with the engine's arithmetic: on a GPU the gap is 0"
+    )
     parser.add_argument("--no-update", action="store_true", help="train, but never send the weights to the pool")
     parser.add_argument("--plot", default="reward.png", help="where to save the reward plot")
     args = parser.parse_args()
@@ -111,11 +112,12 @@ def main() -> None:
     if gpus == 1:  # NCCL takes two processes on one GPU only if it believes them to be on different hosts
         environment |= {"NCCL_HOSTID": "trainer", "NCCL_IB_DISABLE": "1"}
     devices = [f"cuda:{gpus - 1}" if gpus else "cpu"]  # the trainer takes the first GPU
+    options = {"dtype": "bfloat16" if gpus else "float32", "max_model_len": 256, "max_num_seqs": 32, "seed": args.seed}
     with (
         model_from(args) as (model, learning_rate),
-        rollout.RolloutPool(model, devices=devices, max_model_len=256, max_num_seqs=32, seed=args.seed) as pool,
+        rollout.RolloutPool(model, devices=devices, **options) as pool,
     ):
-        trainer = Trainer.options(runtime_env={"env_vars": environment}).remote(model, learning_rate, pool)
+        trainer = Trainer.options(runtime_env={"env_vars": environment}).remote(model, learning_rate, args.align, pool)
         history = train(pool, trainer, args)
     plot(history, args.plot)
     print(f"reward went from {mean(history[:3]):.3f} to {mean(history[-3:]):.3f}; the plot is in {args.plot}")

@@ -16,6 +16,8 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .actor import RolloutActor
+    from .alignment.align import align
+    from .alignment.logprobs import token_logprobs
     from .cluster import start_local_ray
     from .engine.engine import Engine
     from .engine.loaders import LoadContext
@@ -41,8 +43,10 @@ _HOMES = {
     "Shard": "weight_sync.manifest",
     "UpdateReport": "weight_sync.sender",
     "WorkerInfo": "engine.messages",
+    "align": "alignment.align",
     "start_local_ray": "cluster",
     "to_tensors": "engine.outputs",
+    "token_logprobs": "alignment.logprobs",
 }
 
 __all__ = [
@@ -66,8 +70,10 @@ __all__ = [
     "WeightSyncError",
     "WorkerDiedError",
     "WorkerInfo",
+    "align",
     "start_local_ray",
     "to_tensors",
+    "token_logprobs",
 ]
 
 

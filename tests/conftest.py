@@ -88,3 +88,20 @@ def cluster():
 
     with TwoNodes() as nodes:
         yield nodes
+
+
+@pytest.fixture(scope="module")
+def ranks(local_ray, tmp_path_factory):
+    """Two trainer ranks with a default process group."""
+    from .weight_sync.trainers import Rank
+
+    store = str(tmp_path_factory.mktemp("trainer") / "store")
+    ranks = [Rank.remote(rank, 2, store) for rank in range(2)]
+    yield ranks
+    for rank in ranks:
+        local_ray.kill(rank)
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(local_ray, ranks):
+    return lambda *call: local_ray.get([rank.run.remote(*call) for rank in ranks])

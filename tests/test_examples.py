@@ -37,6 +37,13 @@ def test_grpo_learns_through_its_updates(tmp_path):
     assert (tmp_path / "reward.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_grpo_with_an_aligned_trainer_is_on_policy_at_every_step(tmp_path):
+    output = run("grpo.py", "--align", "--steps", "20", "--plot", tmp_path / "reward.png")
+    gaps = column(output, "gap")
+    assert rise(output) > 0.15
+    assert len(gaps) == 20 and max(gaps) <= (0 if ON_GPU else 1e-4)
+
+
 def test_grpo_does_not_learn_without_them(tmp_path):
     output = run("grpo.py", "--no-update", "--plot", tmp_path / "reward.png")
     assert abs(rise(output)) < 0.08

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from . import backend
 from .backend import follow, jit, load_hot, power_of_two, tl
-from .paging import CHUNK, PAGE, STRIDE, Batch, LayerCache, query_tiles
+from .paging import CHUNK, STRIDE, Batch, LayerCache, query_tiles
 
 _REFERENCE_KEYS = 1 << 16
 """The most keys that the reference gathers at once."""
@@ -36,19 +36,28 @@ class Scoring(NamedTuple):
 _PLAIN = Scoring()
 
 
-def attention(queries: torch.Tensor, cache: LayerCache, batch: Batch, scoring: Scoring = _PLAIN) -> torch.Tensor:
-    """Attend from `queries`, `[rows, heads, head_dim]`, to the cached tokens up to each row's own."""
+def attention(
+    queries: torch.Tensor,
+    cache: LayerCache,
+    batch: Batch,
+    scoring: Scoring = _PLAIN,
+    log_totals: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Attend from `queries`, `[rows, heads, head_dim]`, to the cached tokens up to each row's own.
+
+    The prefill kernel fills `log_totals`, `[rows, heads]` in fp32, with each query's log-sum-exp of its scores.
+    """
     if not backend.use_triton(queries):
         return attention_reference(queries, cache, batch, scoring)
     rows, heads, _ = queries.shape
     kv_heads = cache.keys.shape[1]
     out = torch.empty_like(queries)
     paged = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.positions, batch.work)
-    meta = _constants(queries, kv_heads, scoring)
+    meta = _constants(queries, cache, scoring)
     narrow, wide = query_tiles(heads // kv_heads)
     if batch.partials is None:
         grid = (len(batch.work) * kv_heads,)
-        backend.launch(_prefill, grid, *paged, batch.slots, out, **meta, QUERIES=wide, num_stages=2)
+        backend.launch(_prefill, grid, *paged, batch.slots, out, log_totals, **meta, QUERIES=wide, num_stages=2)
         return out
 
     # A graph fixes the grid but not the amount of work, so the programs loop over the pieces.
@@ -63,8 +72,8 @@ def attention(queries: torch.Tensor, cache: LayerCache, batch: Batch, scoring: S
     return out
 
 
-def _constants(queries: torch.Tensor, kv_heads: int, scoring: Scoring) -> dict[str, Any]:
-    _, heads, dim = queries.shape
+def _constants(queries: torch.Tensor, cache: LayerCache, scoring: Scoring) -> dict[str, Any]:
+    heads, (_, kv_heads, page, dim) = queries.shape[1], cache.keys.shape
     padded = max(power_of_two(dim), 16)
     return {
         "SCALE": math.log2(math.e) * (dim**-0.5 if scoring.scale is None else scoring.scale),
@@ -76,7 +85,7 @@ def _constants(queries: torch.Tensor, kv_heads: int, scoring: Scoring) -> dict[s
         "DIM_PADDED": padded,
         # The key tile is part of the arithmetic: it may depend on the model, but never on the batch.
         "KEYS": STRIDE if padded * queries.element_size() <= 256 else 16,
-        "PAGE": PAGE,
+        "PAGE": page,
         "CHUNK": CHUNK,
     }
 
@@ -104,15 +113,15 @@ def _attend_reference(
     queries: torch.Tensor, cache: LayerCache, batch: Batch, scoring: Scoring, rows: torch.Tensor
 ) -> torch.Tensor:
     """Attention for `rows`, `[sequences, tokens]`, in which each line belongs to one sequence."""
-    _, kv_heads, _, dim = cache.keys.shape
+    _, kv_heads, page, dim = cache.keys.shape
     sequences, tokens = rows.shape
     positions = batch.positions[rows]
     span = torch.arange(int(positions.max()) + 1, device=queries.device)
     # Padding repeats a sequence's last key, since what lies beyond it may be NaN.
     at = torch.minimum(span, positions[:, -1:])
-    pages = batch.page_table[batch.slots[rows[:, :1]], at // PAGE].long()
+    pages = batch.page_table[batch.slots[rows[:, :1]], at // page].long()
     heads = torch.arange(kv_heads, device=queries.device)[:, None]
-    index = ((pages[:, None] * kv_heads + heads) * PAGE + at[:, None] % PAGE).flatten()
+    index = ((pages[:, None] * kv_heads + heads) * page + at[:, None] % page).flatten()
     keys, values = (x.view(-1, dim).index_select(0, index).view(sequences, kv_heads, -1, dim).float() for x in cache)
 
     grouped = queries.view(sequences, tokens, kv_heads, -1, dim).transpose(1, 2).float()
@@ -207,7 +216,7 @@ def _tile(positions, first, count, head, KV_HEADS: tl.constexpr, GROUP: tl.const
 
 @jit
 def _prefill(
-    queries, keys, values, page_table, table_width, positions, work, slots, out,
+    queries, keys, values, page_table, table_width, positions, work, slots, out, log_totals,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
@@ -236,6 +245,9 @@ def _prefill(
             )  # fmt: skip
             top, total, weighted = _fold(top, total, weighted, a, b, c)
     tl.store(out + at, _normalise(total, weighted), mask=used)
+    if log_totals is not None:
+        natural = (top + tl.log2(total)) * 0.6931471805599453  # the scores are in base 2
+        tl.store(log_totals + row * KV_HEADS * GROUP + query_head, natural, mask=position >= 0)
 
 
 @jit

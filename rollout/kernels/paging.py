@@ -21,7 +21,7 @@ WIDE_LAUNCH_COST = 256
 
 
 class LayerCache(NamedTuple):
-    """One layer's keys and values, each `[pages, kv_heads, PAGE, head_dim]`."""
+    """One layer's keys and values, each `[pages, kv_heads, tokens, head_dim]`. The engine's hold `PAGE` tokens."""
 
     keys: torch.Tensor
     values: torch.Tensor

@@ -9,7 +9,7 @@ import torch
 from . import backend
 from .backend import follow, jit, load_hot, power_of_two, tl
 from .norm import normalised
-from .paging import PAGE, Batch, LayerCache
+from .paging import Batch, LayerCache
 
 
 class HeadNorm(NamedTuple):
@@ -30,7 +30,7 @@ def rope_and_cache(
     """
     if not backend.use_triton(qkv):
         return rope_and_cache_reference(qkv, cos_sin, cache, batch, norm)
-    _, kv_heads, _, dim = cache.keys.shape
+    _, kv_heads, page, dim = cache.keys.shape
     rows, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
     queries = qkv.new_empty(rows, heads, dim)
     backend.launch(
@@ -45,7 +45,7 @@ def rope_and_cache(
         KV_HEADS_PADDED=power_of_two(kv_heads),
         DIM=dim,
         HALF_PADDED=power_of_two(dim // 2),
-        PAGE=PAGE,
+        PAGE=page,
     )
     return queries
 
@@ -53,7 +53,7 @@ def rope_and_cache(
 def rope_and_cache_reference(
     qkv: torch.Tensor, cos_sin: torch.Tensor | None, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
 ) -> torch.Tensor:
-    _, kv_heads, _, dim = cache.keys.shape
+    _, kv_heads, page, dim = cache.keys.shape
     all_heads = qkv.view(len(qkv), -1, dim)
     x, values = all_heads[:, :-kv_heads].float(), all_heads[:, -kv_heads:]
     if norm:
@@ -68,9 +68,9 @@ def rope_and_cache_reference(
 
     live = (batch.positions >= 0).nonzero()[:, 0]
     positions = batch.positions[live]
-    pages = batch.page_table[batch.slots[live], positions // PAGE]
-    cache.keys[pages, :, positions % PAGE] = rotated[live, -kv_heads:]
-    cache.values[pages, :, positions % PAGE] = values[live]
+    pages = batch.page_table[batch.slots[live], positions // page]
+    cache.keys[pages, :, positions % page] = rotated[live, -kv_heads:]
+    cache.values[pages, :, positions % page] = values[live]
     return rotated[:, :-kv_heads].contiguous()
 
 

@@ -8,6 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rollout.kernels import backend
+from rollout.kernels.activation import gated
 from rollout.kernels.attention import Scoring, attention
 from rollout.kernels.experts import compile_experts, experts
 from rollout.kernels.linear import linear
@@ -70,6 +71,12 @@ def call_every_op(dtype):
             rope_and_cache(empty(len(batch.slots), 48 * 128), torch.empty(16, 128), cache, batch, norm), cache, batch
         )
     attention(rope_and_cache(empty(16, 48 * 128), None, cache, decoding), cache, decoding, Scoring(0.1, 100, 50.0))
+    unpaged, totals = LayerCache(*empty(2, 32, 8, 1, 128)), torch.empty(1, 32)  # as an aligned model calls them
+    batch = prefill_batch(table, [(0, 0, 1)], 4)
+    attention(
+        rope_and_cache(empty(1, 48 * 128), torch.empty(16, 128), unpaged, batch), unpaged, batch, log_totals=totals
+    )
+    gated(empty(4, 8960), empty(4, 8960))
     weights, routes = (empty(128, 1536, 2048), empty(128, 2048, 768)), torch.empty(16, 8, dtype=torch.int16)
     choice = route(empty(16, 128), True, decoding, routes, new_counts(1, 128, "cpu")[0])
     experts(empty(16, 2048), *weights, choice, decoding.positions)

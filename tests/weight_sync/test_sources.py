@@ -31,20 +31,6 @@ def folders(tmp_path_factory):
     return found
 
 
-@pytest.fixture(scope="module")
-def ranks(local_ray, tmp_path_factory):
-    store = str(tmp_path_factory.mktemp("trainer") / "store")
-    ranks = [trainers.Rank.remote(rank, 2, store) for rank in range(2)]
-    yield ranks
-    for rank in ranks:
-        ray.kill(rank)
-
-
-@pytest.fixture(scope="module")
-def on_two_ranks(ranks):
-    return lambda *call: ray.get([rank.run.remote(*call) for rank in ranks])
-
-
 @pytest.fixture(
     scope="module",
     params=[pytest.param(name, marks=[pytest.mark.gpu] * (name in NEEDS_PINNED_MEMORY)) for name in RECIPES],

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...errors import ConfigError
 from ...kernels.attention import Scoring, attention
 from ...kernels.experts import compile_experts, experts
 from ...kernels.linear import compile_linear, linear
@@ -26,8 +25,7 @@ class Decoder(Model):
     def __init__(self, config: Any, family: Family, device: torch.device, team: Team) -> None:
         spec = self.spec = ModelSpec.of(config, family)
         self.dimensions = spec.dimensions(team.size)
-        if device.type == "cuda" and any(size % 8 for size in (spec.hidden_size, spec.head_dim, *spec.mlp_sizes)):
-            raise ConfigError("on a GPU, hidden_size, intermediate_size and head_dim must be multiples of 8")
+        spec.check_for(device)
         self.layout, self.team, self._config = layout(spec, team.rank, team.size), team, config
         # A function's repr has its address.
         self.fingerprint = repr(

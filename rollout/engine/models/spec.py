@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from ...errors import ConfigError
 from .. import checks
 from .base import Dimensions
@@ -34,7 +36,10 @@ class ModelSpec:
 
     @classmethod
     def of(cls, config: Any, family: Family) -> "ModelSpec":
-        _refuse_unsupported(config)
+        if setting := unsupported_setting(config):
+            raise ConfigError(
+                f"the model's config has {setting}, which native families lack; try family='transformers'"
+            )
         layers, limit = config.num_hidden_layers, context_limit(config)
         windows = [w if w is None else _integer("window", w, 1) for w in _per_layer("window", family.window, layers)]
         spec = cls(
@@ -66,6 +71,10 @@ class ModelSpec:
     def mlp_sizes(self) -> list[int]:
         """Of the kinds of MLP that the model has."""
         return [self.mlp_size] * (len(self.routed) < self.layers) + [self.family.expert_size] * bool(self.routed)
+
+    def check_for(self, device: torch.device) -> None:
+        if device.type == "cuda" and any(size % 8 for size in (self.hidden_size, self.head_dim, *self.mlp_sizes)):
+            raise ConfigError("on a GPU, hidden_size, intermediate_size and head_dim must be multiples of 8")
 
     def dimensions(self, size: int) -> Dimensions:
         """Those of each of `size` tensor-parallel ranks."""
@@ -105,8 +114,8 @@ def _per_layer(name: str, value: Any, layers: int) -> list[Any]:
     return values[:layers]
 
 
-def _refuse_unsupported(config: Any) -> None:
-    """A setting that changes the maths and is not implemented is an error."""
+def unsupported_setting(config: Any) -> str | None:
+    """One that changes the maths and is not implemented."""
     rope = config.rope_parameters
     for name, value, supported in (
         ("hidden_act", config.hidden_act, ("silu", "swish")),
@@ -115,6 +124,5 @@ def _refuse_unsupported(config: Any) -> None:
         ("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1)),
     ):
         if value not in supported:
-            raise ConfigError(
-                f"the model's config has {name}={value!r}, which native families lack; try family='transformers'"
-            )
+            return f"{name}={value!r}"
+    return None

@@ -1,0 +1,124 @@
+"""What `rollout.align` gains and costs on one GPU. docs/on-policy.md has the method."""
+
+import argparse
+import copy
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import rollout
+
+SHAPES = Path(__file__).parent / "shapes"
+BATCHES = {
+    "1x1024": [1024],
+    "1x4096": [4096],
+    "4x4096": [4096] * 4,
+    "16x512": [512] * 16,
+    "8 padded to 2048": list(range(256, 2049, 256)),
+}
+ROUNDS = 5
+Logprobs = Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def from_full_logits(model: Any, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    logits = model(ids, mask, use_cache=False).logits[:, :-1]
+    return logits.log_softmax(dim=2, dtype=torch.float32).gather(2, ids[:, 1:, None])[:, :, 0] * mask[:, 1:]
+
+
+def batch(lengths: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    return torch.randint(100_000, mask.shape).cuda(), mask.long().cuda()
+
+
+def gap(stock: Any, aligned: Any, folder: Path) -> Iterator[dict[str, Any]]:
+    """The absolute difference from the engine's logprobs, over sampled tokens."""
+    with rollout.Engine(folder, loader="empty", max_model_len=4096, max_num_seqs=8, kv_cache_bytes=1 << 32) as engine:
+        engine.update_weights(stock)
+        for temperature in (1.0, 0.7):
+            params = rollout.SamplingParams(n=4, ignore_eos=True, temperature=temperature, max_tokens=1024)
+            samples = rollout.to_tensors(
+                engine.generate([batch([n])[0][0].tolist() for n in (64, 3072)], params), device="cuda"
+            )
+            for name, model in (("stock", stock), ("aligned", aligned)):
+                with torch.no_grad():
+                    own = rollout.token_logprobs(
+                        model, samples["input_ids"], samples["attention_mask"], temperature=temperature
+                    )
+                gaps = (own - samples["logprobs"][:, 1:])[samples["completion_mask"][:, 1:] == 1].abs()
+                figures = {"mean": gaps.mean(), "largest": gaps.max(), "equal": (gaps == 0).float().mean()}
+                yield {"model": name, "temperature": temperature} | {key: x.item() for key, x in figures.items()}
+
+
+def gradient(stock: Any, aligned: Any, _: Path) -> Iterator[dict[str, Any]]:
+    """The norm of the difference from the fp32 gradient, relative to that gradient's norm."""
+
+    def flat(model: Any, logprobs: Logprobs) -> torch.Tensor:
+        loss = (logprobs(model, ids, mask) * advantages).sum()
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))])
+
+    (ids, mask), advantages = batch([2048, 700]), torch.randn(2, 1).cuda()
+    exact = flat(copy.deepcopy(stock).float(), from_full_logits)
+    for name, model, logprobs in (("stock", stock, from_full_logits), ("aligned", aligned, rollout.token_logprobs)):
+        yield {"model": name, "error": ((flat(model, logprobs) - exact).norm() / exact.norm()).item()}
+
+
+def cost(stock: Any, aligned: Any, _: Path) -> Iterator[dict[str, Any]]:
+    """Forward plus backward: the median time after two warm-ups, and the peak memory with the model's weights."""
+    ways = {
+        "stock, full logits": (stock, from_full_logits),
+        "stock": (stock, rollout.token_logprobs),
+        "aligned": (aligned, rollout.token_logprobs),
+    }
+    for checkpointing in (False, True):
+        for model in (stock, aligned):
+            model.gradient_checkpointing_enable() if checkpointing else model.gradient_checkpointing_disable()
+        for name, lengths in BATCHES.items():
+            inputs = batch(lengths)
+            figures = {way: step_cost(model, logprobs, *inputs) for way, (model, logprobs) in ways.items()}
+            yield {"batch": name, "checkpointing": checkpointing, **figures}
+
+
+def step_cost(model: Any, logprobs: Logprobs, *inputs: torch.Tensor) -> dict[str, float] | str:
+    others, times = torch.cuda.memory_allocated() - sum(p.nbytes for p in model.parameters()), []
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        for _ in range(2 + ROUNDS):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            logprobs(model, *inputs).sum().backward()
+            torch.cuda.synchronize()
+            times.append(time.perf_counter() - start)
+            model.zero_grad()
+    except torch.OutOfMemoryError:
+        model.zero_grad()
+        return "out of memory"
+    peak = torch.cuda.max_memory_allocated() - others
+    return {"ms": round(1000 * statistics.median(times[2:]), 1), "gib": round(peak / 2**30, 3)}
+
+
+PARTS = {part.__name__: part for part in (gap, gradient, cost)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", help="a folder under shapes/, or any folder with a config.json")
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    args = parser.parse_args()
+    folder = SHAPES / args.shape if (SHAPES / args.shape).is_dir() else Path(args.shape)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        stock = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16).train()
+    aligned = rollout.align(copy.deepcopy(stock))
+    for name in args.parts:
+        for figures in PARTS[name](stock, aligned, folder):
+            print(json.dumps({"shape": folder.name, "part": name, **figures}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""A trainer's padded batch in the form that the engine's kernels take."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import InvalidRequestError
+from ..kernels.paging import STRIDE, Batch, plan_prefill
+
+
+def real_tokens(attention_mask: Any, shape: torch.Size) -> np.ndarray:
+    """A checked mask, as booleans on the host."""
+    if attention_mask is None:
+        return np.ones(shape, dtype=bool)
+    if not isinstance(attention_mask, torch.Tensor) or attention_mask.shape != shape:
+        found = tuple(attention_mask.shape) if hasattr(attention_mask, "shape") else type(attention_mask).__name__
+        raise InvalidRequestError(f"attention_mask must be a tensor of shape {tuple(shape)}, not {found}")
+    mask = attention_mask.detach().cpu()
+    if not ((mask == 0) | (mask == 1)).all():
+        raise InvalidRequestError("attention_mask must hold only 0 and 1")
+    return (mask == 1).numpy()
+
+
+def sequence_lengths(real: np.ndarray, position_ids: torch.Tensor | None) -> np.ndarray:
+    """A sequence starts with each row, and wherever the positions of real tokens return to 0."""
+    row = real.nonzero()[0]
+    starts = np.diff(row, prepend=-1) > 0
+    if position_ids is not None:
+        if position_ids.shape not in (real.shape, (1, real.shape[1])):
+            raise InvalidRequestError(f"position_ids must have shape {real.shape}, not {tuple(position_ids.shape)}")
+        positions = np.broadcast_to(position_ids.cpu().numpy(), real.shape)[real]
+        starts |= positions == 0
+        if (np.diff(positions, prepend=0)[~starts] != 1).any():
+            raise InvalidRequestError("position_ids must rise by 1 from one real token to the next, or return to 0")
+    return np.diff(np.flatnonzero(starts), append=len(row))
+
+
+class Packing:
+    """The real tokens, laid end to end. Each is a page of its own, which is also how FlashAttention lays them out.
+
+    It is no tuple or dataclass, since FSDP casts the tensors that it finds in those.
+    """
+
+    def __init__(self, real: np.ndarray, lengths: np.ndarray, group: int, cos_sin: torch.Tensor) -> None:
+        def upload(values: np.ndarray) -> torch.Tensor:
+            return torch.as_tensor(values, dtype=torch.int32, device=cos_sin.device)
+
+        self.longest, self._shape = int(lengths.max()), real.shape
+        self._places = None if real.all() else upload(np.flatnonzero(real)).long()
+        bounds = np.concatenate([[0], lengths.cumsum()])
+        self.bounds = upload(bounds)
+        # A sequence's slot is its first token, and line `i` of the table counts up from `i`.
+        slots, width = bounds[:-1].repeat(lengths), self.longest + STRIDE
+        table = torch.arange(len(slots) + width, dtype=torch.int32, device=cos_sin.device).unfold(0, width, 1)
+        work = plan_prefill(lengths.tolist(), group)
+        self.batch = Batch(table, upload(slots), upload(np.arange(len(slots)) - slots), upload(work))
+        cos, sin = cos_sin[: self.longest].chunk(2, dim=1)
+        self.rotation, self.reverse_rotation = cos_sin, torch.cat([cos, -sin], dim=1)
+
+    def pack(self, padded: torch.Tensor) -> torch.Tensor:
+        """From `[rows, columns, ...]` to `[1, tokens, ...]`."""
+        flat = padded.flatten(0, 1)
+        return (flat if self._places is None else flat.index_select(0, self._places))[None]
+
+    def unpack(self, packed: torch.Tensor) -> torch.Tensor:
+        """Back again, with zeros for padding."""
+        flat = packed.squeeze(0)
+        if self._places is not None:
+            flat = flat.new_zeros(self._shape[0] * self._shape[1], flat.shape[1]).index_copy(0, self._places, flat)
+        return flat.unflatten(0, self._shape)

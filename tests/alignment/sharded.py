@@ -1,0 +1,134 @@
+"""What a trainer rank does in test_sharded_trainers.py. It trains in bf16 on a GPU, and in fp32 on the CPU."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor
+
+import rollout
+from rollout.alignment import logprobs
+
+from ..models import fixed, tiny_model
+from ..weight_sync import trainers
+from ..weight_sync.trainers import DEVICE, ddp, fsdp1, fsdp2, is_layer, lora, unchanged
+from .batches import loss_of, padded, scored, sequences
+
+ON_GPU = DEVICE.type == "cuda"
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+LENGTHS = [(70, 9, 33), (12,)]
+"""Of each rank's prompts. They make different numbers of chunks."""
+
+
+class Setup(NamedTuple):
+    wrap: Callable
+    adapt: Callable = unchanged
+    family: str = "qwen3"
+    reentrant: bool | None = None
+    """The kind of gradient checkpointing, if any."""
+    align: str | None = "before"
+    """Or after it is wrapped."""
+    exact: bool = True
+    master: torch.dtype = DTYPE
+
+
+def zero(stage, **settings):
+    return trainers.zero(stage, bf16={"enabled": ON_GPU}, gradient_clipping=0.0, **settings)
+
+
+def with_odd_parameter_first(model):
+    """It shifts all the others in ZeRO's flat buffer."""
+    model.odd = nn.Parameter(torch.ones(1, dtype=model.dtype, device=model.device))
+    return model
+
+
+def layers_and_head(module):
+    return is_layer(module) or (isinstance(module, nn.Linear) and module.out_features == 320)
+
+
+MIXED = fsdp.MixedPrecisionPolicy(param_dtype=DTYPE, output_dtype=DTYPE)
+ON_THE_HEAD = lora(target_modules=["q_proj", "lm_head"])
+SETUPS = {
+    "ddp": Setup(ddp, family="qwen2"),
+    "zero2": Setup(zero(2), with_odd_parameter_first, "llama_biased"),
+    "zero2-checkpointed": Setup(zero(2), reentrant=False, align="after"),
+    "zero3": Setup(zero(3)),
+    "zero3-tied-checkpointed": Setup(zero(3), family="qwen2", reentrant=False, align="after"),
+    "zero3-reentrant": Setup(zero(3), reentrant=True),
+    "zero3-lora": Setup(zero(3), ON_THE_HEAD, reentrant=True, align="after", exact=False),
+    "zero3-stock": Setup(zero(3), align=None, exact=False),
+    "fsdp1": Setup(fsdp1(use_orig_params=True), align="after"),
+    "fsdp2": Setup(fsdp2(), family="qwen2"),
+    "fsdp2-mixed-checkpointed": Setup(
+        fsdp2(units=layers_and_head, mp_policy=MIXED), reentrant=False, align="after", master=torch.float32
+    ),
+    "fsdp2-stock": Setup(fsdp2(), align=None, exact=False),
+}
+
+
+def policy(setup, dtype):
+    model = setup.adapt(tiny_model(setup.family, seed=1).to(DEVICE, dtype)).train()
+    if setup.reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": setup.reentrant})
+        model.enable_input_require_grads()
+    return model
+
+
+@functools.cache
+def own_engine(folder):
+    return rollout.Engine(folder, dtype=DTYPE, max_num_seqs=4, kv_cache_bytes=1 << 24)
+
+
+def whole_gradients(module):
+    def whole(parameter):
+        if hasattr(module, "zero_optimization_stage"):
+            from deepspeed.utils import safe_get_full_grad
+
+            return safe_get_full_grad(parameter)
+        return parameter.grad.full_tensor() if isinstance(parameter.grad, DTensor) else parameter.grad
+
+    is_fsdp1 = isinstance(module, fsdp.FullyShardedDataParallel)
+    with module.summon_full_params(module, with_grads=True) if is_fsdp1 else torch.no_grad():
+        return {
+            re.sub(r"\b(module|_fsdp_wrapped_module)\.", "", name): whole(p).to("cpu", torch.float32, copy=True)
+            for name, p in module.named_parameters()
+            if p.requires_grad and not name.endswith("odd")
+        }
+
+
+def train(name, folder):
+    """Gives the first step's gradients, those of an unwrapped model, and each step's two kinds of logprobs."""
+    logprobs.CHUNK_TOKENS = 16
+    setup, engine = SETUPS[name], own_engine(folder)
+    model = policy(setup, setup.master)
+    module = setup.wrap(rollout.align(model) if setup.align == "before" else model)
+    module = rollout.align(module) if setup.align == "after" else module
+    optimizer = module if hasattr(module, "zero_optimization_stage") else trainers.adamw(module)
+
+    def backward(module, batch):
+        ids, mask = padded(batch, "left", DEVICE)
+        loss = loss_of(scored(rollout.token_logprobs(module, ids, mask), mask))
+        getattr(module, "backward", torch.Tensor.backward)(loss)
+
+    plain = rollout.align(policy(setup, DTYPE)) if setup.align else policy(setup, DTYPE)
+    for lengths in LENGTHS:
+        backward(plain, sequences(*lengths))
+    seen = {"expected": {name: grad / len(LENGTHS) for name, grad in whole_gradients(plain).items()}, "pairs": []}
+    prompts = sequences(*LENGTHS[dist.get_rank()])
+    for _ in range(3):
+        backward(module, prompts)
+        seen["gradients"] = seen.get("gradients") or whole_gradients(module)
+        optimizer.step()
+        module.zero_grad()
+        engine.update_weights(module)
+        batch = rollout.to_tensors(engine.generate(prompts, fixed(6, temperature=0.7)), device=DEVICE)
+        with torch.no_grad():
+            own = rollout.token_logprobs(module, batch["input_ids"], batch["attention_mask"], temperature=0.7)
+        sampled = batch["completion_mask"][:, 1:] == 1
+        seen["pairs"].append((own[sampled].cpu(), batch["logprobs"][:, 1:][sampled].cpu()))
+    return seen
