@@ -11,6 +11,7 @@ from torch import nn
 from ..engine.models.family import find_family
 from ..engine.models.spec import ModelSpec, unsupported_setting
 from ..errors import ConfigError
+from ..kernels.attention import Scoring
 from . import forwards
 from .finding import language_model
 
@@ -58,7 +59,7 @@ def _replacements(causal_lm: Any) -> Iterator[tuple[nn.Module, Callable[..., Any
         yield norm, partial(forwards.norm, norm)
     projections = [causal_lm.get_output_embeddings()]
     for attention, window in zip(parts(body, "Attention", spec.layers), spec.windows, strict=True):
-        yield attention, partial(forwards.attention, attention, spec, window)
+        yield attention, partial(forwards.attention, attention, spec, Scoring(window=window))
         projections += [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
     for mlp in parts(body, "MLP", spec.layers):
         yield mlp, partial(forwards.mlp, mlp)

@@ -1,7 +1,6 @@
-"""The engine's head norm, RoPE and attention, made differentiable. Tensors are `[tokens, heads, head_dim]`."""
+"""The engine's head norm, RoPE and attention as one differentiable op."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,81 +10,67 @@ from ..kernels.attention import Scoring, attention, attention_reference
 from ..kernels.paging import LayerCache
 from ..kernels.rope import HeadNorm, rope_and_cache
 from .autograd import gradients, launch
-from .ops import torch_norm
+from .ops import norm_gradients
 from .packing import Packing
 
 _WIDEST_FLASH_HEAD = 128
 
 
-def attend(qkv: Sequence[torch.Tensor], norm: HeadNorm | None, packing: Packing, window: int | None) -> torch.Tensor:
-    queries, keys = _Rotation.apply(packing, *qkv[:2], *(norm or (None, None, 0.0)))
-    return _Attention.apply(packing, Scoring(window=window), queries, keys, qkv[2].contiguous())
-
-
-def _as_cache(keys: torch.Tensor, values: torch.Tensor) -> LayerCache:
-    return LayerCache(keys[:, :, None], values[:, :, None])
-
-
-def _rotated(
-    queries: torch.Tensor, keys: torch.Tensor, table: torch.Tensor, packing: Packing, norm: HeadNorm | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The kernel also copies values, for which the keys stand in."""
-    joined, rotated = torch.cat([queries, keys, keys], dim=1).flatten(1), keys.new_empty(keys.shape)
-    cache = _as_cache(rotated, torch.empty_like(rotated))
-    return launch(rope_and_cache, joined, table, cache, packing.batch, norm), rotated
-
-
-class _Rotation(Function):
-    @staticmethod
-    def forward(ctx: Any, packing: Packing, queries: torch.Tensor, keys: torch.Tensor, *fields: Any) -> tuple[Any, ...]:
-        norm = None if fields[0] is None else HeadNorm(*fields)
-        ctx.packing, ctx.eps = packing, fields[2]
-        if norm:
-            ctx.save_for_backward(queries, norm.query, keys, norm.key)
-        return _rotated(queries, keys, packing.rotation, packing, norm)
+class Attention(Function):
+    """From the three projections, `[tokens, heads * head_dim]`, and the fields of a `HeadNorm` if there is one."""
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        for_queries, for_keys = _rotated(grads[0], grads[1], ctx.packing.reverse_rotation, ctx.packing)
-        if not (saved := ctx.saved_tensors):
-            return None, for_queries, for_keys, None, None, None
-        norm, wanted = partial(torch_norm, ctx.eps), ctx.needs_input_grad
-        queries, query_weight = gradients(norm, saved[:2], wanted[1:5:2], for_queries)
-        keys, key_weight = gradients(norm, saved[2:], wanted[2:5:2], for_keys)
-        return None, queries, keys, query_weight, key_weight, None
-
-
-class _Attention(Function):
-    @staticmethod
-    def forward(ctx: Any, packing: Packing, scoring: Scoring, *qkv: torch.Tensor) -> torch.Tensor:
-        queries, keys, values = qkv
+    def forward(ctx: Any, packing: Packing, scoring: Scoring, *inputs: Any) -> torch.Tensor:
+        projections, norm = inputs[:3], HeadNorm(*inputs[3:]) if inputs[3:] else None
+        queries, cache = _rotated(torch.cat(projections, dim=1), packing.rotation, packing, norm)
         log_totals = queries.new_empty(queries.shape[:2], dtype=torch.float32)
-        with torch.autocast(queries.device.type, enabled=False):  # or the CPU's reference would lose its fp32
-            out = launch(attention, queries, _as_cache(keys, values), packing.batch, scoring, log_totals)
-        ctx.packing, ctx.scoring = packing, scoring
-        ctx.save_for_backward(*qkv, out, log_totals)
+        out = launch(attention, queries, cache, packing.batch, scoring, log_totals)
+        ctx.packing, ctx.scoring, ctx.eps = packing, scoring, norm and norm.eps
+        normed = (projections[0], norm.query, projections[1], norm.key) if norm else ()
+        ctx.save_for_backward(queries, *cache, out, log_totals, *normed)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        (*qkv, out, log_totals), packing, window = ctx.saved_tensors, ctx.packing, ctx.scoring.window
+        saved, packing = ctx.saved_tensors, ctx.packing
+        rotated = _attention_gradients(saved[:5], packing, ctx.scoring, grad)
+        for_queries, cache = _rotated(torch.cat(rotated, dim=1).flatten(1), packing.reverse_rotation, packing)
+        for_keys, for_norm = cache.keys, ()
+        if ctx.eps is not None:
+            (for_queries, query_weight), (for_keys, key_weight) = (
+                norm_gradients((x.view_as(normed), weight), ctx.eps, (True, True), normed)
+                for x, weight, normed in ((*saved[5:7], for_queries), (*saved[7:], for_keys))
+            )
+            for_norm = (query_weight, key_weight, None)
+        return None, None, for_queries.flatten(1), for_keys.flatten(1), rotated[2].flatten(1), *for_norm
 
-        def reference(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-            return attention_reference(queries, _as_cache(keys, values), packing.batch, ctx.scoring)
 
-        if not (out.is_cuda and out.element_size() == 2 and out.shape[2] <= _WIDEST_FLASH_HEAD):
-            return None, None, *gradients(reference, qkv, ctx.needs_input_grad[2:], grad)
-        no_dropout = out.new_empty(2, dtype=torch.uint64)  # the state of its generator, which is not read
-        found = torch.ops.aten._flash_attention_backward(
-            *(grad.contiguous(), *qkv, out, log_totals.T.contiguous()),
-            *(packing.bounds, packing.bounds, packing.longest, packing.longest),
-            dropout_p=0.0,
-            is_causal=True,
-            rng_state=no_dropout,
-            unused=no_dropout,
-            window_size_left=window - 1 if window else -1,
-            window_size_right=0 if window else -1,
-        )
-        return None, None, *found
+def _rotated(
+    qkv: torch.Tensor, table: torch.Tensor, packing: Packing, norm: HeadNorm | None = None
+) -> tuple[torch.Tensor, LayerCache]:
+    cache = LayerCache(qkv.new_empty(packing.cache_shape), qkv.new_empty(packing.cache_shape))
+    return launch(rope_and_cache, qkv, table, cache, packing.batch, norm), cache
+
+
+def _attention_gradients(saved: Sequence[torch.Tensor], packing: Packing, scoring: Scoring, grad: torch.Tensor) -> Any:
+    """For the rotated queries, the rotated keys and the values, each `[tokens, heads, head_dim]`."""
+
+    def reference(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return attention_reference(queries, LayerCache(keys[:, :, None], values[:, :, None]), packing.batch, scoring)
+
+    queries, keys, values, out, log_totals = saved
+    qkv = (queries, keys.squeeze(2), values.squeeze(2))
+    if not (out.is_cuda and out.element_size() == 2 and out.shape[2] <= _WIDEST_FLASH_HEAD):
+        return gradients(reference, qkv, (True, True, True), grad)
+    unread = out.new_empty(2, dtype=torch.uint64)  # the state of dropout's generator
+    return torch.ops.aten._flash_attention_backward.default(
+        *(grad.contiguous(), *qkv, out, log_totals.t().contiguous()),
+        *(packing.bounds, packing.bounds, packing.longest, packing.longest),
+        dropout_p=0.0,
+        is_causal=True,
+        rng_state=unread,
+        unused=unread,
+        window_size_left=scoring.window - 1 if scoring.window else -1,
+        window_size_right=0 if scoring.window else -1,
+    )

@@ -7,7 +7,9 @@ import torch
 
 
 def launch(op: Callable[..., Any], *operands: Any) -> Any:
-    with torch.cuda.device_of(operands[0]):
+    """Triton launches on the current device, and autocast would round what the CPU's references keep in fp32."""
+    first = operands[0]
+    with torch.cuda.device_of(first) if first.is_cuda else torch.autocast(first.device.type, enabled=False):
         return op(*map(_laid_out, operands))
 
 

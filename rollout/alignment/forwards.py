@@ -11,10 +11,10 @@ from torch import nn
 from ..engine.models.rotary import rotary_table
 from ..engine.models.spec import ModelSpec
 from ..errors import ConfigError, InvalidRequestError
+from ..kernels.attention import Scoring
 from ..kernels.backend import power_of_two
-from ..kernels.rope import HeadNorm
 from . import ops
-from .attention import attend
+from .attention import Attention
 from .packing import Packing, real_tokens, sequence_lengths
 
 
@@ -32,7 +32,7 @@ class Packer:
         lengths = sequence_lengths(real, position_ids)
         if len(self._table) < lengths.max() or self._table.device != inputs.device:
             self._table = rotary_table(self._config, spec.head_dim, power_of_two(int(lengths.max()))).to(inputs.device)
-        return Packing(real, lengths, spec.heads // spec.kv_heads, self._table)
+        return Packing(real, lengths, spec, self._table)
 
 
 @torch.compiler.disable
@@ -72,20 +72,20 @@ def _refuse_other_attention(named: dict[str, Any], position_ids: torch.Tensor | 
 
 
 @torch.compiler.disable
-def attention(module: Any, spec: ModelSpec, window: int | None, *arguments: Any, **named: Any) -> Any:
+def attention(module: Any, spec: ModelSpec, scoring: Scoring, *arguments: Any, **named: Any) -> Any:
     if "packing" not in named:
         return type(module).forward(module, *arguments, **named)
-    x = arguments[0] if arguments else named["hidden_states"]
-    qkv = [f(x).view(x.shape[1], -1, spec.head_dim) for f in (module.q_proj, module.k_proj, module.v_proj)]
-    head_norm = None
+    x = (arguments[0] if arguments else named["hidden_states"]).squeeze(0)
+    inputs = [module.q_proj(x), module.k_proj(x), module.v_proj(x)]
     if spec.family.head_norm:
-        head_norm = HeadNorm(module.q_norm().to(qkv[0].dtype), module.k_norm().to(qkv[0].dtype), spec.eps)
-    return module.o_proj(attend(qkv, head_norm, named["packing"], window).view(1, x.shape[1], -1)), None
+        inputs += [_cast(module.q_norm(), inputs[0].dtype), _cast(module.k_norm(), inputs[0].dtype), spec.eps]
+    return module.o_proj(Attention.apply(named["packing"], scoring, *inputs).flatten(1)).unsqueeze(0), None
 
 
 @torch.compiler.disable
 def mlp(module: Any, x: torch.Tensor) -> torch.Tensor:
-    return module.down_proj(ops.activate(module.gate_proj(x), module.up_proj(x)))
+    rows = x.flatten(0, -2)
+    return module.down_proj(ops.Activation.apply(module.gate_proj(rows), module.up_proj(rows))).view_as(x)
 
 
 @torch.compiler.disable
@@ -94,7 +94,7 @@ def norm(module: Any, x: torch.Tensor | None = None) -> torch.Tensor:
     if x is None:
         return module.weight.clone()
     x = _in_compute_dtype(x)
-    return ops.normalise(x, module.weight.to(x.dtype), module.variance_epsilon)
+    return ops.Norm.apply(x, _cast(module.weight, x.dtype), module.variance_epsilon)
 
 
 @torch.compiler.disable
@@ -102,10 +102,17 @@ def linear(module: nn.Linear, x: torch.Tensor) -> torch.Tensor:
     weight, bias, x = module.weight, module.bias, _in_compute_dtype(x)
     if type(weight) not in (torch.Tensor, nn.Parameter):
         raise ConfigError(f"an aligned model needs whole, plain weights, but one is a {type(weight).__name__}")
-    return ops.project(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    operands = (_cast(weight, x.dtype), None if bias is None else _cast(bias, x.dtype))
+    if x.ndim == 2:
+        return ops.Product.apply(x, *operands)
+    return ops.Product.apply(x.reshape(-1, x.shape[-1]), *operands).view(*x.shape[:-1], module.out_features)
 
 
 def _in_compute_dtype(x: torch.Tensor) -> torch.Tensor:
     """Under autocast, activations and weights alike are rounded to its dtype, as in an engine of that dtype."""
-    kind = x.device.type
-    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+    kind = "cuda" if x.is_cuda else "cpu"
+    return _cast(x, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
+def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x if x.dtype == dtype else x.to(dtype)

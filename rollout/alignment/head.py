@@ -65,7 +65,7 @@ class _StandIn:
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
         kind = hidden.device.type
         autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        probe = torch.linspace(-1000, 1000, self._vocab_size, dtype=hidden.dtype, device=hidden.device)[None, None]
+        probe = torch.linspace(-1000, 1000, self._vocab_size, dtype=torch.float32).to(hidden)[None, None]
         self.calls.append((hidden, autocast, probe))
         traced = probe.clone().as_subclass(_Traced)
         traced.replay = torch.clone  # since the ops may work in place

@@ -105,4 +105,4 @@ class _Pass:
 
 def _score(head: Step, finish: Step, temperature: float, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     logits = finish(head(hidden[None])).squeeze(0)
-    return ops.score(logits, tokens.to(logits.device), temperature)
+    return ops.Logprob.apply(logits, tokens.to(logits.device)[:, None], temperature)[:, 0]

@@ -1,7 +1,9 @@
-"""The engine's row-wise ops, made differentiable. The forward pass is the engine's, and the backward pass torch's."""
+"""The engine's row-wise ops, made differentiable. The forward pass is the engine's, and the backward pass torch's.
 
-from collections.abc import Callable
-from functools import partial
+A small batch takes as long as the host needs to launch it, so these make few calls into torch.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,79 +12,80 @@ from torch.nn import functional
 
 from ..kernels.activation import gated
 from ..kernels.linear import linear
-from ..kernels.logprobs import logprobs, logprobs_reference
+from ..kernels.logprobs import logprobs
 from ..kernels.norm import rms_norm
 from .autograd import gradients, launch
 
 
-def project(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return _Product.apply(x, weight, bias)
+class Product(Function):
+    """`x @ weight.T + bias`, for a matrix `x`."""
 
-
-def activate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return _Activation.apply(gate, up)
-
-
-def normalise(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    def exact(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return rms_norm(x.flatten(0, -2), weight, eps).view_as(x)
-
-    return _Paired.apply(exact, partial(torch_norm, eps), x, weight)
-
-
-def torch_norm(eps: float, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return functional.rms_norm(x, weight.shape, weight, eps)
-
-
-def score(logits: torch.Tensor, tokens: torch.Tensor, temperature: float) -> torch.Tensor:
-    """The logprob of one token for each row of `logits`."""
-    temperatures = logits.new_full(tokens.shape, temperature, dtype=torch.float32)
-    return _Paired.apply(logprobs, logprobs_reference, logits, tokens[:, None], temperatures)[:, 0]
-
-
-class _Paired(Function):
-    """The value of `exact` with the gradient of `stock`, which is the same function in torch's ops."""
-
-    @staticmethod
-    def forward(ctx: Any, exact: Callable[..., Any], stock: Callable[..., Any], *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.stock = stock
-        ctx.save_for_backward(*inputs)
-        return launch(exact, *inputs).detach()  # a view would be closed to the caller's in-place ops
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        return None, None, *gradients(ctx.stock, ctx.saved_tensors, ctx.needs_input_grad[2:], grad)
-
-
-class _Product(Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        out = x.new_empty(*x.shape[:-1], len(weight))
-        launch(partial(linear, out=out.flatten(0, -2)), x.flatten(0, -2), weight, bias)
-        return out
+        return launch(linear, x, weight, bias).detach()  # a view would be closed to in-place ops
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        rows = grad.flatten(0, -2)
         return (
-            grad @ weight if for_x else None,
-            rows.T @ x.flatten(0, -2) if for_weight else None,
-            rows.sum(dim=0) if for_bias else None,
+            grad.mm(weight) if for_x else None,
+            grad.t().mm(x) if for_weight else None,
+            grad.sum(dim=0) if for_bias else None,
         )
 
 
-class _Activation(Function):
+class Activation(Function):
+    """`silu(gate) * up`."""
+
     @staticmethod
     def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(gate, up)
         return launch(gated, gate, up)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad * up, gate), functional.silu(gate).mul_(grad)
+        return torch.ops.aten.silu_backward.default(grad * up, gate), functional.silu(gate).mul_(grad)
+
+
+class Norm(Function):
+    """The RMS norm of the last dimension."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        ctx.eps = eps
+        ctx.save_for_backward(x, weight)
+        return launch(rms_norm, x, weight, eps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        return *norm_gradients(ctx.saved_tensors, ctx.eps, ctx.needs_input_grad[:2], grad), None
+
+
+def norm_gradients(inputs: Sequence[torch.Tensor], eps: float, wanted: Sequence[bool], grad: torch.Tensor) -> Any:
+    (x, weight), aten = inputs, torch.ops.aten
+    if not x.is_cuda:
+        return gradients(lambda x, weight: functional.rms_norm(x, weight.shape, weight, eps), inputs, wanted, grad)
+    _, scale = aten._fused_rms_norm.default(x, weight.shape, weight, eps)
+    return aten._fused_rms_norm_backward.default(grad, x, weight.shape, scale, weight, wanted)
+
+
+class Logprob(Function):
+    """`log_softmax(logits / temperature)` at `tokens`, which is `[rows, 1]`."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor, tokens: torch.Tensor, temperature: float) -> torch.Tensor:
+        temperatures = logits.new_full(tokens.shape[:1], temperature, dtype=torch.float32)
+        ctx.save_for_backward(logits, tokens, temperatures[:, None])
+        return launch(logprobs, logits, tokens, temperatures)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        """Autograd's way through a gather and a log-softmax takes twice the time and memory."""
+        logits, tokens, temperatures = ctx.saved_tensors
+        excess = (logits / temperatures).softmax(dim=1)
+        excess.scatter_(1, tokens, excess.gather(1, tokens) - 1)
+        return torch.mul(excess, -grad / temperatures, out=torch.empty_like(logits)), None, None

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..engine.models.spec import ModelSpec
 from ..errors import InvalidRequestError
 from ..kernels.paging import STRIDE, Batch, plan_prefill
 
@@ -42,7 +43,7 @@ class Packing:
     It is no tuple or dataclass, since FSDP casts the tensors that it finds in those.
     """
 
-    def __init__(self, real: np.ndarray, lengths: np.ndarray, group: int, cos_sin: torch.Tensor) -> None:
+    def __init__(self, real: np.ndarray, lengths: np.ndarray, spec: ModelSpec, cos_sin: torch.Tensor) -> None:
         def upload(values: np.ndarray) -> torch.Tensor:
             return torch.as_tensor(values, dtype=torch.int32, device=cos_sin.device)
 
@@ -53,8 +54,9 @@ class Packing:
         # A sequence's slot is its first token, and line `i` of the table counts up from `i`.
         slots, width = bounds[:-1].repeat(lengths), self.longest + STRIDE
         table = torch.arange(len(slots) + width, dtype=torch.int32, device=cos_sin.device).unfold(0, width, 1)
-        work = plan_prefill(lengths.tolist(), group)
+        work = plan_prefill(lengths.tolist(), spec.heads // spec.kv_heads)
         self.batch = Batch(table, upload(slots), upload(np.arange(len(slots)) - slots), upload(work))
+        self.cache_shape = (len(slots), spec.kv_heads, 1, spec.head_dim)
         cos, sin = cos_sin[: self.longest].chunk(2, dim=1)
         self.rotation, self.reverse_rotation = cos_sin, torch.cat([cos, -sin], dim=1)
 

@@ -12,11 +12,13 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, add: torch.Tenso
     """Normalise the rows of `x`. If `add` is given, it is first added to `x` in place."""
     if not backend.use_triton(x):
         return rms_norm_reference(x, weight, eps, add)
-    rows, width = x.shape
+    width = x.shape[-1]
     out = torch.empty_like(x)
     block = power_of_two(width)
     warps = min(max(block // 512, 1), 16)
-    backend.launch(_rms_norm, (rows,), x, add, weight, out, eps, WIDTH=width, BLOCK=block, num_warps=warps)
+    backend.launch(
+        _rms_norm, (x.numel() // width,), x, add, weight, out, eps, WIDTH=width, BLOCK=block, num_warps=warps
+    )
     return out
 
 

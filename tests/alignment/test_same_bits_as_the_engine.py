@@ -24,7 +24,7 @@ WINDOWS = {"use_sliding_window": True, "sliding_window": 300, "max_window_layers
 MODELS = {
     "qwen2.5-1.5b": (AutoConfig.from_pretrained(ROOT / "benchmarks/shapes/qwen2.5-1.5b"), torch.bfloat16),
     "qwen3": (two_layers("qwen3", **WINDOWS), torch.bfloat16),
-    "llama": (two_layers("llama", attention_bias=True, mlp_bias=True), torch.float16),
+    "llama": (two_layers("llama", attention_bias=True, mlp_bias=True, max_position_embeddings=4096), torch.float16),
 }
 
 
