@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -36,23 +37,35 @@ def batch(lengths: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.randint(100_000, mask.shape).cuda(), mask.long().cuda()
 
 
+def with_lora(model: Any) -> Any:
+    """Adapters that change each weight by about 1%."""
+    adapted = peft.get_peft_model(
+        copy.deepcopy(model), peft.LoraConfig(r=16, lora_alpha=16, target_modules="all-linear")
+    )
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.003)
+    return adapted
+
+
+@torch.no_grad()
 def gap(stock: Any, aligned: Any, folder: Path) -> Iterator[dict[str, Any]]:
     """The absolute difference from the engine's logprobs, over sampled tokens."""
-    with rollout.Engine(folder, loader="empty", max_model_len=4096, max_num_seqs=8, kv_cache_bytes=1 << 32) as engine:
-        engine.update_weights(stock)
-        for temperature in (1.0, 0.7):
+    adapted, prompts = with_lora(stock), [batch([length])[0][0].tolist() for length in (64, 3072)]
+    cases = [("full", 1.0, stock, aligned), ("full", 0.7, stock, aligned)]
+    cases.append(("lora", 1.0, adapted, rollout.align(copy.deepcopy(adapted))))
+    with rollout.Engine(folder, loader="empty", max_model_len=4096, max_num_seqs=8, kv_cache_bytes=1 << 31) as engine:
+        for training, temperature, *models in cases:
+            engine.update_weights(models[0])
             params = rollout.SamplingParams(n=4, ignore_eos=True, temperature=temperature, max_tokens=1024)
-            samples = rollout.to_tensors(
-                engine.generate([batch([n])[0][0].tolist() for n in (64, 3072)], params), device="cuda"
-            )
-            for name, model in (("stock", stock), ("aligned", aligned)):
-                with torch.no_grad():
-                    own = rollout.token_logprobs(
-                        model, samples["input_ids"], samples["attention_mask"], temperature=temperature
-                    )
+            samples = rollout.to_tensors(engine.generate(prompts, params), device="cuda")
+            for name, model in zip(("stock", "aligned"), models, strict=True):
+                own = rollout.token_logprobs(
+                    model, samples["input_ids"], samples["attention_mask"], temperature=temperature
+                )
                 gaps = (own - samples["logprobs"][:, 1:])[samples["completion_mask"][:, 1:] == 1].abs()
-                figures = {"mean": gaps.mean(), "largest": gaps.max(), "equal": (gaps == 0).float().mean()}
-                yield {"model": name, "temperature": temperature} | {key: x.item() for key, x in figures.items()}
+                case = {"training": training, "temperature": temperature, "model": name}
+                yield case | {"mean": gaps.mean().item(), "largest": gaps.max().item()}
 
 
 def gradient(stock: Any, aligned: Any, _: Path) -> Iterator[dict[str, Any]]:

@@ -36,13 +36,13 @@ class Attention(Function):
         saved, packing = ctx.saved_tensors, ctx.packing
         rotated = _attention_gradients(saved[:5], packing, ctx.scoring, grad)
         for_queries, cache = _rotated(torch.cat(rotated, dim=1).flatten(1), packing.reverse_rotation, packing)
-        for_keys, for_norm = cache.keys, ()
+        for_keys, for_norm = cache.keys, list[Any]()
         if ctx.eps is not None:
             (for_queries, query_weight), (for_keys, key_weight) = (
                 norm_gradients((x.view_as(normed), weight), ctx.eps, (True, True), normed)
                 for x, weight, normed in ((*saved[5:7], for_queries), (*saved[7:], for_keys))
             )
-            for_norm = (query_weight, key_weight, None)
+            for_norm = [query_weight, key_weight, None]
         return None, None, for_queries.flatten(1), for_keys.flatten(1), rotated[2].flatten(1), *for_norm
 
 
