@@ -13,7 +13,9 @@ from ..engine.models.spec import ModelSpec, unsupported_setting
 from ..errors import ConfigError
 from ..kernels.attention import Scoring
 from . import forwards
-from .finding import language_model
+from .body import Body
+from .packing import Packer
+from .wrappers import language_model
 
 _CLASS_PREFIXES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 
@@ -35,6 +37,17 @@ def align(model: Wrapped) -> Wrapped:
     return model
 
 
+def check_head(causal_lm: Any) -> None:
+    """`resize_token_embeddings` makes a new head, which would silently round in its own way."""
+    if _is_aligned(causal_lm.base_model) and not any(map(_is_aligned, causal_lm.get_output_embeddings().modules())):
+        raise ConfigError(f"the head of {type(causal_lm).__name__} has been replaced since align; call align again")
+
+
+def _is_aligned(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return isinstance(forward, Body) or (isinstance(forward, partial) and forward.func.__module__ == forwards.__name__)
+
+
 def _replacements(causal_lm: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
     """Each weight is read in the forward pass of its own module, which is when ZeRO-3 and FSDP have it gathered."""
     config = causal_lm.config
@@ -53,13 +66,13 @@ def _replacements(causal_lm: Any) -> Iterator[tuple[nn.Module, Callable[..., Any
         return found
 
     (body,) = parts(causal_lm, "Model", 1)
-    parts(body, "DecoderLayer", spec.layers)
-    yield body, partial(forwards.body, body, forwards.Packer(config, spec))
+    parts(body, "DecoderLayer", spec.layers)  # only checked, since they keep their forward pass
+    yield body, Body(body, Packer(config, spec))
     for norm in parts(body, "RMSNorm", 1 + spec.layers * (4 if spec.family.head_norm else 2)):
         yield norm, partial(forwards.norm, norm)
     projections = [causal_lm.get_output_embeddings()]
-    for attention, window in zip(parts(body, "Attention", spec.layers), spec.windows, strict=True):
-        yield attention, partial(forwards.attention, attention, spec, Scoring(window=window))
+    for attention in parts(body, "Attention", spec.layers):
+        yield attention, partial(forwards.attention, attention, spec, Scoring(window=spec.windows[attention.layer_idx]))
         projections += [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
     for mlp in parts(body, "MLP", spec.layers):
         yield mlp, partial(forwards.mlp, mlp)
@@ -92,8 +105,8 @@ def _base_layers(projection: nn.Module) -> list[nn.Linear]:
 
 def _check_unchanged(module: nn.Module, stock: type[nn.Module]) -> None:
     """FSDP2 makes a subclass for each module that it shards, and transformers may wrap the inherited method."""
-    name, patch = type(module).__name__, vars(module).get("forward")
+    name = type(module).__name__
     if inspect.unwrap(type(module).forward) is not inspect.unwrap(stock.forward):
         raise ConfigError(f"its {name} has a forward pass of its own, unlike {stock.__name__}")
-    if patch is not None and getattr(getattr(patch, "func", None), "__module__", None) != forwards.__name__:
+    if "forward" in vars(module) and not _is_aligned(module):
         raise ConfigError(f"the forward pass of its {name} has been replaced, as by device_map or a kernel library")

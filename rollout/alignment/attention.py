@@ -1,6 +1,7 @@
 """The engine's head norm, RoPE and attention as one differentiable op."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch.autograd.function import Function, once_differentiable
 from ..kernels.attention import Scoring, attention, attention_reference
 from ..kernels.paging import LayerCache
 from ..kernels.rope import HeadNorm, rope_and_cache
-from .autograd import gradients, launch
-from .ops import norm_gradients
+from .launching import launch
+from .ops import gradients, norm_gradients
 from .packing import Packing
 
 _WIDEST_FLASH_HEAD = 128
@@ -26,24 +27,25 @@ class Attention(Function):
         log_totals = queries.new_empty(queries.shape[:2], dtype=torch.float32)
         out = launch(attention, queries, cache, packing.batch, scoring, log_totals)
         ctx.packing, ctx.scoring, ctx.eps = packing, scoring, norm and norm.eps
-        normed = (projections[0], norm.query, projections[1], norm.key) if norm else ()
+        normed = (*projections[:2], norm.query, norm.key) if norm else ()
         ctx.save_for_backward(queries, *cache, out, log_totals, *normed)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        saved, packing = ctx.saved_tensors, ctx.packing
-        rotated = _attention_gradients(saved[:5], packing, ctx.scoring, grad)
-        for_queries, cache = _rotated(torch.cat(rotated, dim=1).flatten(1), packing.reverse_rotation, packing)
-        for_keys, for_norm = cache.keys, list[Any]()
-        if ctx.eps is not None:
-            (for_queries, query_weight), (for_keys, key_weight) = (
-                norm_gradients((x.view_as(normed), weight), ctx.eps, (True, True), normed)
-                for x, weight, normed in ((*saved[5:7], for_queries), (*saved[7:], for_keys))
-            )
-            for_norm = [query_weight, key_weight, None]
-        return None, None, for_queries.flatten(1), for_keys.flatten(1), rotated[2].flatten(1), *for_norm
+        packing, (queries, keys, values, out, log_totals, *normed) = ctx.packing, ctx.saved_tensors
+        qkv = (queries, keys.squeeze(2), values.squeeze(2))
+        for_qkv = torch.cat(_attention_gradients(qkv, out, log_totals, packing, ctx.scoring, grad), dim=1).flatten(1)
+        for_queries, (for_keys, for_values) = _rotated(for_qkv, packing.reverse_rotation, packing)
+        for_norm = []
+        if normed:
+            queries, keys, query_weight, key_weight = normed
+            back = partial(norm_gradients, eps=ctx.eps, wanted=(True, True))
+            for_queries, for_query_weight = back((queries.view_as(for_queries), query_weight), grad=for_queries)
+            for_keys, for_key_weight = back((keys.view_as(for_keys), key_weight), grad=for_keys)
+            for_norm = [for_query_weight, for_key_weight, None]
+        return None, None, for_queries.flatten(1), for_keys.flatten(1), for_values.flatten(1), *for_norm
 
 
 def _rotated(
@@ -53,14 +55,19 @@ def _rotated(
     return launch(rope_and_cache, qkv, table, cache, packing.batch, norm), cache
 
 
-def _attention_gradients(saved: Sequence[torch.Tensor], packing: Packing, scoring: Scoring, grad: torch.Tensor) -> Any:
+def _attention_gradients(
+    qkv: Sequence[torch.Tensor],
+    out: torch.Tensor,
+    log_totals: torch.Tensor,
+    packing: Packing,
+    scoring: Scoring,
+    grad: torch.Tensor,
+) -> Any:
     """For the rotated queries, the rotated keys and the values, each `[tokens, heads, head_dim]`."""
 
     def reference(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         return attention_reference(queries, LayerCache(keys[:, :, None], values[:, :, None]), packing.batch, scoring)
 
-    queries, keys, values, out, log_totals = saved
-    qkv = (queries, keys.squeeze(2), values.squeeze(2))
     if not (out.is_cuda and out.element_size() == 2 and out.shape[2] <= _WIDEST_FLASH_HEAD):
         return gradients(reference, qkv, (True, True, True), grad)
     unread = out.new_empty(2, dtype=torch.uint64)  # the state of dropout's generator

@@ -1,27 +1,18 @@
 """A causal LM's logprobs for given tokens, without its full logits."""
 
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from ..engine.params import check_temperature
 from ..errors import ConfigError, InvalidRequestError
-from ..kernels.backend import cdiv
-from . import ops
-from .finding import language_model
-from .head import Step, shadowed, without_head
+from .align import check_head
+from .chunks import LogprobPass
 from .packing import real_tokens
-
-CHUNK_TOKENS = 1024
-"""How many tokens' logits exist at once."""
-
-FIXED_CHUNKS = 16
-"""For a head with modules inside. Each call of those may be a collective, so all ranks must make as many."""
+from .wrappers import language_model
 
 
 def token_logprobs(
@@ -36,18 +27,30 @@ def token_logprobs(
     _check_ids(input_ids)
     real = real_tokens(attention_mask, input_ids.shape)
     ids, mask = _right_padded(input_ids, real, causal_lm.config.get_text_config().vocab_size)
-    run = _Pass(causal_lm, ids, mask, temperature)
-    with shadowed(causal_lm, "forward", run):
-        output = model(input_ids=ids, attention_mask=mask)
-    carried = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
-    if run.values is None or getattr(carried, "shape", None) != run.values.shape:
-        raise ConfigError(f"{type(model).__name__} does not hand on the logits of its {type(causal_lm).__name__}")
-
-    # The gradient must pass through the wrappers' hooks, but FSDP may have rounded the values on the way.
-    places = torch.as_tensor((real & (real.cumsum(axis=1) > 1))[:, 1:], device=carried.device)
-    result = run.values.new_zeros(places.shape).masked_scatter(places, carried.float())
-    result.detach().masked_scatter_(places, run.values)
+    with LogprobPass(causal_lm, ids, mask, temperature).installed() as inner:
+        check_head(causal_lm)
+        returned = _logits_of(model(input_ids=ids, attention_mask=mask))
+    # The gradient must pass through the wrappers' hooks, but FSDP may have rounded the values on the way out.
+    if inner.logprobs is None or not _equal_but_for_rounding(returned, inner.logprobs):
+        raise ConfigError(
+            f"{type(model).__name__} does not return its logits as they are: a wrapper or a hook alters them"
+        )
+    places = torch.as_tensor((real & (real.cumsum(axis=1) > 1))[:, 1:], device=returned.device)
+    result = inner.logprobs.new_zeros(places.shape).masked_scatter(places, returned.float())
+    result.detach().masked_scatter_(places, inner.logprobs)
     return result
+
+
+def _logits_of(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return output.get("logits")
+    return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+
+
+def _equal_but_for_rounding(returned: Any, exact: torch.Tensor) -> bool:
+    if not isinstance(returned, torch.Tensor) or returned.shape != exact.shape:
+        return False
+    return torch.allclose(returned.float(), exact, rtol=2**-7, atol=1e-6, equal_nan=True)
 
 
 def _check_ids(input_ids: Any) -> None:
@@ -68,41 +71,3 @@ def _right_padded(input_ids: torch.Tensor, real: np.ndarray, vocab_size: int) ->
     ids[mask] = tokens
     mask[:, 0] = True  # some kinds of attention give NaN for a row of nothing but padding
     return torch.as_tensor(ids, device=input_ids.device), torch.as_tensor(mask, device=input_ids.device).long()
-
-
-class _Pass:
-    """Takes the place of the causal LM's forward pass for one call, and gives logprobs where that gives logits."""
-
-    def __init__(self, causal_lm: Any, ids: torch.Tensor, mask: torch.Tensor, temperature: float) -> None:
-        self._causal_lm, self._forward, self._shape = causal_lm, causal_lm.forward, ids.shape
-        self._rows = functional.pad(mask[:, 1:], (0, 1)).flatten().nonzero()[:, 0]  # those that predict a token
-        self._targets, self._temperature = ids.flatten()[self._rows + 1], temperature
-        self.values: torch.Tensor | None = None
-
-    @torch.compiler.disable
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        forward = partial(self._forward, *arguments, **named | {"use_cache": False, "return_dict": True})
-        output, (hidden, autocast, finish) = without_head(self._causal_lm, forward)
-        if hidden.shape[:-1] != self._shape:
-            name = type(self._causal_lm).__name__
-            raise ConfigError(f"the head of {name} gets {tuple(hidden.shape)} for {tuple(self._shape)} tokens")
-        # The head is called once, so that its weight is gathered once, and as often on every rank.
-        head, count = self._causal_lm.get_output_embeddings(), len(self._rows)
-        chunks = FIXED_CHUNKS if list(head.children()) else max(cdiv(count, CHUNK_TOKENS), 1)
-        rows, targets = (functional.pad(x, (0, max(chunks - count, 0))) for x in (self._rows, self._targets))
-        score = partial(_score, head.forward, finish, self._temperature)
-
-        def in_chunks(hidden: torch.Tensor) -> torch.Tensor:
-            pieces = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
-            logprobs = torch.cat([checkpoint(score, *piece, use_reentrant=False) for piece in pieces])
-            self.values = logprobs.detach()[:count]
-            return logprobs
-
-        with shadowed(head, "forward", in_chunks), autocast:
-            output.logits = head(hidden.flatten(0, 1).index_select(0, rows.to(hidden.device)))[:count]
-        return output
-
-
-def _score(head: Step, finish: Step, temperature: float, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    logits = finish(head(hidden[None])).squeeze(0)
-    return ops.Logprob.apply(logits, tokens.to(logits.device)[:, None], temperature)[:, 0]

@@ -3,7 +3,7 @@
 A small batch takes as long as the host needs to launch it, so these make few calls into torch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ..kernels.activation import gated
 from ..kernels.linear import linear
 from ..kernels.logprobs import logprobs
 from ..kernels.norm import rms_norm
-from .autograd import gradients, launch
+from .launching import launch
 
 
 class Product(Function):
@@ -89,3 +89,14 @@ class Logprob(Function):
         excess = (logits / temperatures).softmax(dim=1)
         excess.scatter_(1, tokens, excess.gather(1, tokens) - 1)
         return torch.mul(excess, -grad / temperatures, out=torch.empty_like(logits)), None, None
+
+
+def gradients(
+    function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], wanted: Sequence[bool], grad: torch.Tensor
+) -> list[torch.Tensor | None]:
+    """Run `function` under autograd, and pass `grad` back through it. Gives None for an input that is not wanted."""
+    leaves = [tensor.detach().requires_grad_(needed) for tensor, needed in zip(inputs, wanted, strict=True)]
+    if any(wanted):
+        with torch.enable_grad():
+            found = iter(torch.autograd.grad(function(*leaves), [leaf for leaf in leaves if leaf.requires_grad], grad))
+    return [next(found) if needed else None for needed in wanted]

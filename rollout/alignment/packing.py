@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..engine.models.rotary import rotary_table
 from ..engine.models.spec import ModelSpec
 from ..errors import InvalidRequestError
+from ..kernels.backend import power_of_two
 from ..kernels.paging import STRIDE, Batch, plan_prefill
 
 
@@ -23,7 +25,7 @@ def real_tokens(attention_mask: Any, shape: torch.Size) -> np.ndarray:
     return (mask == 1).numpy()
 
 
-def sequence_lengths(real: np.ndarray, position_ids: torch.Tensor | None) -> np.ndarray:
+def _sequence_lengths(real: np.ndarray, position_ids: torch.Tensor | None) -> np.ndarray:
     """A sequence starts with each row, and wherever the positions of real tokens return to 0."""
     row = real.nonzero()[0]
     starts = np.diff(row, prepend=-1) > 0
@@ -71,3 +73,20 @@ class Packing:
         if self._places is not None:
             flat = flat.new_zeros(self._shape[0] * self._shape[1], flat.shape[1]).index_copy(0, self._places, flat)
         return flat.unflatten(0, self._shape)
+
+
+class Packer:
+    """Packs one model's batches. Its rotary table is no buffer, which `model.to` would round."""
+
+    def __init__(self, config: Any, spec: ModelSpec) -> None:
+        self._config, self._spec, self._table = config, spec, torch.empty(0, device="cpu")
+
+    def __call__(self, inputs: torch.Tensor, attention_mask: Any, position_ids: torch.Tensor | None) -> Packing:
+        spec = self._spec
+        spec.check_for(inputs.device)
+        real = real_tokens(attention_mask, inputs.shape[:2])
+        real[0, 0] |= not real.any()  # a rank with nothing but padding must still join every collective
+        lengths = _sequence_lengths(real, position_ids)
+        if len(self._table) < lengths.max() or self._table.device != inputs.device:
+            self._table = rotary_table(self._config, spec.head_dim, power_of_two(int(lengths.max()))).to(inputs.device)
+        return Packing(real, lengths, spec, self._table)

@@ -1,6 +1,5 @@
 """Padded batches, and logprobs and gradients by transformers' own forward pass."""
 
-import pytest
 import torch
 
 from ..models import VOCAB, random_prompts
@@ -56,7 +55,8 @@ def assert_same_gradients(actual, expected):
     assert actual.keys() == expected.keys()
     largest = max(grad.abs().max().item() for grad in expected.values())
     for name, grad in expected.items():
-        assert (actual[name] - grad).abs().max().item() == pytest.approx(0, abs=1e-4 * largest), name
+        size = max(grad.abs().max().item(), 0.01 * largest)  # some, like that of a key's bias, are only rounding
+        assert (actual[name] - grad).abs().max().item() <= 1e-4 * size, name
 
 
 def relative_error(actual, expected):

@@ -12,7 +12,7 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
 import rollout
-from rollout.alignment import logprobs
+from rollout.alignment import chunks
 
 from ..models import fixed, tiny_model
 from ..weight_sync import trainers
@@ -103,7 +103,7 @@ def whole_gradients(module):
 
 def train(name, folder):
     """Gives the first step's gradients, those of an unwrapped model, and each step's two kinds of logprobs."""
-    logprobs.CHUNK_TOKENS = 16
+    chunks.CHUNK_TOKENS = 8
     setup, engine = SETUPS[name], own_engine(folder)
     model = policy(setup, setup.master)
     module = setup.wrap(rollout.align(model) if setup.align == "before" else model)

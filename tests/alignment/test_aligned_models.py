@@ -1,6 +1,7 @@
 """In fp32 an aligned model is the model that it was, and agrees with the engine within 1e-4."""
 
 import copy
+import functools
 import io
 import os
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import ConfigError, Engine, InvalidRequestError, align, to_tensors, token_logprobs
@@ -62,7 +64,7 @@ def test_with_gradient_checkpointing(device, reentrant):
 
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_with_lora(order):
-    adapt = lora(target_modules=["q_proj", "gate_proj", "o_proj"], modules_to_save=["lm_head", "input_layernorm"])
+    adapt = lora(target_modules=["q_proj", "gate_proj", "o_proj"], modules_to_save=["lm_head", "q_norm"])
     model = adapt(align(tiny_model("qwen3"))) if order == "before" else align(adapt(tiny_model("qwen3")))
     assert_like_stock(model, adapt(tiny_model("qwen3")), sequences())
 
@@ -106,6 +108,34 @@ def test_generate_still_works(use_cache):
     assert torch.equal(
         align(tiny_model("qwen3")).generate(ids, **settings), tiny_model("qwen3").generate(ids, **settings)
     )
+
+
+def test_decoding_by_hand_must_ask_for_a_cache(model, caplog):
+    aligned, ids = align(copy.deepcopy(model)), torch.tensor(sequences(9))
+    with pytest.raises(InvalidRequestError, match="only in a call with use_cache=True"):
+        aligned(ids[:, -1:], past_key_values=aligned(ids[:, :-1]).past_key_values)
+    cache = aligned(ids[:, :-1], use_cache=True).past_key_values
+    assert_close(aligned(ids[:, -1:], past_key_values=cache).logits, model(ids).logits[:, -1:])
+    assert caplog.text.count("logprobs are not the engine's") == 1
+
+
+def test_a_new_head_needs_align_again():
+    model, ids = align(tiny_model("llama")), torch.tensor(sequences(9))
+    model.resize_token_embeddings(328, mean_resizing=False)
+    with pytest.raises(ConfigError, match="call align again"):
+        token_logprobs(model, ids, None)
+    assert_close(token_logprobs(align(model), ids, None)[0], plain_logprobs(model, ids.tolist()))
+
+
+@pytest.mark.parametrize("kind", ["RMSNorm", "Attention", "MLP"])
+def test_with_its_parts_in_torchs_checkpoint_wrapper(kind):
+    model, stock, (ids, mask) = tiny_model("qwen3"), tiny_model("qwen3"), padded(sequences())
+    how = checkpoint_wrapper.CheckpointImpl["REENTRANT" if kind == "RMSNorm" else "NO_REENTRANT"]
+    wrap = functools.partial(checkpoint_wrapper.checkpoint_wrapper, checkpoint_impl=how)
+    checkpoint_wrapper.apply_activation_checkpointing(model, wrap, lambda module: type(module).__name__.endswith(kind))
+    found = gradients_of(model, scored(token_logprobs(align(model), ids, mask), mask))
+    found = {name.replace("_checkpoint_wrapped_module.", ""): grad for name, grad in found.items()}
+    assert_same_gradients(found, gradients_of(stock, plain_logprobs(stock, sequences())))
 
 
 def test_names_checkpoints_and_weight_updates_stay_as_they_were(folder, tmp_path):

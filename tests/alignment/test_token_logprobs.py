@@ -1,6 +1,7 @@
 """`token_logprobs` on models that are not aligned."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -12,7 +13,7 @@ from rollout import ConfigError, InvalidRequestError, token_logprobs
 
 from ..models import VOCAB, tiny_model
 from ..weight_sync.trainers import Allocations, lora
-from .batches import assert_same_gradients, gradients_of, padded, plain_logprobs, scored, sequences
+from .batches import assert_same_gradients, gradients_of, padded, plain_logprobs, relative_error, scored, sequences
 
 SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
 LIKE_LLAMA = {"intermediate_size": 96, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -44,7 +45,7 @@ def assert_matches(model, batch, side="right", temperature=1.0):
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("rollout.alignment.logprobs.CHUNK_TOKENS", 16)
+    monkeypatch.setattr("rollout.alignment.chunks.CHUNK_TOKENS", 8)
 
 
 @pytest.mark.parametrize("side", ["right", "left", "both"])
@@ -71,6 +72,33 @@ def test_the_full_logits_are_never_held():
     with Allocations() as allocations:
         token_logprobs(model, ids, None).sum().backward()
     assert allocations.peak < ids.numel() * 50_000 * 4 / 8
+
+
+def test_many_chunks_do_not_wear_down_the_heads_gradient_in_bf16():
+    model, batch = tiny_model("qwen3", initializer_range=0.05).bfloat16(), sequences(*[65] * 16)
+    (ids, mask), wide = padded(batch), copy.deepcopy(model).float()
+    exact, stock, chunked = (
+        gradients_of(each, logprobs)["lm_head.weight"]
+        for each, logprobs in (
+            (wide, plain_logprobs(wide, batch)),
+            (model, model(ids).logits[:, :-1].float().log_softmax(dim=2).gather(2, ids[:, 1:, None]).flatten()),
+            (model, scored(token_logprobs(model, ids, mask), mask)),
+        )
+    )
+    assert relative_error(chunked, exact) <= 1.5 * relative_error(stock, exact)
+
+
+def test_a_second_thread_is_refused_and_the_first_goes_on():
+    model, (ids, mask), others = tiny_model(), padded(sequences()), []
+    expected = token_logprobs(model, ids, mask)
+
+    def call_meanwhile(*_):
+        with ThreadPoolExecutor() as threads:
+            others.append(threads.submit(token_logprobs, model, ids, mask).exception())
+
+    with model.model.norm.register_forward_hook(call_meanwhile):
+        assert torch.equal(token_logprobs(model, ids, mask), expected)
+    assert [(type(error), "another thread" in str(error)) for error in others] == [(ConfigError, True)]
 
 
 def test_temperature_0_scores_as_greedy_sampling_does(model):
@@ -127,13 +155,23 @@ def test_bad_input_is_named(model, ids, mask, temperature, message):
         token_logprobs(model, ids, mask, temperature=temperature)
 
 
-class LossOnly(nn.Module):
-    def __init__(self, model):
+class Wrapper(nn.Module):
+    def __init__(self, model, then):
         super().__init__()
-        self.model = model
+        self.model, self.then = model, then
 
     def forward(self, **inputs):
-        return self.model(**inputs).logits.mean()
+        return self.then(self.model(**inputs).logits)
+
+
+@pytest.mark.parametrize("then", [lambda x: x.bfloat16(), lambda x: (x, None), lambda x: {"logits": x.double()}])
+def test_a_wrapper_may_cast_and_repack_the_logits(model, then):
+    assert torch.equal(token_logprobs(Wrapper(model, then), IDS, None), token_logprobs(model, IDS, None))
+
+
+def with_hook_on_the_head(model):
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.div_(2))
+    return model
 
 
 def with_virtual_tokens(model):
@@ -146,7 +184,10 @@ def with_virtual_tokens(model):
         (lambda model: model.model, "Qwen2Model neither is nor holds"),
         (lambda model: "a name", "str neither is nor holds"),
         (lambda model: nn.ModuleDict({"a": model, "b": tiny_model()}), r"several language models, at \['a', 'b'\]"),
-        (LossOnly, "LossOnly does not hand on the logits"),
+        (lambda model: Wrapper(model, torch.mean), "Wrapper does not return its logits as they are"),
+        (lambda model: Wrapper(model, lambda logits: logits / 0.9), "a wrapper or a hook alters them"),
+        (with_hook_on_the_head, "a wrapper or a hook alters them"),
+        (nn.DataParallel, "use DistributedDataParallel"),
         (with_virtual_tokens, r"gets \(1, 5, 96\) for \(1, 3\) tokens"),
     ],
 )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollout.kernels.attention import Scoring, attention, attention_reference
 from rollout.kernels.paging import CHUNK, PAGE, STRIDE, LayerCache, most_narrow_rows, plan_decode, query_tiles
 
-from .helpers import assert_close, decode_batch, prefill_batch
+from .helpers import assert_close, decode_batch, ints, prefill_batch
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -174,3 +174,15 @@ def test_a_few_shared_keys_are_not_worth_a_launch(monkeypatch):
     monkeypatch.setattr("rollout.kernels.paging.WIDE_LAUNCH_COST", 16)
     assert not plan_for([[0] * 4] * 8, group=6).wide
     assert plan_for([[0] * 8] * 8, group=6).wide
+
+
+@pytest.mark.parametrize("window", [None, 50])
+def test_prefill_gives_each_querys_log_sum_exp_with_pages_of_one_token(triton_device, dtype, window):
+    queries, keys, values = (torch.randn(300, heads, 32, device=triton_device).to(dtype) for heads in (3, 1, 1))
+    batch = prefill_batch(ints([range(300 + STRIDE)], triton_device), [(0, 0, 300)], 3)
+    found = torch.empty(300, 3, device=triton_device)
+    attention(queries, LayerCache(keys[:, :, None], values[:, :, None]), batch, Scoring(window=window), found)
+    back = torch.arange(300, device=triton_device)[:, None] - torch.arange(300, device=triton_device)
+    scores = torch.einsum("qhd,kd->hqk", queries.double(), keys[:, 0].double()) / 32**0.5
+    expected = scores.masked_fill((back < 0) | (back >= (window or 300)), -torch.inf).logsumexp(dim=2).T
+    torch.testing.assert_close(found, expected.float(), rtol=0, atol=1e-4)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rollout.kernels.activation import swiglu_reference
+from rollout.kernels.activation import gated, gated_reference, swiglu_reference
 from rollout.kernels.linear import linear, linear_reference
 from rollout.kernels.logprobs import logprobs, logprobs_reference
 from rollout.kernels.norm import rms_norm, rms_norm_reference
@@ -18,6 +18,12 @@ def test_norm_matches_reference(triton_device, dtype, with_residual):
     add, expected_x = add if with_residual else None, x.clone()
     assert_close(rms_norm(x, weight, 1e-5, add), rms_norm_reference(expected_x, weight, 1e-5, add))
     assert torch.equal(x, expected_x)
+
+
+@pytest.mark.parametrize("shape", [(1, 7), (3, 1365)])
+def test_activation_matches_reference(triton_device, dtype, shape):
+    gate, up = ((3 * torch.randn(shape, device=triton_device)).to(dtype) for _ in range(2))
+    assert_close(gated(gate, up), gated_reference(gate, up))
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(3, 140), (40, 96), pytest.param(1100, 4352, marks=pytest.mark.gpu)])
@@ -38,12 +44,12 @@ def test_linear_matches_reference(triton_device, dtype, rows, columns, depth, wi
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("columns", "depth"), [(1536, 8960), (24576, 4096), (960, 576)])
-@pytest.mark.parametrize("gated", [False, True])
-def test_linear_gives_a_row_the_same_bits_in_any_batch(dtype, columns, depth, gated):
+@pytest.mark.parametrize("fused", [False, True])
+def test_linear_gives_a_row_the_same_bits_in_any_batch(dtype, columns, depth, fused):
     x, weight = (torch.randn(size, depth, device="cuda").to(dtype) for size in (2048, columns))
-    whole = linear(x / 32, weight, gated=gated)
+    whole = linear(x / 32, weight, gated=fused)
     for rows in (1, 7, 16, 33, 64, 100, 200, 512):
-        assert torch.equal(linear(x[-rows:] / 32, weight, gated=gated), whole[-rows:]), rows
+        assert torch.equal(linear(x[-rows:] / 32, weight, gated=fused), whole[-rows:]), rows
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(6, 2, 32, False), (3, 3, 80, True)])

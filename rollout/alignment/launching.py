@@ -1,6 +1,6 @@
-"""What the differentiable ops share: launching a kernel on a trainer's tensors, and borrowing torch's gradients."""
+"""Runs one of the engine's ops on a trainer's tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,14 +21,3 @@ def _laid_out(operand: Any) -> Any:
     if not isinstance(operand, torch.Tensor) or (operand.is_contiguous() and operand.data_ptr() % 16 == 0):
         return operand
     return operand.clone(memory_format=torch.contiguous_format)
-
-
-def gradients(
-    function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], wanted: Sequence[bool], grad: torch.Tensor
-) -> list[torch.Tensor | None]:
-    """Run `function` under autograd, and pass `grad` back through it. Gives None for an input that is not wanted."""
-    leaves = [tensor.detach().requires_grad_(needed) for tensor, needed in zip(inputs, wanted, strict=True)]
-    if any(wanted):
-        with torch.enable_grad():
-            found = iter(torch.autograd.grad(function(*leaves), [leaf for leaf in leaves if leaf.requires_grad], grad))
-    return [next(found) if needed else None for needed in wanted]

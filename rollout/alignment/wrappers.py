@@ -10,6 +10,8 @@ from ..errors import ConfigError
 def language_model(model: Any) -> Any:
     """The transformers model that has the head. Wrappers pass attributes on, so it is known by its class."""
     root = model if isinstance(model, nn.Module) else nn.Module()
+    if isinstance(root, nn.DataParallel):
+        raise ConfigError("nn.DataParallel copies its module for each call; use DistributedDataParallel")
     found: dict[str, Any] = {
         name: module
         for name, module in root.named_modules()
