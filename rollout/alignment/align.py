@@ -50,11 +50,8 @@ def _is_aligned(module: nn.Module) -> bool:
 
 def _replacements(causal_lm: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
     """Each weight is read in the forward pass of its own module, which is when ZeRO-3 and FSDP have it gathered."""
-    config = causal_lm.config
-    spec, stock = (
-        _spec(config),
-        sys.modules.get(f"transformers.models.{config.model_type}.modeling_{config.model_type}"),
-    )
+    config, spec = causal_lm.config, _spec(causal_lm.config)
+    stock = sys.modules.get(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
 
     def parts(within: nn.Module, kind: str, count: int) -> list[Any]:
         name = _CLASS_PREFIXES[config.model_type] + kind

@@ -84,7 +84,7 @@ class Logprob(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        """Autograd's way through a gather and a log-softmax takes twice the time and memory."""
+        """Autograd's way through a gather and a log-softmax takes more time and memory."""
         logits, tokens, temperatures = ctx.saved_tensors
         excess = (logits / temperatures).softmax(dim=1)
         excess.scatter_(1, tokens, excess.gather(1, tokens) - 1)

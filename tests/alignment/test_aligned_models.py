@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import os
+import re
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rollout import ConfigError, Engine, InvalidRequestError, align, to_tensors, token_logprobs
 
 from ..models import fixed, tiny_model
+from ..processes import ROOT
 from ..weight_sync.trainers import lora
 from .batches import assert_same_gradients, gradients_of, padded, plain_logprobs, scored, sequences
 
@@ -41,6 +43,14 @@ def test_its_logprobs_are_the_engines(checkpoint, device, family, temperature):
     batch, model = to_tensors(outputs, device=device), align(copy.deepcopy(model).to(device))
     logprobs = token_logprobs(model, batch["input_ids"], batch["attention_mask"], temperature=temperature)
     assert_close(logprobs * batch["completion_mask"][:, 1:], batch["logprobs"][:, 1:])
+
+
+def test_the_manuals_snippet_finds_no_gap(engine, device):
+    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/on-policy.md").read_text(), re.DOTALL)
+    names = {"model": tiny_model(seed=1).to(device), "engine": engine, "prompts": sequences(9, 30)}
+    exec(snippet, names)
+    assert names["logprobs"].requires_grad
+    assert names["gap"].abs().max() <= 1e-4
 
 
 @pytest.mark.parametrize("family", FAMILIES)
