@@ -1,0 +1,208 @@
+"""The actor. Ray runs its calls one at a time, and a caller's in order, which is what pairs them with broadcasts."""
+
+import dataclasses
+import gc
+import os
+import random
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import ray
+import torch
+
+from ...actor import START_SECONDS
+from ...engine import checks
+from ...engine.engine import Engine
+from ...engine.frontend import TIMEOUT, Frontend
+from ...engine.messages import WorkerInfo
+from ...engine.options import Options
+from ...engine.outputs import RequestOutput
+from ...errors import ConfigError, InvalidRequestError, PlacementError, WorkerDiedError
+from ...placement import Device, Placement, Site
+from ...pool import RolloutPool
+from ...remote import kill
+from ...reservation import Reservation, given_by_ray
+from ...weight_sync.deadline import Deadline, in_thread
+from ...weight_sync.transports import Invitation
+from ...weight_sync.turn import failing_as
+from .members import Members
+from .requests import Batch
+from .updates import Updates
+
+_WITHOUT_EFFECT = (
+    "distributed_executor_backend",
+    "enable_prefix_caching",
+    "enable_sleep_mode",
+    "enforce_eager",
+    "full_determinism",
+    "noset_visible_devices",
+    "num_actors",
+    "worker_cls",
+    "worker_extension_cls",
+)
+
+
+class _Parts(NamedTuple):
+    engine: Frontend
+    members: Members
+    updates: Updates
+    device: torch.device
+
+
+@ray.remote(num_cpus=0)
+class LLMRayActor:
+    """One replica behind the methods of OpenRLHF's actor of this name. It also takes the options of `Engine`.
+
+    It runs on the GPUs that Ray gave it, and on `num_gpus` of one in each further bundle of `bundle_indices`.
+    `timeout` is in seconds, for joining a group, a whole weight update, a sleep or a wake.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike,
+        *,
+        tensor_parallel_size: int = 1,
+        bundle_indices: Sequence[int] | None = None,
+        num_gpus: float = 1.0,
+        share_gpus_for_tests: bool = False,
+        timeout: float = TIMEOUT,
+        **options: Any,
+    ) -> None:
+        options = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
+        own, group = given_by_ray(), ray.util.get_current_placement_group()
+        self._timeout, self._seed, self._reservation = timeout, options.get("seed"), Reservation()
+        self._batches: defaultdict[int, deque[Batch]] = defaultdict(deque)
+        self._calls: Counter[int] = Counter()
+
+        def start() -> _Parts:
+            seconds = checks.real(ConfigError, "timeout", timeout, 0, 1e6, above=True)
+            Options.parse(model, options)
+            in_use = group if bundle_indices is not None or not own[1] else None
+            placement = Placement(None, tensor_parallel_size, in_use, bundle_indices, num_gpus, share_gpus_for_tests)
+            try:
+                sites, *more = placement.plan(self._reservation, own if own[1] else None)
+                if more:
+                    raise PlacementError(f"an LLMRayActor is one replica: give it {len(sites)} bundle_indices")
+                return _start(sites, model, options, seconds)
+            except BaseException:
+                kill(self._reservation.holders)
+                raise
+
+        # Ray would turn an error in the constructor into a dead actor.
+        self._starting = in_thread(start)
+
+    def ready(self) -> None:
+        """Wait until the model is loaded, and raise any start-up error."""
+        self._parts()
+
+    def init_process_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str,
+        backend: str = "nccl",
+        use_ray: bool = False,
+    ) -> None:
+        """Join the trainer's group, as `tensor_parallel_size` ranks from `rank_offset` on, and leave any earlier."""
+        _, members, updates, _ = self._parts()
+        checks.known(ConfigError, "backend", [backend], ("nccl", "gloo"))
+        port = checks.integer(ConfigError, "master_port", master_port, 0, 65535)
+        size = checks.integer(ConfigError, "world_size", world_size, members.size + 1)
+        rank = checks.integer(ConfigError, "rank_offset", rank_offset, 1, size - members.size)
+        updates.start_afresh()
+        members.join(Invitation(group_name, backend, master_address, port, rank, size), use_ray)
+
+    def update_weight(self, name: str, dtype: torch.dtype, shape: Sequence[int], empty_cache: bool = False) -> None:
+        """Receive rank 0's next broadcast. The call that completes the model returns once that is being served."""
+        self._take(name, partial(self._parts().members.receive, name, dtype, shape))
+
+    def update_weight_cuda_ipc(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        ipc_handles: Mapping[str, Any],
+        empty_cache: bool = False,
+    ) -> None:
+        """Copy a weight from the memory of a trainer on the same GPU."""
+        self._take(name, partial(self._parts().members.open, name, ipc_handles))
+
+    def generate(
+        self, prompts: Any = None, sampling_params: Any = None, prompt_token_ids: Any = None, use_tqdm: bool = False
+    ) -> list[RequestOutput]:
+        if (prompts is None) == (prompt_token_ids is None):
+            raise InvalidRequestError("give either prompts or prompt_token_ids")
+        return Batch(self._idle_engine(), prompt_token_ids if prompts is None else prompts, sampling_params).results()
+
+    def add_requests(self, actor_rank: int = 0, *, sampling_params: Any, prompt_token_ids: Any) -> None:
+        """Start at once, since later ranks' requests join the running batch. Their order changes no sample."""
+        origin = f"{self._seed} {actor_rank} {self._calls[actor_rank]}"
+        seed = None if self._seed is None else random.Random(origin).getrandbits(63)
+        self._batches[actor_rank].append(Batch(self._idle_engine(), prompt_token_ids, sampling_params, seed))
+        self._calls[actor_rank] += 1
+
+    def get_responses(self, actor_rank: int = 0) -> list[RequestOutput]:
+        """Wait for the rank's oldest `add_requests` that has not been answered."""
+        if not self._batches[actor_rank]:
+            raise InvalidRequestError(f"actor_rank {actor_rank!r} has no requests; call add_requests first")
+        return self._batches[actor_rank].popleft().results()
+
+    def reset_prefix_cache(self) -> None:
+        """There is nothing to do: a page from before an update is never reused."""
+
+    def sleep(self, level: int = 1) -> None:
+        """Level 1 keeps the weights in host memory, and level 2 drops them."""
+        level = checks.integer(ConfigError, "level", level, 1, 2)
+        self._idle_engine().sleep(keep_weights=level == 1, timeout=self._timeout)
+
+    def wake_up(self) -> None:
+        self._idle_engine().wake_up(timeout=self._timeout)
+
+    def workers(self) -> list[WorkerInfo]:
+        """As a pool gives them, with Ray's node ids."""
+        engine, members, _, _ = self._parts()
+        return [
+            dataclasses.replace(worker, node=site.node, uuid=None if site.gpu == "cpu" else site.gpu)
+            for worker, site in zip(engine.workers(), members.sites, strict=False)
+        ]
+
+    def stats(self) -> dict[str, float]:
+        return self._parts().engine.stats()
+
+    def _parts(self) -> _Parts:
+        with failing_as(WorkerDiedError, "the start"):
+            return Deadline(START_SECONDS).results([self._starting], "the model to load")[0]
+
+    def _idle_engine(self) -> Frontend:
+        engine, _, updates, _ = self._parts()
+        updates.require_none_under_way()
+        return engine
+
+    def _take(self, name: str, fetch: Callable[[], torch.Tensor]) -> None:
+        _, members, updates, device = self._parts()
+        try:
+            updates.add(name, fetch)
+        finally:
+            if device.type == "cuda":  # the trainer may now overwrite its memory
+                torch.cuda.current_stream(device).synchronize()
+            if not updates.under_way:
+                members.empty_cache()
+
+
+def _start(sites: list[Site], model: str | os.PathLike, options: dict[str, Any], timeout: float) -> _Parts:
+    device = sites[0].occupy()
+    engine: Frontend
+    if len(sites) == 1:
+        engine = Engine(model, device=device, **options)
+    else:
+        devices, shared = [Device(site.gpu, site.node) for site in sites], any(site.shares_gpu for site in sites)
+        engine = RolloutPool(
+            model, devices=devices, tensor_parallel_size=len(sites), share_gpus_for_tests=shared, **options
+        )
+    gc.collect()
+    gc.freeze()  # as in any worker
+    return _Parts(engine, Members(sites, device, timeout), Updates(engine, timeout), device)

@@ -1,0 +1,148 @@
+"""Turns one call per weight into one `update_weights`. No call marks the end, so it commits once all have come."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...engine.frontend import Frontend
+from ...errors import NotReadyError, WeightSyncError
+from ...weight_sync.buckets import checksum
+from ...weight_sync.deadline import Deadline, in_thread
+from ...weight_sync.manifest import BadWeightError, Coverage, Manifest, Piece
+from ...weight_sync.turn import describe, failing_as
+
+_END = object()
+
+
+class Updates:
+    """The rest of a failed update is refused, or it and the start of the next would make up one model of two versions.
+
+    So a failed update lasts until all its weights have been named, or its first is named again.
+    """
+
+    def __init__(self, engine: Frontend, timeout: float) -> None:
+        self._engine, self._manifest, self._timeout = engine, engine._connection().model.manifest, timeout
+        self._round: _Round | None = None
+        self._feed: _Feed | None = None
+        self._stragglers: dict[str, int | None] = {}
+
+    @property
+    def under_way(self) -> bool:
+        return self._feed is not None and not self._feed.call.done()
+
+    @failing_as(WeightSyncError, "weight update")
+    def add(self, name: str, fetch: Callable[[], torch.Tensor]) -> None:
+        """Returns once the tensor has been read, and for the last of an update, once that is committed."""
+        try:
+            try:
+                tensor = fetch()  # before any check, since the trainer is waiting in its broadcast
+            finally:
+                piece = self._count(name)
+            if piece and self._round:
+                self._pass_on(self._round, piece, name, tensor)
+            elif piece and self._stragglers.pop(piece.name) not in (None, checksum(tensor.flatten())):
+                raise BadWeightError(f"{name} differs from the weight that the config ties it to")
+        except Exception as error:
+            self._end_feed()
+            if self._round:
+                self._round.failure = self._round.failure or describe(error)
+            raise
+        finally:
+            if self._round and not self._round.missing_elements:
+                self._stragglers, self._round = self._round.stragglers(), None
+
+    def start_afresh(self) -> None:
+        self._end_feed()
+        self._round, self._stragglers = None, {}
+
+    def require_none_under_way(self) -> None:
+        """A call that waited for the update would keep the actor from receiving the rest of it."""
+        if self._round and self.under_way:
+            try:
+                self._round.coverage.require_all()
+            except BadWeightError as error:
+                raise NotReadyError(f"a weight update is under way, and is {error}") from None
+
+    def _count(self, name: str) -> Piece | None:
+        piece = self._manifest.locate(name)
+        if piece and piece.name not in self._stragglers:
+            if self._round is None or piece == self._round.first:
+                self.start_afresh()
+                self._round = _Round(piece, self._manifest)
+            self._round.count(piece)
+        return piece
+
+    def _pass_on(self, current: "_Round", piece: Piece, name: str, tensor: torch.Tensor) -> None:
+        if current.failure:
+            raise BadWeightError(f"send all weights again, from {current.first.name} on; before: {current.failure}")
+        self._feed = self._feed or _Feed(self._engine, self._timeout)
+        self._feed.give(name, tensor)
+        if (first_name := self._manifest.first_name(piece.name)) in self._manifest.tied.values():
+            current.checksums[first_name] = checksum(tensor.flatten())
+        if not current.missing_elements:
+            call = self._feed.call
+            self._end_feed()
+            call.result()
+
+    def _end_feed(self) -> None:
+        if feed := self._feed:
+            self._feed = None
+            feed.end()
+
+
+class _Round:
+    """What the trainer has named of one version."""
+
+    def __init__(self, first: Piece, manifest: Manifest) -> None:
+        self.first, self.coverage, self.missing_elements = first, Coverage(manifest), manifest.size
+        self.failure: str | None = None
+        self.checksums: dict[str, int] = {}
+        self._manifest, self._unnamed = manifest, {*manifest.tied, *manifest.tied.values()}
+
+    def count(self, piece: Piece) -> None:
+        self.missing_elements -= sum(box.size for box in self.coverage.add(piece))
+        self._unnamed.discard(piece.name)
+
+    def stragglers(self) -> dict[str, int | None]:
+        """The names of tied weights that may still come, as in a `state_dict`, and the checksums that they need."""
+        known = {} if self.failure else self.checksums
+        return {name: known.get(self._manifest.first_name(name)) for name in self._unnamed}
+
+
+class _Feed:
+    """An `update_weights` on a thread of its own, whose source waits for each tensor."""
+
+    def __init__(self, engine: Frontend, timeout: float) -> None:
+        self._deadline, self._read = Deadline(timeout), threading.Semaphore(0)
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.call = in_thread(partial(engine.update_weights, self._source(), timeout=timeout))
+        self.call.add_done_callback(lambda _: self._read.release())
+
+    def give(self, name: str, tensor: torch.Tensor) -> None:
+        if not self.call.done():
+            self._inbox.put((name, tensor))
+            self._read.acquire()  # the call has the deadline
+        if self.call.done():
+            self.call.result()
+
+    def end(self) -> None:
+        """The engine commits if it has all weights, and else gives the update up."""
+        self._inbox.put(_END)
+        futures.wait([self.call])
+
+    def _source(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for item in iter(self._next, _END):
+            yield item
+            self._read.release()
+
+    def _next(self) -> Any:
+        while True:
+            self._deadline.check("the trainer's next update_weight")
+            with contextlib.suppress(queue.Empty):
+                return self._inbox.get(timeout=self._deadline.left)
