@@ -111,11 +111,9 @@ def describe_module(module):
 
 
 def public_modules(package):
-    for name in sorted(found.name for found in pkgutil.iter_modules(package.__path__)):
-        if not name.startswith("_"):
-            yield (module := importlib.import_module(f"{package.__name__}.{name}"))
-            if hasattr(module, "__path__"):
-                yield from public_modules(module)
+    """The modules and packages directly under it. Of a package, only what its own `__all__` names is public."""
+    names = sorted(found.name for found in pkgutil.iter_modules(package.__path__))
+    return [importlib.import_module(f"{package.__name__}.{name}") for name in names if not name.startswith("_")]
 
 
 def describe_commands():

@@ -42,12 +42,20 @@ class Server(_Base):
 """
 
 
-def test_a_new_adapter_is_found_and_described(tmp_path, monkeypatch):
-    (tmp_path / "adapters").mkdir()
-    for name, text in {"__init__": "", "_private": "raise ImportError", "new": ADAPTER}.items():
+def test_new_adapters_are_found_and_described(tmp_path, monkeypatch):
+    files = {
+        "__init__": "",
+        "_private": "raise ImportError",
+        "new": ADAPTER,
+        "package/__init__": "from .inner import attach\n__all__ = ['attach']",
+        "package/inner": "def attach(trainer): ...\ndef unlisted(): ...",
+    }
+    (tmp_path / "adapters" / "package").mkdir(parents=True)
+    for name, text in files.items():
         (tmp_path / "adapters" / f"{name}.py").write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
-    (module,) = public_modules(importlib.import_module("adapters"))
+    module, package = public_modules(importlib.import_module("adapters"))
+    assert describe_module(package) == ["module adapters.package", "    def attach(trainer)"]
     assert describe_module(module) == [
         "module adapters.new",
         "    class Reply(tuple)",
