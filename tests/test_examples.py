@@ -10,11 +10,12 @@ import torch
 from .processes import PATH, ROOT
 
 ON_GPU = torch.cuda.is_available()
+fake_gpus = pytest.mark.skipif(ON_GPU, reason="needs a machine whose only GPUs are fake")
 
 
-def run(example, *arguments):
+def run(example, *arguments, **variables):
     command = [sys.executable, ROOT / "examples" / example, "--tiny", *arguments]
-    environment = os.environ | {"PYTHONPATH": PATH, "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"PYTHONPATH": PATH, "HF_HUB_OFFLINE": "1", **variables}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
@@ -65,3 +66,38 @@ def test_tool_use_trains_on_exactly_the_sampled_tokens():
     assert sum(column(output, "calls")) > 0
     assert max(column(output, "gap")) < 1e-4
     assert column(output, "rate")[-1] > 0.7
+
+
+def assert_learns_while_the_workers_sleep(output, workers):
+    assert rise(output) > 0.15
+    assert column(output, "asleep") == [workers] * 12
+    assert max(column(output, "gap")) < 1e-4  # the workers have rank 0's weights, and the gap is that of all ranks
+
+
+def test_trainer_ranks_and_workers_take_turns_in_a_placement_group():
+    assert_learns_while_the_workers_sleep(run("shared_gpus.py"), torch.cuda.device_count() or 2)
+
+
+@fake_gpus
+def test_each_trainer_rank_shares_its_gpu_with_a_worker():
+    output = run("shared_gpus.py", "--gpus", "2", ROLLOUT_FAKE_GPUS="GPU-0,GPU-1,GPU-2")
+    assert sorted(re.findall(r"trainer on GPU (\d), worker on GPU-(\d)", output)) == [("0", "0"), ("1", "1")]
+    assert_learns_while_the_workers_sleep(output, 2)
+
+
+def assert_learns_from_the_teacher(output):
+    divergences = column(output, "KL")
+    assert 0 < mean(divergences[-3:]) < 0.75 * mean(divergences[:3])
+    assert rise(output) > 0.15
+
+
+def test_a_student_learns_from_a_teacher_in_another_pool():
+    assert_learns_from_the_teacher(run("two_models.py"))
+
+
+@fake_gpus
+def test_the_student_and_the_teacher_run_on_the_chosen_gpus():
+    flags = ["--student-devices", "2", "--teacher-devices", "GPU-3", "0", "--teacher-tensor-parallel-size", "2"]
+    output = run("two_models.py", *flags, ROLLOUT_FAKE_GPUS="GPU-0,GPU-1,GPU-2,GPU-3")
+    assert "student on GPU-2\nteacher on GPU-3, GPU-0\n" in output
+    assert_learns_from_the_teacher(output)

@@ -1,13 +1,11 @@
 """Five ways in which multi-GPU engines have failed their users. Without a GPU, they run on fake ones and gloo."""
 
-import json
 import multiprocessing
 import os
 import pickle
 import shutil
 import signal
 import socket
-import urllib.request
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
@@ -25,6 +23,7 @@ from .clusters import live_actors
 from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
 from .processes import LOOPBACK, addresses, family, is_gone, python, run_python, wait_until_gone
 from .waiting import wait_for
+from .web_client import Client
 
 ON_GPU = torch.cuda.is_available()
 PROMPTS = random_prompts(40, 7)
@@ -47,13 +46,12 @@ def expected_tokens(folder):
 @fake_gpus
 def test_a_pool_serves_in_a_web_app_across_a_reload(folder, tmp_path):
     def ask():
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        request = urllib.request.Request(address, json.dumps(PROMPTS[0]).encode(), {"Content-Type": "application/json"})
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as response:
-            return json.load(response)
+        client = Client(listener.getsockname()[1])
+        (sample,) = client.generate(PROMPTS[0], max_tokens=4, ignore_eos=True, seed=0)["outputs"]
+        return {"tokens": sample["token_ids"], "pids": client.pids()}
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        arguments = ["--fd", listener.fileno(), "--reload", "--reload-dir", tmp_path]
+        arguments = ["--fd", listener.fileno(), "--reload", "--reload-dir", tmp_path, "--app-dir", "examples"]
         with python(
             "-m", "uvicorn", "tests.web_app:app", *arguments, fds=[listener.fileno()], MODEL=str(folder)
         ) as app:
