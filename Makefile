@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-install lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/grpo.py $(ARGS)
 
 test: $(VENV)/installed
 	$(BIN)/pytest $(ARGS)
+
+test-install: $(VENV)/installed
+	$(BIN)/pytest -m install tests/installation $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

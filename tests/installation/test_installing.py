@@ -1,0 +1,72 @@
+"""What a user gets from a wheel or a git URL. These tests download packages, so only `make test-install` runs them."""
+
+import json
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from ..models import VOCAB, tiny_model
+from ..processes import ROOT
+
+pytestmark = pytest.mark.install
+SOURCES = {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in (ROOT / "rollout").rglob("*.py")}
+PACKAGE = SOURCES | {"rollout/py.typed": b""}
+
+
+def test_the_sdist_builds_a_wheel_that_holds_the_package_and_nothing_else(dist, wheel):
+    assert len(list(dist.glob("*.tar.gz"))) == 1
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if not re.match(r"rollout_actor-[^/]+\.dist-info/", name)]
+    assert sorted(names) == sorted(PACKAGE)
+
+
+def test_the_installed_files_are_those_of_the_checkout(installed, tmp_path):
+    package = Path(installed.run("python", "-c", "import rollout; print(*rollout.__path__)", cwd=tmp_path).strip())
+    assert package.is_relative_to(installed.folder)
+    files = [path for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    assert {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in files} == PACKAGE
+
+
+IMPORT = """
+import importlib.util, sys
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+print(*filter(importlib.util.find_spec, ["accelerate", "deepspeed", "fastapi", "peft", "pytest", "tests", "trl"]))
+"""
+
+
+def test_every_module_imports_with_no_extras(installed, tmp_path):
+    modules = [name.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for name in SOURCES]
+    assert installed.run("python", "-c", IMPORT, *modules, cwd=tmp_path).split() == []
+
+
+def save_tiny_qwen3(folder):
+    """Its short context clips the snippet's `max_tokens`."""
+    tiny_model("qwen3", max_position_embeddings=24).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCAB)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ messages[0].content }}").save_pretrained(folder)
+
+
+def test_the_readme_s_snippet_trains_the_engine(installed, tmp_path):
+    snippet = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)[1]
+    (tmp_path / "snippet.py").write_text(snippet)
+    shutil.copy(Path(__file__).with_name("reader.py"), tmp_path)
+    save_tiny_qwen3(tmp_path / "Qwen" / "Qwen3-8B")
+    gpus = ",".join(f"GPU-{index}" for index in range(8))
+    installed.run("python", "reader.py", cwd=tmp_path, ROLLOUT_FAKE_GPUS=gpus, CUDA_VISIBLE_DEVICES="")
+
+    steps = json.loads((tmp_path / "steps.json").read_text())
+    assert [(step["samples"], step["versions"]) for step in steps] == [(16, [0]), (16, [1]), (16, [2])]
+    assert max(step["gap to the trainer"] for step in steps) <= 1e-4
+    assert min(step["gap to the checkpoint"] for step in steps[1:]) > 0.1
+
+
+def test_the_doctor_finds_no_failure(installed, tmp_path):
+    output = installed.run("rollout", "doctor", cwd=tmp_path)
+    assert re.search(r"OK +(gloo|nccl) among \d+ ranks", output) and "Failures: 0." in output, output
