@@ -7,7 +7,7 @@ import pytest
 from ..processes import python, wait_until_gone
 from .trl_runs import assert_on_policy, save_policy
 
-TOO_LONG = "InvalidRequestError: prompt 0: 64 tokens leave no room for a new one under max_model_len=64"
+TOO_LONG = "InvalidRequestError: prompt 0: its 64 tokens leave no room for a new one under max_model_len=64"
 FAILURES = {
     "long_prompt": TOO_LONG,
     "image_from_a_tool": "InvalidRequestError: a tool returned an image",
