@@ -4,7 +4,6 @@ import copy
 import functools
 import io
 import os
-import re
 
 import pytest
 import torch
@@ -15,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import ConfigError, Engine, InvalidRequestError, align, to_tensors, token_logprobs
 
+from ..manual.pages import code_of
 from ..models import fixed, tiny_model
-from ..processes import ROOT
 from ..weight_sync.trainers import lora
 from .batches import assert_same_gradients, gradients_of, padded, plain_logprobs, scored, sequences
 
@@ -46,7 +45,7 @@ def test_its_logprobs_are_the_engines(checkpoint, device, family, temperature):
 
 
 def test_the_manuals_snippet_finds_no_gap(engine, device):
-    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/on-policy.md").read_text(), re.DOTALL)
+    (snippet,) = code_of("on-policy")
     names = {"model": tiny_model(seed=1).to(device), "engine": engine, "prompts": sequences(9, 30)}
     exec(snippet, names)
     assert names["logprobs"].requires_grad

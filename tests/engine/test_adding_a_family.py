@@ -1,6 +1,5 @@
 """Runs the code of docs/adding-a-family.md as a user's package."""
 
-import re
 import sys
 import tomllib
 
@@ -9,10 +8,9 @@ from transformers import AutoConfig
 
 from rollout import ConfigError, Engine, Family
 
+from ..manual.pages import code_of
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
-from ..processes import ROOT
 
-PAGE = (ROOT / "docs/adding-a-family.md").read_text()
 PROMPTS = random_prompts(5, 70)
 MODELS = {
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None, "bos_token_id": None},
@@ -24,8 +22,8 @@ MODELS = {
 def package(tmp_path_factory, monkeypatch):
     """Installs the page's module with the page's entry points."""
     site = tmp_path_factory.mktemp("site")
-    (site / "my_models.py").write_text("\n".join(re.findall(r"```python\n(# my_models.py.*?)```", PAGE, re.DOTALL)))
-    (project,) = map(tomllib.loads, re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL))
+    (site / "my_models.py").write_text("\n".join(code_of("adding-a-family")))
+    (project,) = map(tomllib.loads, code_of("adding-a-family", "toml"))
     points = project["project"]["entry-points"]["rollout.families"] | {"renamed_llama": "renamed:family"}
     (info := site / "my_models-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-models\nVersion: 1\n")

@@ -10,6 +10,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from ..manual.pages import code_of
 from ..models import VOCAB, tiny_model
 from ..processes import ROOT
 
@@ -54,7 +55,7 @@ def save_tiny_qwen3(folder):
 
 
 def test_the_readme_s_snippet_trains_the_engine(installed, tmp_path):
-    snippet = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)[1]
+    (snippet,) = code_of("README")
     (tmp_path / "snippet.py").write_text(snippet)
     shutil.copy(Path(__file__).with_name("reader.py"), tmp_path)
     save_tiny_qwen3(tmp_path / "Qwen" / "Qwen3-8B")

@@ -21,6 +21,18 @@ def loopback_store():
     return dist.TCPStore(HOST, port, None, True, multi_tenant=True, master_listen_fd=listener.detach())
 
 
+def init_process_group(backend, address, world_size, rank, group_name):
+    """A group beside the default one."""
+    timeout = timedelta(minutes=2)
+    store, *_ = next(dist.rendezvous(address, rank, world_size, timeout=timeout))
+    store = dist.PrefixStore(group_name, store)
+    group, _ = distributed_c10d._new_process_group_helper(
+        world_size, rank, [], dist.Backend(backend), store, group_name=group_name, timeout=timeout
+    )
+    distributed_c10d._world.pg_group_ranks[group] = {member: member for member in range(world_size)}
+    return group
+
+
 @ray.remote(num_cpus=0)
 class Trainer:
     def __init__(self):
@@ -70,12 +82,7 @@ class Trainer:
         return torch.cuda.memory_allocated() - before if ON_GPU else 0
 
     def _torch_group(self, size, name, backend):
-        timeout = timedelta(minutes=2)
-        store, *_ = next(dist.rendezvous(f"tcp://{HOST}:{self.store.port}", 0, size, timeout=timeout))
-        group, _ = distributed_c10d._new_process_group_helper(
-            size, 0, [], dist.Backend(backend), dist.PrefixStore(name, store), group_name=name, timeout=timeout
-        )
-        distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
+        group = init_process_group(backend, f"tcp://{HOST}:{self.store.port}", size, 0, name)
         return lambda tensor: dist.broadcast(tensor, 0, group=group)
 
     def _ray_group(self, size, name, backend):

@@ -9,6 +9,7 @@ from pathlib import Path
 import accelerate
 import peft
 from torch import distributed as dist
+from transformers import AutoModelForCausalLM
 
 from rollout.integrations.trl import attach
 
@@ -109,11 +110,10 @@ def attach_on_one_rank(engine):
 
 
 def tensor_parallel_trainer(engine):
-    from transformers import AutoModelForCausalLM
-
     policy().save_pretrained(f"{results}/whole-{rank}")
-    model = AutoModelForCausalLM.from_pretrained(f"{results}/whole-{rank}", tp_plan="auto")
-    attach(trainer_for(engine, model=model), engine)
+    trainer = trainer_for(engine)  # on the CPU, accelerate would not build one around such a model
+    trainer.model = AutoModelForCausalLM.from_pretrained(f"{results}/whole-{rank}", tp_plan="auto")
+    attach(trainer, engine)
 
 
 def death(_):

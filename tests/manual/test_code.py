@@ -1,0 +1,192 @@
+"""Runs the manual's Python as it stands, on tiny models under the names that it uses, and on eight fake GPUs."""
+
+import asyncio
+import contextlib
+
+import datasets
+import numpy
+import peft
+import pytest
+import ray
+import torch
+import trl
+from ray.util.placement_group import placement_group, remove_placement_group
+from torch import distributed as dist
+
+import rollout
+from rollout.weight_sync.transports import temporary_environment
+
+from ..clusters import wait_until_nothing_is_held
+from ..integrations.openrlhf_trainer import HOST, init_process_group, loopback_store
+from ..integrations.trl_runs import PLAIN, TOKENS, gaps, policy, save_policy
+from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
+from ..processes import PATH
+from .pages import PAGES, code_of
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine whose only GPUs are fake")
+MODEL = "Qwen/Qwen3-8B"
+PROMPTS = random_prompts(9, 4, vocab=len(TOKENS))
+RUN_ELSEWHERE = {
+    "README": "installation/test_installing.py",
+    "adding-a-family": "engine/test_adding_a_family.py",
+    "on-policy": "alignment/test_aligned_models.py",
+}
+
+
+def test_no_page_is_left_out():
+    for page in filter(code_of, PAGES):
+        assert page in RUN_ELSEWHERE or f"test_{page.replace('-', '_')}" in globals()
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """The working directory of this process and of Ray."""
+    folder = tmp_path_factory.mktemp("reader")
+    save_policy(folder / MODEL)
+    variables = {"ROLLOUT_FAKE_GPUS": ",".join(f"GPU-{index}" for index in range(8)), "PYTHONPATH": PATH}
+    with contextlib.chdir(folder), temporary_environment(variables):
+        rollout.start_local_ray(num_cpus=2, num_gpus=8, object_store_memory=1 << 28)
+        yield folder
+        ray.shutdown()
+
+
+class Reader:
+    """Keeps the engines and pools that the code makes without naming them, and closes them in the end."""
+
+    def __init__(self, home, stack):
+        self.home, self.made, self._stack = home, [], stack
+
+    def run(self, page, **names):
+        names |= {"Engine": self._kept(rollout.Engine), "RolloutPool": self._kept(rollout.RolloutPool)}
+        names = {name: getattr(rollout, name) for name in rollout.__all__} | names
+        names |= {"rollout": rollout, "torch": torch, "numpy": numpy}
+        for code in code_of(page):
+            exec(code.replace('"/data/', f'"{self.home}/data/'), names)
+        return names
+
+    def _kept(self, kind):
+        def make(*arguments, **options):
+            self.made.append(self._stack.enter_context(kind(*arguments, **options)))
+            return self.made[-1]
+
+        make.from_actors = getattr(kind, "from_actors", None)
+        return make
+
+
+@pytest.fixture
+def reader(home):
+    with contextlib.ExitStack() as stack:
+        yield Reader(home, stack)
+
+
+@pytest.fixture
+def pool(home):
+    with rollout.RolloutPool(MODEL, devices=["cpu"], max_model_len=64) as pool:
+        yield pool
+
+
+@pytest.fixture
+def default_group(tmp_path):
+    with temporary_environment({"GLOO_SOCKET_IFNAME": "lo"}):
+        dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+        yield
+        dist.destroy_process_group()
+
+
+def assert_serves(model, engine):
+    assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))
+
+
+def test_placement(reader, default_group):
+    group = placement_group([{"GPU": 1}] * 4)
+    names = reader.run("placement", model=MODEL, pg=group)
+    pools = [*reader.made, names["pool"]]
+    assert [worker.uuid for worker in pools[0].workers()] == ["GPU-4", "GPU-5", "GPU-6", "GPU-7"]
+    assert [pool.stats()["replicas"] for pool in pools] == [2, 2, 1, 1, 2]
+    for pool in pools:
+        assert_serves(policy(), pool)
+        pool.close()
+    for actor in names["actors"]:
+        ray.kill(actor)
+    remove_placement_group(group)
+    wait_until_nothing_is_held()
+
+
+def test_generation(reader, pool):
+    async def reward(text):
+        return len(text)
+
+    outputs, future = pool.generate(PROMPTS, fixed(5, temperature=0.7)), pool.submit(PROMPTS[0], fixed(50))
+    names = reader.run(
+        "generation", model=policy(), pool=pool, outputs=outputs, future=future, temperature=0.7, reward=reward
+    )
+    assert names["log_ratio"].shape == (2, 13) and names["log_ratio"].abs().max() <= 1e-4
+    assert len(asyncio.run(names["episode"](PROMPTS[0]))) == 8
+    assert len(names["output"].outputs[0].token_ids) == 50
+    assert_matches_oracle(policy(), [names["output"]])
+
+
+def test_weight_updates(reader, pool):
+    assert reader.run("weight-updates", pool=pool, model=policy(1))["report"].version == 1
+    assert_serves(policy(1), pool)
+
+
+def test_sleep(reader, pool):
+    def train_step(model, groups):
+        assert pool.stats()["sleeping_replicas"] == 1
+        model.load_state_dict(policy(1).state_dict())
+
+    reader.run("sleep", pool=pool, model=policy(), prompts=PROMPTS, params=fixed(2), train_step=train_step)
+    assert_serves(policy(1), pool)
+
+
+def test_loaders(reader, home):
+    policy(1).save_pretrained(home / "data/run/global_step400")
+    numpy.savez(home / "data/policy.npz", **policy(2).state_dict())
+    adapted = peft.get_peft_model(policy(), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    adapted.peft_config["default"].base_model_name_or_path = MODEL
+    adapted.save_pretrained("runs/lora")
+    reader.run("loaders")
+    for model, engine in zip([policy(1), adapted, adapted, policy(2)], reader.made, strict=True):
+        assert_serves(model, engine)
+
+
+def test_models(reader, checkpoint):
+    with rollout.Engine(checkpoint("qwen3_moe")[1], max_model_len=16) as engine:
+        names = reader.run("models", pool=engine, prompts=PROMPTS)
+    routes = torch.from_numpy(names["routes"])
+    assert routes.shape[1:] == (2, 3) and torch.equal(names["batch"]["routed_experts"][0, : len(routes)], routes)
+
+
+def test_other_models(reader):
+    gpt2 = tiny_model("llama", model_type="gpt2")
+    gpt2.save_pretrained("distilbert/distilgpt2")
+    reader.run("other-models", llama_folder=MODEL)
+    for model, engine in zip([gpt2, policy()], reader.made, strict=True):
+        assert_serves(model, engine)
+
+
+def test_from_vllm(reader):
+    output = reader.run("from-vllm")["output"]
+    assert len(output.outputs) == 2
+    assert_matches_oracle(policy(), [output])
+
+
+def test_trl(reader, tmp_path):
+    def reward(completions, **_):
+        return [float(len(text)) for text in completions]
+
+    sizes = {"max_steps": 2, "logging_steps": 1, "max_completion_length": 8}
+    config = trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none", **sizes)
+    names = reader.run("trl", reward=reward, config=config, dataset=datasets.Dataset.from_dict({"prompt": PLAIN}))
+    assert len(gaps(names["trainer"])) == 2 and max(gaps(names["trainer"])) <= 1e-4
+
+
+def test_openrlhf(reader):
+    store, model = loopback_store(), policy(1)
+    with temporary_environment({"GLOO_SOCKET_IFNAME": "lo"}):
+        place = {"host": HOST, "port": store.port, "backend": "gloo", "init_process_group": init_process_group}
+        names = reader.run("openrlhf", model=model, prompts=PROMPTS, **place)
+    ray.kill(names["engine"])
+    dist.destroy_process_group(names["group"])
+    assert_matches_oracle(model, names["outputs"])
