@@ -22,7 +22,6 @@ from .trl_runs import (
     RecordingPool,
     gaps,
     new_trainer,
-    policy,
     tiny_tokenizer,
 )
 
@@ -110,9 +109,8 @@ def attach_on_one_rank(engine):
 
 
 def tensor_parallel_trainer(engine):
-    policy().save_pretrained(f"{results}/whole-{rank}")
     trainer = trainer_for(engine)  # on the CPU, accelerate would not build one around such a model
-    trainer.model = AutoModelForCausalLM.from_pretrained(f"{results}/whole-{rank}", tp_plan="auto")
+    trainer.model = AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto")
     attach(trainer, engine)
 
 

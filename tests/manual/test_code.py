@@ -98,7 +98,7 @@ def assert_serves(model, engine):
 
 
 def test_placement(reader, default_group):
-    group = placement_group([{"GPU": 1}] * 4)
+    group = placement_group([{"CPU": 0.1}] * 2 + [{"GPU": 1}] * 2)
     names = reader.run("placement", model=MODEL, pg=group)
     pools = [*reader.made, names["pool"]]
     assert [worker.uuid for worker in pools[0].workers()] == ["GPU-4", "GPU-5", "GPU-6", "GPU-7"]
