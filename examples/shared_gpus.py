@@ -25,7 +25,8 @@ PROMPTS_PER_RANK, SAMPLES = 2, 8
 @ray.remote(num_cpus=0)
 class Trainer:
     def __init__(self, rank: int, ranks: int, store: str, model: str, learning_rate: float) -> None:
-        self.device, backend = ("cuda", "nccl") if torch.cuda.is_available() else ("cpu", "gloo")
+        has_gpu = ray.get_gpu_ids() and torch.cuda.is_available()
+        self.device, backend = ("cuda", "nccl") if has_gpu else ("cpu", "gloo")
         dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
         policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(self.device)
         self.policy = torch.nn.parallel.DistributedDataParallel(policy)

@@ -2,6 +2,7 @@
 
 A token's advantage is the teacher's logprob less the student's, which lowers their KL divergence. The reward is only
 printed. Each model has a pool of its own, and only the student's is updated. The trainer runs here, on the CPU.
+A device named as `cuda:N`, as the defaults are, starts CUDA here too, and updates then pass through the first GPU.
 
     python examples/two_models.py --student-devices 0 --teacher-devices 2 3
 """

@@ -59,7 +59,7 @@ def attach(trainer: Any, engine: Frontend) -> None:
         _check_release(trl.__version__, trainer)
         _check_settings(trainer)
         _check_engine(engine, trainer.processing_class)
-        _sampling_params(trainer)
+        _check_correction(trainer.args, _sampling_params(trainer))
 
     try:
         Meetings(group, "attach", Deadline(timeout)).hold(check)
@@ -258,6 +258,16 @@ def _check_engine(engine: Any, tokenizer: Any) -> None:
         )
 
 
+def _check_correction(args: Any, params: SamplingParams) -> None:
+    truncated = params.top_k > 0 or params.top_p < 1 or params.min_p > 0
+    shaped = truncated or _is_penalised(params) or params.logit_bias
+    if args.vllm_importance_sampling_correction and shaped and not params.return_kept_ids:
+        logging.getLogger("rollout").warning(
+            "the importance correction leaves out the sampler's truncation, penalties and biases; "
+            "it covers them only with top_k set, and no penalty or finite logit_bias"
+        )
+
+
 def _require_text(prompts: list[Any]) -> None:
     messages = (message for prompt in prompts if isinstance(prompt, list) for message in prompt)
     for content in (message.get("content") for message in messages):
@@ -309,6 +319,9 @@ def _as_list(ids: Any) -> list[int]:
 
 def _replayable(params: SamplingParams) -> bool:
     """Whether the kept ids are few, and are all that the trainer needs to rebuild the sampler's distribution."""
-    reshaped = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
     biased = any(map(math.isfinite, (params.logit_bias or {}).values()))
-    return params.top_k > 0 and params.temperature > 0 and not (reshaped or biased)
+    return params.top_k > 0 and params.temperature > 0 and not (_is_penalised(params) or biased)
+
+
+def _is_penalised(params: SamplingParams) -> bool:
+    return (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (1, 0, 0)

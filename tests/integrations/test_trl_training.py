@@ -167,21 +167,22 @@ def test_evaluation_after_training_uses_the_best_model(attached):
 
 
 @pytest.mark.parametrize(
-    ("settings", "replayed"),
+    ("settings", "replayed", "warned"),
     [
-        ({"temperature": 0.7}, False),
-        ({"temperature": 0.7, "top_k": 5, "top_p": 0.9}, True),
-        ({"top_k": 100, "generation_kwargs": {"min_new_tokens": 4, "suppress_tokens": [5, 6]}}, True),
-        ({"top_p": 0.8, "min_p": 0.05}, False),
-        ({"top_k": 5, "repetition_penalty": 1.5}, False),
-        ({"top_k": 5, "generation_kwargs": {"logit_bias": {5: 3.0}}}, False),
+        ({"temperature": 0.7}, False, False),
+        ({"temperature": 0.7, "top_k": 5, "top_p": 0.9}, True, False),
+        ({"top_k": 100, "generation_kwargs": {"min_new_tokens": 4, "suppress_tokens": [5, 6]}}, True, False),
+        ({"top_p": 0.8, "min_p": 0.05}, False, True),
+        ({"top_k": 5, "repetition_penalty": 1.5}, False, True),
+        ({"top_k": 5, "generation_kwargs": {"logit_bias": {5: 3.0}}}, False, True),
     ],
 )
-def test_the_importance_ratio_is_one_whatever_shapes_the_distribution(attached, settings, replayed):
+def test_the_importance_ratio_is_one_whatever_shapes_the_distribution(attached, caplog, settings, replayed, warned):
     trainer = trained(attached(max_steps=1, **settings))
     params = trainer.batches[0].turns[0][0].params
     assert all(getattr(params, name) == value for name, value in settings.items() if name != "generation_kwargs")
     assert params.return_kept_ids == replayed
+    assert ("the importance correction leaves out" in caplog.text) == warned
     assert len(gaps(trainer)) == 1 and max(gaps(trainer)) <= 1e-4
 
 

@@ -51,8 +51,8 @@ def create_vllm_engines(
     ensure_ray()
     share, has_gpus = _SHARE_BESIDE_A_TRAINER if group else 1.0, bool(ray.cluster_resources().get("GPU"))
     options = {"dtype": "bfloat16" if has_gpus else "auto", "tensor_parallel_size": ranks, "num_gpus": share} | options
-    # OpenRLHF's trainer sets this to 0, as vLLM does, and NCCL's peers must agree on it.
-    environment = {"env_vars": {"NCCL_CUMEM_ENABLE": os.environ.get("NCCL_CUMEM_ENABLE", "0")}}
+    # OpenRLHF's trainer sets this to 0 whatever the user has, and NCCL's peers must agree on it.
+    environment = {"env_vars": {"NCCL_CUMEM_ENABLE": "0"}}
 
     actor_class: Any = LLMRayActor
     engines: list[Any] = []
