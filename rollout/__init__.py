@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from .actor import RolloutActor
     from .alignment.align import align
     from .alignment.logprobs import token_logprobs
-    from .cluster import start_local_ray
     from .engine.engine import Engine
     from .engine.loaders import LoadContext
     from .engine.messages import WorkerInfo
     from .engine.models.family import Family
     from .engine.outputs import Completion, RequestOutput, to_tensors
     from .engine.params import SamplingParams
+    from .local_ray import start_local_ray
     from .placement import Device
     from .pool import RolloutPool
     from .weight_sync.manifest import Shard
@@ -44,7 +44,7 @@ _HOMES = {
     "UpdateReport": "weight_sync.sender",
     "WorkerInfo": "engine.messages",
     "align": "alignment.align",
-    "start_local_ray": "cluster",
+    "start_local_ray": "local_ray",
     "to_tensors": "engine.outputs",
     "token_logprobs": "alignment.logprobs",
 }

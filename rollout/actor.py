@@ -22,10 +22,10 @@ from .engine.outputs import RequestOutput
 from .engine.prompts import as_batch
 from .engine.worker import Worker
 from .errors import ConfigError, PlacementError, RolloutError, WorkerDiedError
-from .memory import Memory
+from .journal import Journal
 from .placement import Placement, Site
 from .remote import kill
-from .replica import Recipe, start_replica
+from .replica import Recipe, start_replica, within_start_timeout
 from .reservation import Reservation, given_by_ray
 from .weight_sync.deadline import Deadline, in_thread
 
@@ -43,11 +43,11 @@ class Orders(NamedTuple):
 
     sites: list[Site]
     recipe: Recipe
-    memory: Memory
+    journal: Journal
 
 
 def start_seconds(start_timeout: Any) -> float:
-    return checks.real(ConfigError, "start_timeout", start_timeout, 0, 1e6, above=True)
+    return checks.seconds(ConfigError, "start_timeout", start_timeout)
 
 
 @ray.remote(num_cpus=0, max_concurrency=10_000, enable_task_events=False)  # type: ignore[call-overload]
@@ -79,16 +79,18 @@ class RolloutActor:
         def start() -> Worker:
             if _orders:
                 return _start(_orders, name)
-            where = (devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests)
+            placement = Placement(
+                devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests
+            )
             recipe = Recipe.of(Options.parse(model, options), start_seconds(start_timeout))
             try:
-                sites, *more = Placement(*where).plan(self._reservation, own)
+                sites, *more = placement.plan(self._reservation, own)
                 if more:
                     raise PlacementError(
                         f"a RolloutActor is one replica, but was given {len(sites) * (1 + len(more))} devices "
                         f"for tensor_parallel_size={tensor_parallel_size}"
                     )
-                return _start(Orders(sites, recipe, Memory(name)), name)
+                return _start(Orders(sites, recipe, Journal(name)), name)
             except BaseException:
                 kill(self._reservation.holders)
                 raise
@@ -162,42 +164,39 @@ async def _run(start: Callable[[], list[Any]], kind: str, progress: bool = False
 
 
 def _start(orders: Orders, name: str) -> Worker:
-    sites, recipe, memory = orders
-    if first_life := memory.recall(name):  # the handles count on the same limits as before
-        overrides = first_life["sizes"] | ({"loader": "empty"} if memory.recall("commit") else {})
+    sites, recipe, journal = orders
+    if first_life := journal.recall(name):  # the handles count on the same limits as before
+        overrides = first_life["sizes"] | ({"loader": "empty"} if journal.recall("commit") else {})
         recipe = recipe._replace(overrides=overrides, restarted=True)
-    try:
-        with _backing_off(memory, f"{name}/crashes"):
-            starting = in_thread(start_replica, sites, recipe)
-            (worker,) = Deadline(recipe.seconds).results([starting], "the model to load")
-    except TimeoutError as error:
-        raise WorkerDiedError(f"{error} (start_timeout)") from None
-    if commit := memory.recall("commit"):
+    with within_start_timeout(), _backing_off(journal, f"{name}/crashes"):
+        starting = in_thread(start_replica, sites, recipe)
+        (worker,) = Deadline(recipe.seconds).results([starting], "the model to load")
+    if commit := journal.recall("commit"):
         worker.transactions.missed(*commit)
     elif first_life and worker.checksums() != first_life["checksums"]:
         logger.warning(_OTHER_WEIGHTS)
         worker.transactions.missed(0, 0, _OTHER_WEIGHTS)
     if not first_life:
-        memory.keep(name, {"sizes": worker.sizes(), "checksums": worker.checksums()})
-    if sleep := memory.recall("sleep"):
+        journal.keep(name, {"sizes": worker.sizes(), "checksums": worker.checksums()})
+    if sleep := journal.recall("sleep"):
         with contextlib.closing(Connection([worker])) as own:
             own.change_state("sleep", (sleep["keep_weights"], "wait"), None, Deadline(TIMEOUT))
-    worker.transactions.remember = memory.keep
+    worker.transactions.remember = journal.keep
     in_thread(_export_metrics, worker, sites[0].gpu)
     return worker
 
 
 @contextlib.contextmanager
-def _backing_off(memory: Memory, topic: str) -> Iterator[None]:
+def _backing_off(journal: Journal, topic: str) -> Iterator[None]:
     """Ray restarts a process at once, however often it has died in this block."""
-    if crashes := memory.recall(topic) or 0:
+    if crashes := journal.recall(topic) or 0:
         logger.warning("this worker's process has died %d times in a row while it started; out of memory?", crashes)
         time.sleep(min(2**crashes, LONGEST_PAUSE_SECONDS))
-    memory.keep(topic, crashes + 1)
+    journal.keep(topic, crashes + 1)
     try:
         yield
     finally:
-        memory.keep(topic, 0)
+        journal.keep(topic, 0)
 
 
 def _export_metrics(worker: Worker, device: str) -> None:

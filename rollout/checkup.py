@@ -12,7 +12,7 @@ import ray
 import torch
 
 from . import gpus
-from .weight_sync.transports import library_version, on_wsl
+from .weight_sync.channels import library_version, on_wsl
 
 _GIB = 1 << 30
 _MUST_AGREE = {"Python": 2, "ray": 3, "torch": 3, "NCCL": 3, "rollout": 3}

@@ -23,8 +23,9 @@ from .nodes import SCHEDULING_SECONDS, live_nodes, node_id, on_each
 from .placement import Device, Placement, Site
 from .remote import as_future, kill
 from .reservation import Reservation
+from .weight_sync.channels import Invitation, advice
 from .weight_sync.deadline import Deadline, in_thread
-from .weight_sync.transports import Invitation, advice, open_store
+from .weight_sync.network import open_store
 
 _JOIN_SECONDS = 45
 _GRACE_SECONDS = 2

@@ -31,3 +31,11 @@ class NotReadyError(RolloutError):
 
 class WorkerDiedError(RolloutError):
     """A worker is gone or has stopped answering."""
+
+
+def fresh_copy(error: RolloutError | None) -> RolloutError:
+    """An exception that is raised again and again keeps every frame that it has passed through."""
+    assert error is not None
+    fresh = type(error)(*error.args)
+    fresh.__cause__ = error.__cause__
+    return fresh

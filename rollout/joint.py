@@ -14,9 +14,10 @@ from torch import distributed as dist
 
 from .cluster import ensure_ray, is_loopback, own_cluster
 from .engine.connection import Connection
-from .errors import ConfigError, PlacementError, RolloutError, WorkerDiedError
+from .errors import ConfigError, PlacementError, RolloutError
 from .nodes import own_node
 from .placement import Device
+from .replica import within_start_timeout
 from .weight_sync.deadline import Deadline
 from .weight_sync.ranks import Meetings
 from .weight_sync.transports import gpu_uuid
@@ -36,10 +37,8 @@ def meet(group: dist.ProcessGroup, deadline: Deadline, step: Callable[[], Any]) 
         except Exception as error:
             raise PlacementError(f"cannot start the pool: {type(error).__name__}: {error}") from error
 
-    try:
+    with within_start_timeout():
         return Meetings(group, "RolloutPool", deadline).hold(guarded)
-    except TimeoutError as error:
-        raise WorkerDiedError(f"{error} (start_timeout)") from None
 
 
 def require_same_arguments(described: list[str]) -> None:

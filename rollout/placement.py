@@ -1,5 +1,6 @@
 """From the trainer's placement arguments to one site per worker, and from a site to that worker's torch device."""
 
+import math
 import numbers
 import os
 from collections import Counter
@@ -143,7 +144,7 @@ class Placement:
 
     def _checked_bundles(self, group: PlacementGroup) -> list[int]:
         specs = group.bundle_specs
-        with_gpus = [index for index, spec in enumerate(specs) for _ in range(-int(-spec.get("GPU", 0) // 1))]
+        with_gpus = [index for index, spec in enumerate(specs) for _ in range(math.ceil(spec.get("GPU", 0)))]
         indices = self._bundles or with_gpus or list(range(len(specs)))
         for index in indices:
             if not _is_integer(index) or not 0 <= index < len(specs):

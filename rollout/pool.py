@@ -49,8 +49,10 @@ class RolloutPool(Frontend):
         **options: Any,
     ) -> None:
         def parse() -> tuple[Placement, Recipe]:
-            where = (devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests)
-            return Placement(*where), Recipe.of(Options.parse(model, options), seconds)
+            placement = Placement(
+                devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests
+            )
+            return placement, Recipe.of(Options.parse(model, options), seconds)
 
         check_group(group)
         seconds = start_seconds(start_timeout)

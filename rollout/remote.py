@@ -9,7 +9,7 @@ import ray
 from ray._private.worker import _connect_or_shutdown_lock
 from ray.exceptions import ActorHandleNotFoundError, RayTaskError
 
-from .errors import RolloutError, WorkerDiedError
+from .errors import RolloutError, WorkerDiedError, fresh_copy
 
 
 class RemoteReplica:
@@ -55,7 +55,7 @@ def kill(actors: Iterable[Any], restart: bool = False) -> None:
 def _ours(error: BaseException) -> RolloutError:
     cause = error.cause if isinstance(error, RayTaskError) else None
     if isinstance(cause, RolloutError):
-        ours = type(cause)(*cause.args)
+        ours = fresh_copy(cause)
     else:
         ours = WorkerDiedError(f"a worker failed: {cause!r}" if cause else f"a worker is gone: {error}")
     ours.__cause__ = error  # has the worker's traceback

@@ -25,8 +25,9 @@ from .errors import ConfigError, LoadError, PlacementError, RolloutError, Worker
 from .nodes import SCHEDULING_SECONDS
 from .placement import Site
 from .remote import RemoteReplica, as_future, kill
+from .weight_sync.channels import Invitation
 from .weight_sync.deadline import Deadline, in_thread
-from .weight_sync.transports import Invitation, open_store
+from .weight_sync.network import open_store
 
 
 class Recipe(NamedTuple):
@@ -65,6 +66,15 @@ def naming(rank: int, site: Site) -> Iterator[None]:
         raise type(error)(f"rank {rank} on {site}: {error}") from error
     except Exception as error:
         raise WorkerDiedError(f"rank {rank} on {site} failed to start: {type(error).__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def within_start_timeout() -> Iterator[None]:
+    """Names the option that a wait in the block has run past."""
+    try:
+        yield
+    except TimeoutError as error:
+        raise WorkerDiedError(f"{error} (start_timeout)") from None
 
 
 def start_replica(sites: list[Site], recipe: Recipe) -> Worker:
@@ -120,12 +130,16 @@ def _start_rank(recipe: Recipe, site: Site, device: torch.device, team: Team, fo
             torch.cuda.set_device(device)  # a setting of each thread
         gpu = None if site.gpu == "cpu" else site.gpu
         worker = Worker(options, Berth(device, team, site.node, gpu, site.host_bytes, recipe.restarted), followers)
-    # This process is ours. Without the freeze, each full collection would walk all of torch and transformers.
-    gc.collect()
-    gc.freeze()
+    freeze_heap()
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return worker
+
+
+def freeze_heap() -> None:
+    """For a process that is ours. Else each full collection would walk all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 def _watch(worker: Worker, sites: list[Site], followers: list[RemoteReplica]) -> None:

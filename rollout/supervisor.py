@@ -14,11 +14,11 @@ from ray.exceptions import ActorUnavailableError, RayTaskError
 from .actor import LONGEST_PAUSE_SECONDS, Orders, RolloutActor
 from .engine.link import answer
 from .errors import RolloutError, WorkerDiedError
-from .memory import Memory
+from .journal import Journal
 from .nodes import live_nodes
 from .placement import Placement, Site
 from .remote import RemoteReplica, as_future, kill
-from .replica import Recipe, await_scheduling
+from .replica import Recipe, await_scheduling, within_start_timeout
 from .reservation import Reservation
 from .weight_sync.deadline import Deadline, in_thread
 
@@ -30,7 +30,7 @@ class Supervisor:
 
     def __init__(self, placement: Placement, recipe: Recipe) -> None:
         self.actors: list[Any] = []
-        self._reservation, self._memory = Reservation(), Memory(uuid.uuid4().hex)
+        self._reservation, self._journal = Reservation(), Journal(uuid.uuid4().hex)
         self._stopped, self._pid = threading.Event(), os.getpid()
         deadline = Deadline(recipe.seconds)
         actor_class: Any = RolloutActor
@@ -38,7 +38,7 @@ class Supervisor:
             replicas = placement.plan(self._reservation)
             for sites in replicas:
                 starter = actor_class.options(max_restarts=-1, **sites[0].ray_options())
-                self.actors.append(starter.remote(None, _orders=Orders(sites, recipe, self._memory)))
+                self.actors.append(starter.remote(None, _orders=Orders(sites, recipe, self._journal)))
             _await([in_thread(_started, *own) for own in zip(self.actors, replicas, strict=True)], deadline)
         except BaseException:
             self._release()
@@ -55,7 +55,7 @@ class Supervisor:
 
     def _release(self) -> None:
         kill([*self.actors, *self._reservation.holders])
-        self._memory.erase()
+        self._journal.erase()
 
     def _watch(self, index: int, actor: Any, sites: list[Site]) -> None:
         pause = 1
@@ -103,7 +103,5 @@ def await_actors(actors: list[Any], deadline: Deadline) -> None:
 
 
 def _await(starts: list[Future], deadline: Deadline) -> None:
-    try:
+    with within_start_timeout():
         deadline.results(starts, "the workers to load the model")
-    except TimeoutError as error:
-        raise WorkerDiedError(f"{error} (start_timeout)") from None

@@ -10,13 +10,14 @@ import psutil
 import torch
 
 from ..errors import PlacementError
-from ..weight_sync.ipc import cuda_driver, gpu_bytes
+from ..kernels.backend import cdiv
+from ..weight_sync.driver import cuda_driver, gpu_bytes
 
 _ALIGNMENT = 256
 
 
 def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return cdiv(size, _ALIGNMENT) * _ALIGNMENT
 
 
 class Arena:
@@ -115,7 +116,7 @@ class _GpuMemory:
         self._properties.location.id = device.index
         smallest = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         unit = _checked(*driver.cuMemGetAllocationGranularity(self._properties, smallest))
-        self._size = -(-size // unit) * unit
+        self._size = cdiv(size, unit) * unit
         self._address = int(_checked(*driver.cuMemAddressReserve(self._size, 0, 0, 0)))
         self._mapped = False
         weakref.finalize(self, _free, driver, self._address, self._size).atexit = False

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .checkpoint import Checkpoint, eos_token_ids, load_tokenizer
+from .checkpoint import Checkpoint
 from .config import load_config
 from .loaders import LoadContext, load_weights
 from .mapper import Weights
@@ -16,6 +16,7 @@ from .runner import Runner
 from .sizing import plan_limits
 from .stream import Stream
 from .team import Team
+from .tokenizer import eos_token_ids, load_tokenizer
 
 
 class Berth(NamedTuple):
@@ -70,8 +71,8 @@ def assemble(options: Options, berth: Berth) -> Assembly:
             torch.cuda.empty_cache()
         model.attach(weights.stored, length)
         runner = Runner(model, dtype, limits, token_limit, stream)
-    routes = (model.dimensions.routed_layers, model.dimensions.experts_per_token)
-    info = ModelInfo(weights.manifest, vocab_size, length, eos_ids, tokenizer, options.seed, routes)
+    route_shape = (model.dimensions.routed_layers, model.dimensions.experts_per_token)
+    info = ModelInfo(weights.manifest, vocab_size, length, eos_ids, tokenizer, options.seed, route_shape)
     return Assembly(weights, staging, runner, info, stream)
 
 

@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
 
+MOST_SECONDS = 1e6
+
 
 def _plain(value: Any) -> Any:
     """The number inside a NumPy scalar or a one-element tensor."""
@@ -26,6 +28,10 @@ def real(error: type[Exception], name: str, value: Any, low: float, high: float,
         rule = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
         raise error(f"{name} must be a number {rule}, but is {value!r}")
     return number
+
+
+def seconds(error: type[Exception], name: str, value: Any) -> float:
+    return real(error, name, value, 0, MOST_SECONDS, above=True)
 
 
 def boolean(error: type[Exception], name: str, value: Any) -> bool:

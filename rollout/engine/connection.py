@@ -11,8 +11,9 @@ import torch
 from torch import distributed as dist
 
 from ..errors import ConfigError, NotReadyError, WeightSyncError
-from ..weight_sync.deadline import Deadline, Replica
+from ..weight_sync.deadline import Deadline
 from ..weight_sync.sender import Sender, Terms, UpdateReport
+from ..weight_sync.turn import Replica
 from . import stats
 from .dispatch import Dispatcher
 from .jobs import Jobs
@@ -38,7 +39,7 @@ class Connection:
         length = min(link.greeting.model.max_model_len for link in links)
         self.model = first.greeting.model._replace(tokenizer=tokenizer, max_model_len=length)
         self.known_version = max(links, key=lambda link: link.greeting.latest_epoch).greeting.version
-        versions = {link: link.greeting.version for link in links if link.greeting.whole}
+        versions = {link: link.greeting.version for link in links if link.greeting.has_weights}
         self._at_odds = list(versions) if len(set(versions.values())) > 1 else []
         # Only the first life of that replica has counted all earlier handles, whose seeds this one must not repeat.
         counted = first.replica.id == pool_id and not first.greeting.restarted

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..errors import NotReadyError, RolloutError, WorkerDiedError
+from ..errors import NotReadyError, RolloutError, WorkerDiedError, fresh_copy
 from ..kernels.paging import PAGE
 from .ledger import Ledger
 from .messages import Abort, Add, Close, Command, Outcome, Pause, Resume, Sleep, Wake
@@ -59,7 +59,7 @@ class Core:
 
     def check_alive(self) -> None:
         if self._ended:
-            raise type(self._ended)(*self._ended.args) from self._ended.__cause__
+            raise fresh_copy(self._ended)
         if (since := self._busy_since) and time.monotonic() - since > STEP_TIMEOUT:
             raise WorkerDiedError(f"a step on {self._stream.device} has not ended within {STEP_TIMEOUT:g} s")
 

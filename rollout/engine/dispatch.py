@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..errors import NotReadyError, RolloutError
+from ..errors import NotReadyError, RolloutError, fresh_copy
 from .future import RequestFuture
 from .jobs import Job, require_queue_room
-from .link import Link, fresh_copy
+from .link import Link
 from .messages import Abort, Add, Command, Outcome, Request, Sample
 from .roster import Roster
 from .routing import Router

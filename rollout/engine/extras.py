@@ -27,8 +27,8 @@ class Extra(NamedTuple):
 
     top: list[tuple[np.ndarray, np.ndarray]]
     kept: list[np.ndarray]
-    routes: list[np.ndarray]
-    """At most one entry for all steps, with a row per token from the first that the sample lacks."""
+    routes: np.ndarray | None = None
+    """For all steps, with a row per token from the first that the sample lacks."""
 
 
 class Extras:
@@ -72,11 +72,11 @@ class Extras:
             self._routes.append((rows, np.cumsum(list(map(len, places)))[:-1], waits))
 
     def result(self) -> dict[int, Extra]:
-        extras: dict[int, Extra] = defaultdict(lambda: Extra([], [], []))
+        extras: dict[int, Extra] = defaultdict(lambda: Extra([], []))
         for rows, starts, waits in self._routes:
             by_token = np.concatenate([wait()[0].swapaxes(0, 1) for wait in waits])
             for row, own in zip(rows, np.split(by_token, starts), strict=True):
-                extras[row].routes.append(own)
+                extras[row] = Extra([], [], own)
         for rows, wait in self._top:
             for row, ids, values in zip(rows, *wait(), strict=True):
                 extras[row].top.append((ids.copy(), values.copy()))

@@ -161,7 +161,7 @@ def _check_running(running: Any) -> None:
 
 
 def _deadline(timeout: Any) -> Deadline:
-    return Deadline(checks.real(ConfigError, "timeout", timeout, 0, 1e6, above=True))
+    return Deadline(checks.seconds(ConfigError, "timeout", timeout))
 
 
 def check_group(group: Any) -> None:

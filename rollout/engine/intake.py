@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from ..weight_sync.buckets import Bucket, checksum
+from ..weight_sync.channels import Channel, Invitation
 from ..weight_sync.deadline import Deadline
 from ..weight_sync.ipc import SharedMemory
 from ..weight_sync.lines import Line
 from ..weight_sync.manifest import BadWeightError
 from ..weight_sync.transfer import Summons
-from ..weight_sync.transports import Channel, Invitation
 from .mapper import Mapper
 from .stream import Stream
 

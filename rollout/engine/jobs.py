@@ -135,7 +135,7 @@ class Jobs:
                 raise InvalidRequestError(f"{name} holds {highest}, but token ids go from 0 to {vocab_size - 1}")
         if params.top_logprobs > vocab_size:
             raise InvalidRequestError(f"top_logprobs is {params.top_logprobs}, but the model has {vocab_size} tokens")
-        if params.return_routed_experts and not self._model.routes[0]:
+        if params.return_routed_experts and not self._model.route_shape[0]:
             raise InvalidRequestError("return_routed_experts needs a model with experts, of a native family")
         if params.stop and self._model.tokenizer is None:
             raise InvalidRequestError("stop strings need a tokenizer, and the model has none")
@@ -183,7 +183,7 @@ class Jobs:
 
     def _routes(self, old: Completion, sample: Sample) -> np.ndarray:
         """Old tokens keep the routes that they were sampled with."""
-        routes = np.array(sample.routes, dtype=np.int16).reshape(-1, *self._model.routes)
+        routes = np.array(sample.routes, dtype=np.int16).reshape(-1, *self._model.route_shape)
         if old.routed_experts is None:
             return routes
         return np.concatenate([old.routed_experts, routes[len(old.routed_experts) :]])

@@ -91,7 +91,7 @@ class Ledger:
             if extra := result.extras.get(row):
                 sample.top += extra.top[:count]
                 sample.kept += extra.kept[:count]
-                for routes in extra.routes:
+                if (routes := extra.routes) is not None:
                     sample.routes.frombytes(routes[: len(sequence.tokens) - 1 - sample.routed_tokens].tobytes())
                     sample.routed_tokens = len(sequence.tokens) - 1
             self.generated_tokens += count

@@ -8,8 +8,8 @@ from concurrent import futures
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Protocol
 
-from ..errors import RolloutError, WorkerDiedError
-from ..weight_sync.deadline import Replica
+from ..errors import RolloutError, WorkerDiedError, fresh_copy
+from ..weight_sync.turn import Replica
 from .messages import Command, Greeting, Outcome, Status
 
 ANSWER_SECONDS = 60
@@ -22,14 +22,6 @@ def answer(call: Future) -> Any:
         if futures.wait([call], timeout=1).done:
             return call.result()
     raise WorkerDiedError(f"a worker has not answered for {ANSWER_SECONDS} s")
-
-
-def fresh_copy(error: RolloutError | None) -> RolloutError:
-    """An exception that is raised again and again keeps every frame that it has passed through."""
-    assert error is not None
-    fresh = type(error)(*error.args)
-    fresh.__cause__ = error.__cause__
-    return fresh
 
 
 def front_end_of(handle: str) -> str:

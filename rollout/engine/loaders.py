@@ -1,13 +1,11 @@
 """Where the first weights come from. A loader is a callable from a `LoadContext` to `(name, tensor)` pairs."""
 
 import os
-import pkgutil
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import entry_points
 from typing import Any
 
 import torch
@@ -18,7 +16,10 @@ from . import checks
 from .checkpoint import Checkpoint
 from .formats.auto import Kept, own_boxes, read_checkpoint
 from .mapper import Weights
+from .plugins import Plugins
 from .progress import Progress
+
+_PLUGINS = Plugins("rollout.loaders")
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,11 @@ def _resolve(name: str, checkpoint: Checkpoint, context: LoadContext, manifest: 
         return partial(read_checkpoint, checkpoint, manifest, kept)
     if name == "dummy":
         return partial(_random, manifest)
-    installed = entry_points(group="rollout.loaders")
-    if ":" not in name and name not in installed.names:
-        choices = ", ".join(["auto", "dummy", "empty", *sorted(installed.names)])
+    if not _PLUGINS.has(name):
+        choices = ", ".join(["auto", "dummy", "empty", *_PLUGINS.installed])
         raise ConfigError(f"unknown loader {name!r}; use {choices}, 'package.module:attribute' or a callable")
     try:
-        return pkgutil.resolve_name(name) if ":" in name else installed[name].load()
+        return _PLUGINS.load(name)
     except (Exception, SystemExit) as error:
         raise LoadError(f"cannot import loader {name!r} on rank {context.tp_rank}: {_cause(error)}") from error
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..weight_sync.manifest import BadWeightError, Box, Coverage, Manifest, Piece, require_equal, require_finite
+from ..weight_sync.boxes import Box, Piece
+from ..weight_sync.coverage import Coverage
+from ..weight_sync.manifest import BadWeightError, Manifest, require_equal, require_finite
 from .arena import Arena, aligned
 
 _Targets = dict[str, list[tuple[Box, torch.Tensor]]]
@@ -49,11 +51,11 @@ class Weights:
             shape = list(parts[0].kept.shape)
             axis = max(len(shape) - 2, 0)
             shape[axis] = sum(heights := [part.kept.shape[axis] for part in parts])
-            whole = self.stored[key] = memory.view(dtype)[: math.prod(shape)].view(shape)
+            fused = self.stored[key] = memory.view(dtype)[: math.prod(shape)].view(shape)
             if key in layout.interleaved:
-                views = whole.unflatten(axis, (-1, len(parts))).unbind(axis + 1)
+                views = fused.unflatten(axis, (-1, len(parts))).unbind(axis + 1)
             else:
-                views = whole.split(heights, axis)
+                views = fused.split(heights, axis)
             for part, view in zip(parts, views, strict=True):
                 self._targets.setdefault(part.name, []).append((part.kept, view))
         self.kept = {name: [box for box, _ in own] for name, own in self._targets.items()}

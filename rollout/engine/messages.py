@@ -119,7 +119,7 @@ class ModelInfo(NamedTuple):
     eos_ids: frozenset[int]
     tokenizer: Any
     seed: int | None
-    routes: tuple[int, int]
+    route_shape: tuple[int, int]
     """How many layers have experts, and how many of them a token goes to in each."""
 
 
@@ -138,7 +138,7 @@ class Greeting(NamedTuple):
     model: ModelInfo
     version: int
     latest_epoch: int
-    whole: bool
+    has_weights: bool
     """Whether it has weights to serve, now or when it wakes."""
     restarted: bool
     status: Status

@@ -53,8 +53,8 @@ class Options:
         ):
             if name in values:
                 value = values[name]
-                whole = int(value) if isinstance(value, float) and value.is_integer() else value  # such as 8e9
-                values[name] = checks.integer(ConfigError, name, whole, low, high)
+                number = int(value) if isinstance(value, float) and value.is_integer() else value  # such as 8e9
+                values[name] = checks.integer(ConfigError, name, number, low, high)
         if (name := "gpu_memory_utilization") in values:
             values[name] = checks.real(ConfigError, name, values[name], 0, 1, above=True)
         for name in ("config", "tokenizer"):

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ..kernels.backend import cdiv
 from ..kernels.paging import PAGE
 
 
@@ -49,7 +50,7 @@ class PagePool:
             holding.node = hit[1]
         holding.published = len(holding.pages)
         revived = [page for page in holding.pages if not self._users[page]]
-        if -(-len(tokens) // PAGE) - holding.published + len(revived) + spare > self.available:
+        if cdiv(len(tokens), PAGE) - holding.published + len(revived) + spare > self.available:
             return None
         for page in revived:
             del self._idle[page]
@@ -60,7 +61,7 @@ class PagePool:
 
     def grow(self, holding: Holding, length: int) -> bool:
         """Make room for `length` tokens, if there is any."""
-        lacking = -(-length // PAGE) - len(holding.pages)
+        lacking = cdiv(length, PAGE) - len(holding.pages)
         if lacking > self.available:
             return False
         for _ in range(lacking):

@@ -8,11 +8,11 @@ from functools import partial
 
 from ..errors import RolloutError
 from ..weight_sync.deadline import Deadline
+from ..weight_sync.failures import StepError, describe
 from ..weight_sync.ipc import IpcDeniedError
 from ..weight_sync.lines import Address, Line, LineClosedError, dial
 from ..weight_sync.transfer import Summons
 from ..weight_sync.transports import Endpoint, Receiver
-from ..weight_sync.turn import StepError, describe
 from .core import Core
 from .intake import Arrival, Intake
 from .residence import Residence
@@ -95,21 +95,19 @@ class Participant:
         with self._step(ticket):
             self._residence.wake()
 
-    def halt(self, ticket: str, for_good: bool) -> bool:
-        """End a step that is under way, and drop its channel. Says whether the weights are torn."""
-        if (part := self._current) is None or part.ticket != ticket:
+    def halt(self, ticket: str) -> None:
+        """End a step that is under way, and let later ones run."""
+        if part := self._part(ticket):
+            with self._halted(part):
+                part.halted = threading.Event()
+
+    def abandon(self, ticket: str) -> bool:
+        """End the transaction without a commit. Says whether the weights are torn."""
+        if not (part := self._part(ticket)):
             return False
-        part.halted.set()
-        if part.arrival:  # the step may be waiting in CUDA, behind a broadcast that cannot end
-            self._intake.abort_channel(part.arrival)
-        with part.busy, self._stream.active():
-            if part.arrival:
-                self._intake.drop_channel(part.arrival)
-            if for_good:
-                self._current = None
-                return self._residence.revert(written=bool(part.arrival and part.arrival.touched)) or part.committing
-            part.halted = threading.Event()
-            return False
+        with self._halted(part):
+            self._current = None
+            return self._residence.revert(written=bool(part.arrival and part.arrival.touched)) or part.committing
 
     def close(self) -> None:
         self._intake.close()
@@ -132,9 +130,23 @@ class Participant:
         if halted.is_set():
             raise StepError(CANCELLED)
 
+    def _part(self, ticket: str) -> _Part | None:
+        return part if (part := self._current) and part.ticket == ticket else None
+
+    @contextmanager
+    def _halted(self, part: _Part) -> Iterator[None]:
+        """Entered once no step runs and the update's channel is dropped."""
+        part.halted.set()
+        if part.arrival:  # the step may be waiting in CUDA, behind a broadcast that cannot end
+            self._intake.abort_channel(part.arrival)
+        with part.busy, self._stream.active():
+            if part.arrival:
+                self._intake.drop_channel(part.arrival)
+            yield
+
     @contextmanager
     def _step(self, ticket: str) -> Iterator[tuple[_Part, Callable[[], None]]]:
-        if (part := self._current) is None or part.ticket != ticket:
+        if not (part := self._part(ticket)):
             raise StepError(CANCELLED)
         try:
             with part.busy, self._stream.active():

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from ..errors import RolloutError, WorkerDiedError
-from ..weight_sync.deadline import Replica, in_thread
-from .link import Link, answer, fresh_copy
+from ..errors import RolloutError, WorkerDiedError, fresh_copy
+from ..weight_sync.deadline import in_thread
+from ..weight_sync.turn import Replica
+from .link import Link, answer
 from .messages import Outcome
 
 logger = logging.getLogger(__name__)
@@ -80,17 +81,17 @@ class Roster:
             link.status = link.status._replace(serving=False)
         for link in reachable:
             link.fail(error)
-        return [link.replica.call("leave", link.handle, True) for link in reachable]
+        return [link.replica.call("leave", link.handle) for link in reachable]
 
     def _reconnect(self, lost: Link) -> None:
         while not self._closed.wait(_RETRY_SECONDS):
             if (link := Link(lost.replica, lost.index, self.id)).failure:
                 lost.failure = link.failure  # it may say why a restart fails
                 continue
-            lost.replica.call("leave", lost.handle, False)  # if it was only silent, it still has the old requests
+            lost.replica.call("drop_requests", lost.handle)  # if it was only silent, it still has them
             with self._lock:
                 if self._closed.is_set():
-                    lost.replica.call("leave", link.handle, True)
+                    lost.replica.call("leave", link.handle)
                     return
                 self.epoch = max(self.epoch, link.greeting.latest_epoch)
                 link.start(self)

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..kernels.backend import cdiv
 from ..kernels.paging import CHUNK, PAGE
 from .messages import Request, Sample
 from .pages import Holding, PagePool
@@ -145,7 +146,7 @@ class Scheduler:
             steps = min(self.limits.decode_steps, seat.sequence.request.max_length - 1 - seat.computed)
             if steps == 0 or seat not in self.running:
                 continue
-            room -= -(-(seat.computed + steps) // CHUNK)
+            room -= cdiv(seat.computed + steps, CHUNK)
             if room < 0 or not self._make_room(seat, seat.computed + steps):
                 break
             seat.computed += steps

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..kernels.backend import cdiv
 from ..kernels.paging import CHUNK, PAGE, STRIDE
 from ..kernels.slots import new_slot_state
 from .params import penalises, truncates
@@ -21,7 +22,7 @@ class Seating:
     def __init__(self, limits: Limits, stream: Stream) -> None:
         self.empty_slot = limits.slots
         """Never holds a sequence, and so can pad a batch."""
-        shape = (limits.slots + 1, -(-limits.max_length // CHUNK) * CHUNK // PAGE)
+        shape = (limits.slots + 1, cdiv(limits.max_length, CHUNK) * CHUNK // PAGE)
         self.state = new_slot_state(shape[0], limits.max_length, stream.device)
         self.page_table = torch.zeros(shape, dtype=torch.int32, device=stream.device)
         self._host_table = np.full(shape, -1, dtype=np.int32)

@@ -6,6 +6,7 @@ import sys
 import torch
 
 from ..errors import ConfigError, PlacementError
+from ..kernels.backend import cdiv
 from ..kernels.paging import CHUNK, PAGE
 from .models.base import Dimensions
 from .options import Options
@@ -51,21 +52,21 @@ def plan_limits(
             f"max_model_len={length} is beyond the model's context of {model.context_limit} tokens, which its "
             "max_position_embeddings and RoPE settings give; config={...} can override those"
         )
-    chunks = -(-length // CHUNK)
+    chunks = cdiv(length, CHUNK)
     limits = Limits(
-        pages=options.max_num_seqs * -(-length // PAGE),
+        pages=options.max_num_seqs * cdiv(length, PAGE),
         slots=options.max_num_seqs,
         max_length=length,
         prefill_tokens=options.max_prefill_tokens or PREFILL_TOKENS[device.type],
         decode_steps=DECODE_STEPS[device.type],
-        decode_chunks=min(options.max_num_seqs * chunks, max(_DECODE_CHUNKS * -(-options.max_num_seqs // 512), chunks)),
+        decode_chunks=min(options.max_num_seqs * chunks, max(_DECODE_CHUNKS * cdiv(options.max_num_seqs, 512), chunks)),
     )
     page, weights = page_bytes(model, dtype), sum(weight_bytes) * (2 if options.stage_updates else 1)
     if device.type == "cuda":
         _spare_host_bytes(2 * max(weight_bytes), "to load its largest weight", host_bytes)
         room = _gpu_cache_bytes(weights + _working_bytes(model, dtype, limits, ranks), device, options)
     else:
-        least = options.kv_cache_bytes or -(-(options.max_model_len or PAGE) // PAGE) * page
+        least = options.kv_cache_bytes or cdiv(options.max_model_len or PAGE, PAGE) * page
         spare = _spare_host_bytes(weights + least, "for its weights and KV cache", host_bytes)
         room = options.kv_cache_bytes or max(min(_CPU_CACHE_BYTES, least + spare // 2), least)
     # Beyond what all slots can fill, pages only lengthen the prefix cache's memory.

@@ -8,8 +8,9 @@ from torch import distributed as dist
 
 from ..errors import RolloutError
 from ..weight_sync.deadline import Deadline
+from ..weight_sync.failures import failing_as
 from ..weight_sync.ranks import Meetings
-from ..weight_sync.turn import Turn, failing_as
+from ..weight_sync.turn import Turn
 
 
 def change_state(

@@ -10,8 +10,9 @@ from torch._C._distributed_c10d import AllgatherOptions
 from torch.nn import functional
 
 from ..errors import PlacementError, WorkerDiedError
+from ..kernels.backend import cdiv
+from ..weight_sync.channels import Channel, Invitation, advice, library_version
 from ..weight_sync.deadline import Deadline, in_thread
-from ..weight_sync.transports import Channel, Invitation, advice, library_version
 
 STEP_TIMEOUT = 600.0
 """Seconds after which a step that has not ended means that the device is stuck."""
@@ -115,7 +116,7 @@ class ParallelTeam(Team):
 
     def join_columns(self, own: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         rows, columns = out.shape
-        width = -(-columns // self.size)
+        width = cdiv(columns, self.size)
         padded = own if own.shape[1] == width else functional.pad(own, (0, width - own.shape[1]))
         parts = own.new_empty(self.size, rows, width)
         _finish(self._data.group._allgather_base(parts.view(-1), padded.view(-1), _blocking(AllgatherOptions())))

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import RolloutError, WorkerDiedError
-from ..weight_sync.deadline import Deadline, Replica, in_thread
+from ..weight_sync.deadline import Deadline, in_thread
+from ..weight_sync.failures import StepError
 from ..weight_sync.transfer import Summons
-from ..weight_sync.turn import Claim, StepError
+from ..weight_sync.turn import Claim, Replica
 from .link import answer
 from .messages import Command, Pause, Resume, Sleep, Wake
 from .participant import CANCELLED
@@ -45,7 +46,7 @@ class Transactions:
         residence: Residence,
         post: Callable[[list[Command]], None],
         fail: Callable[[RolloutError], None],
-        whole: bool,
+        has_weights: bool,
     ) -> None:
         """`post` gives commands to the cores of all `ranks`, and `fail` ends them. `residence` is the first rank's."""
         self._ranks, self._residence, self._post, self._fail = ranks, residence, post, fail
@@ -55,13 +56,13 @@ class Transactions:
         self.remember: Callable[[str, Any], None] = lambda topic, value: None
         """Keeps what a restart must know."""
         # The core learns of these a moment later, with the command that resumes it.
-        self.version, self.whole, self.asleep = 0, whole, False
+        self.version, self.has_weights, self.asleep = 0, has_weights, False
         self.epoch = self.latest_epoch = 0
         self.stats = {"weight_updates": 0, "last_update_seconds": 0.0, "last_update_stall_seconds": 0.0}
 
     @property
     def serving(self) -> bool:
-        return self.whole and not self.asleep
+        return self.has_weights and not self.asleep
 
     def hear_of(self, epoch: int) -> None:
         if epoch > self.latest_epoch:
@@ -88,7 +89,9 @@ class Transactions:
             expiry.daemon = True
             self._current = _Transaction(ticket, deadline, expiry)
             expiry.start()
-            return Claim(self.version, self.epoch, self.latest_epoch, self.whole, self._residence.stages, receivers)
+            return Claim(
+                self.version, self.epoch, self.latest_epoch, self.has_weights, self._residence.stages, receivers
+            )
 
     def pause(self, ticket: str, running: str) -> None:
         with self._turn:
@@ -116,7 +119,7 @@ class Transactions:
 
     def halt_update(self, ticket: str) -> None:
         deadline = self._transaction(ticket).deadline
-        _await(self._call_ranks("halt", ticket, False) + self._call_ranks("check_alive"), deadline)
+        _await(self._call_ranks("halt", ticket) + self._call_ranks("check_alive"), deadline)
 
     def commit_update(self, ticket: str, version: int, epoch: int) -> tuple[float, bool]:
         """Returns for how long generation stood still, and whether the replica serves."""
@@ -127,7 +130,7 @@ class Transactions:
         with self._turn:
             self._transaction(ticket)
             paused_at = self._ask_ranks("adopt", ticket)[0]
-            self.version, self.epoch, self.whole = version, epoch, True
+            self.version, self.epoch, self.has_weights = version, epoch, True
             self.latest_epoch = max(self.latest_epoch, epoch)
             self._end(current, Resume(version))
             now = time.perf_counter()
@@ -137,7 +140,7 @@ class Transactions:
             return now - paused_at, self.serving
 
     def prepare_sleep(self, ticket: str, keep_weights: bool, running: str) -> None:
-        if keep_weights and self.whole:
+        if keep_weights and self.has_weights:
             _await(self._call_ranks("find_host_memory", ticket), self._transaction(ticket).deadline)
         self.pause(ticket, running)
 
@@ -145,8 +148,8 @@ class Transactions:
         with self._turn:
             current = self._transaction(ticket)
             self.remember("sleep", {"keep_weights": keep_weights})
-            self._change_ranks("fall_asleep", ticket, keep_weights and self.whole)
-            self.asleep, self.whole = True, self.whole and keep_weights
+            self._change_ranks("fall_asleep", ticket, keep_weights and self.has_weights)
+            self.asleep, self.has_weights = True, self.has_weights and keep_weights
             self._end(current, Sleep(running, None if keep_weights else _DROPPED))
             return self.serving
 
@@ -169,8 +172,8 @@ class Transactions:
             if (current := self._current) is None or current.ticket != ticket:
                 return
             try:
-                torn = any(self._ask_ranks("halt", ticket, True))
-                self.whole = self.whole and not torn
+                torn = any(self._ask_ranks("abandon", ticket))
+                self.has_weights = self.has_weights and not torn
                 self._end(current, Resume(doubt=_TORN if torn else self._note_if_behind()))
             except RolloutError as error:
                 self._release(current)
@@ -215,8 +218,8 @@ class Transactions:
         self._turn.notify_all()
 
     def _note_if_behind(self) -> str | None:
-        behind = self.whole and self.epoch < self.latest_epoch
-        self.whole = self.whole and not behind
+        behind = self.has_weights and self.epoch < self.latest_epoch
+        self.has_weights = self.has_weights and not behind
         return _BEHIND if behind else None
 
     def _doubt_if_behind(self) -> None:
@@ -225,7 +228,7 @@ class Transactions:
 
     def _doubt(self, reason: str) -> None:
         logger.info(reason)
-        self.whole = False
+        self.has_weights = False
         self._post([Resume(doubt=reason)])
 
 

@@ -12,8 +12,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..errors import RolloutError, WorkerDiedError
-from ..weight_sync.deadline import Replica, in_thread
+from ..weight_sync.deadline import in_thread
 from ..weight_sync.transports import gpu_uuid
+from ..weight_sync.turn import Replica
 from .assembly import Berth, assemble
 from .core import Core
 from .ledger import Ledger
@@ -62,7 +63,9 @@ class Worker:
         model, workers = self._model._replace(tokenizer=None), self.workers()
         self._mail.open(handle)
         state, status = self.transactions, self._status(handle)
-        return Greeting(workers, model, state.version, state.latest_epoch, state.whole, self._berth.restarted, status)
+        return Greeting(
+            workers, model, state.version, state.latest_epoch, state.has_weights, self._berth.restarted, status
+        )
 
     def enrol(self, trainer_rank: int) -> tuple[Any, int]:
         """The tokenizer, and how many handles of this trainer rank came before."""
@@ -86,13 +89,18 @@ class Worker:
         self.transactions.hear_of(epoch)
         return self._mail.take(handle, patience, has_news), self._status(handle)
 
-    def leave(self, handle: str, for_good: bool) -> None:
+    def leave(self, handle: str) -> None:
+        """The handle's front end has been closed."""
         with self._posting:
-            self._departed.extend([front_end_of(handle)] * for_good)
+            self._departed.append(front_end_of(handle))
+            self.drop_requests(handle)
+
+    def drop_requests(self, handle: str) -> None:
+        with self._posting:
             self._post_to_all(self._mail.close(handle))
 
     def attendance(self, front_ends: list[str]) -> tuple[set[str], bool]:
-        """Which of them have left for good, and whether any has a request open."""
+        """Which of them have left, and whether any has a request open."""
         busy = any(load and front_end_of(handle) in front_ends for handle, load in self._mail.loads().items())
         return set(front_ends) & set(self._departed.copy()), busy
 

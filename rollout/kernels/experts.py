@@ -34,7 +34,7 @@ def experts(
     if not backend.use_triton(x):
         return experts_reference(x, gate_up, down, choice, positions)
     tiling = choose_tiling(choice.shares.numel() / len(down), x.element_size(), backend.chip(x.device))
-    outputs = grouped_linear(tiling, grouped_linear(tiling, x, gate_up, choice, True), down, choice, False)
+    outputs = grouped_linear(tiling, grouped_linear(tiling, x, gate_up, choice, gated=True), down, choice)
     (rows, width), out = x.shape, torch.empty_like(x)
     sizes = {"WIDTH": width, "BLOCK": 1024, "CHOSEN": choice.shares.shape[1]}
     backend.launch(_combine, (rows, cdiv(width, 1024)), outputs, choice.shares, positions, out, **sizes)
@@ -61,7 +61,7 @@ def compile_experts(most_rows: int, chosen: int, gate_up: torch.Tensor, down: to
     nobody = torch.zeros(count, 1, dtype=torch.int32, device=down.device)
     choice = Choice(down.new_empty(1, chosen), nobody, nobody)
     for tiling in {choose_tiling(rows * chosen / count, down.element_size(), chip) for rows in range(1, most_rows + 1)}:
-        grouped_linear(tiling, grouped_linear(tiling, gate_up[0, :1], gate_up, choice, True), down, choice, False)
+        grouped_linear(tiling, grouped_linear(tiling, gate_up[0, :1], gate_up, choice, gated=True), down, choice)
 
 
 def choose_tiling(pairs_per_expert: float, element_size: int, chip: Chip) -> Tiling:
@@ -70,7 +70,9 @@ def choose_tiling(pairs_per_expert: float, element_size: int, chip: Chip) -> Til
     return next(tiling for most, tiling in _TILINGS.items() if pairs_per_expert <= most).fitted(element_size, chip)
 
 
-def grouped_linear(tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, choice: Choice, gated: bool) -> torch.Tensor:
+def grouped_linear(
+    tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, choice: Choice, gated: bool = False
+) -> torch.Tensor:
     """A row for each pair, with its expert's weight. If `gated`, `x` has a row per token, and else one per pair."""
     (rows, chosen), (count, columns, depth) = choice.shares.shape, weight.shape
     pairs = rows * chosen

@@ -123,7 +123,7 @@ def plan_decode(
         return found[np.argsort(-tiles, kind="stable")]
 
     # Wide pieces take the strides that many rows share, the longest stretches first. Narrow pieces take the rest.
-    taken, in_wide, whole = np.zeros_like(common), np.zeros(len(common), dtype=bool), np.full_like(common, strides)
+    taken, in_wide, last = np.zeros_like(common), np.zeros(len(common), dtype=bool), np.full_like(common, strides)
     for shared in range(strides, 0, -1):
         joined = (common >= shared) & (taken == 0) & np.roll(taken == 0, 1)
         chosen = _runs(joined)[1] > most_narrow_rows(group)
@@ -132,7 +132,7 @@ def plan_decode(
         taken[:] = 0
     wide = pieces(np.flatnonzero(taken), in_wide, wide_rows, np.zeros_like(taken), taken)
     rest = (taken < strides) & (chunk * CHUNK + taken * STRIDE < lengths[row])
-    narrow = pieces(np.flatnonzero(rest), common == strides, narrow_rows, taken, whole)
+    narrow = pieces(np.flatnonzero(rest), common == strides, narrow_rows, taken, last)
 
     work = np.concatenate([[[len(wide), len(wide) + len(narrow), 0, 0, 0]], wide, narrow], dtype=np.int32)
     return DecodePlan(order, work, (np.cumsum(counts) - counts).astype(np.int32))

@@ -20,8 +20,8 @@ from .slots import FAILED, Draws, SlotState, new_draws
 def sample(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, scores: Scores) -> Draws:
     """Draw the next token, below `limit`, of the live sequences in `slots`.
 
-    `scores` is left as `shape_scores` leaves it. A row with NaN in its
-    logits, or with every token excluded, gets `FAILED`.
+    `scores` is left as `shape_scores` leaves it. A row with NaN in its logits, or with every token excluded, gets
+    `FAILED`.
     """
     if not backend.use_triton(logits):
         return sample_reference(logits, state, slots, limit, scores)

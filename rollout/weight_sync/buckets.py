@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .manifest import Box, Manifest, Piece, require_finite
+from ..kernels.backend import cdiv
+from .boxes import Box, Piece
+from .manifest import Manifest, require_finite
 
 BUCKET_BYTES = {"cuda": 128 << 20, "cpu": 64 << 20}
 _CHECKSUM_ROW_BYTES = 1 << 16
@@ -44,7 +46,7 @@ def capacity(manifest: Manifest, wanted_bytes: int) -> int:
     """How many elements a bucket holds: no more than the model, at least its widest row, and a round number."""
     boxes = [Box.whole(shape) for shape in set(manifest.shapes.values())]
     most = min(wanted_bytes // manifest.dtype.itemsize, manifest.size)
-    return -(-max(most, *(box.size // box.shape[0] for box in boxes)) // 64) * 64
+    return cdiv(max(most, *(box.size // box.shape[0] for box in boxes)), 64) * 64
 
 
 class Packer:

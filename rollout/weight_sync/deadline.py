@@ -5,17 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any, Protocol
-
-
-class Replica(Protocol):
-    """A worker, in this process or behind Ray."""
-
-    id: str
-    """The same for every handle on it, and after a restart."""
-
-    def call(self, method: str, *args: Any) -> Future:
-        """Start a method of `Worker`. Calls may run at once and in any order."""
+from typing import Any
 
 
 def in_thread(function: Callable[..., Any], *args: Any) -> Future:

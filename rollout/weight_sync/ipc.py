@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .driver import cuda_driver, gpu_bytes
+
 _HANDLE_BYTES = 64
 
 
@@ -59,21 +61,3 @@ class SharedMemory:
             with torch.cuda.device(self._device):
                 torch.cuda.current_stream().synchronize()
                 self._release(address)
-
-
-def cuda_driver() -> Any:
-    from cuda.bindings import driver
-
-    torch.cuda.current_stream().query()  # binds the device's context to this thread
-    return driver
-
-
-class _Span:
-    def __init__(self, address: int, size: int, owner: Any) -> None:
-        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-        self._owner = owner
-
-
-def gpu_bytes(address: int, size: int, device: torch.device, owner: Any = None) -> torch.Tensor:
-    """A tensor over memory that torch did not allocate. It keeps `owner` alive."""
-    return torch.as_tensor(_Span(address, size, owner), device=device)

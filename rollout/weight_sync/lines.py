@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .deadline import Deadline
-from .transports import LOOPBACK, listen
+from .network import LOOPBACK, listen
 
 _GLANCE_SECONDS = 0.05
 _CONNECT_SECONDS = 20

@@ -1,14 +1,16 @@
-"""What a model's weights are called, how large they are, and which slices of them have arrived."""
+"""What a model's weights are called, how large they are, and what makes a tensor fit to be one."""
 
 import difflib
 import math
 import operator
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+
+from .boxes import Box, Piece
 
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """What torch's wrappers call the module inside them. DDP and DeepSpeed say `module`."""
@@ -26,65 +28,6 @@ class Shard:
 
     tensor: torch.Tensor
     offsets: Sequence[int]
-
-
-class Box(NamedTuple):
-    """A rectangular part of a tensor."""
-
-    offsets: tuple[int, ...]
-    shape: tuple[int, ...]
-
-    @classmethod
-    def whole(cls, shape: Sequence[int]) -> "Box":
-        return cls((0,) * len(shape), tuple(shape))
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def overlap(self, other: "Box") -> "Box":
-        starts = tuple(map(max, self.offsets, other.offsets))
-        stops = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
-        return Box(starts, tuple(max(stop - start, 0) for start, stop in zip(starts, stops, strict=True)))
-
-    def touching(self, others: Iterable["Box"]) -> list["Box"]:
-        """Those that overlap this box. Most fail on their rows alone, which is far quicker to see."""
-        first, stop = self.offsets[0], self.offsets[0] + self.shape[0]
-        return [box for box in others if first - box.shape[0] < box.offsets[0] < stop and self.overlap(box).size]
-
-    def without(self, others: Iterable["Box"]) -> list["Box"]:
-        """What is left of this box, as boxes that do not overlap."""
-        rest = [self] if self.size else []
-        for other in self.touching(others):
-            rest = [part for box in rest for part in box._around(box.overlap(other))]
-        return rest
-
-    def _around(self, hole: "Box") -> Iterator["Box"]:
-        if not hole.size:
-            yield self
-            return
-        for axis, (start, length, gap_start, gap) in enumerate(zip(*self, *hole, strict=True)):
-            for first, stop in ((start, gap_start), (gap_start + gap, start + length)):
-                if stop > first:
-                    offsets = (*hole.offsets[:axis], first, *self.offsets[axis + 1 :])
-                    yield Box(offsets, (*hole.shape[:axis], stop - first, *self.shape[axis + 1 :]))
-
-    def rows(self, first: int, count: int) -> "Box":
-        return Box((self.offsets[0] + first, *self.offsets[1:]), (count, *self.shape[1:]))
-
-    def within(self, outer: "Box") -> tuple[slice, ...]:
-        """The index of this box in a tensor that holds `outer`."""
-        return tuple(slice(a - b, a - b + n) for a, n, b in zip(*self, outer.offsets, strict=True))
-
-
-class Piece(NamedTuple):
-    name: str
-    box: Box
-
-    @classmethod
-    def from_json(cls, value: list[Any]) -> "Piece":
-        name, (offsets, shape) = value
-        return cls(name, Box(tuple(offsets), tuple(shape)))
 
 
 @dataclass(frozen=True)
@@ -163,55 +106,6 @@ class Manifest:
         elif tuple(tensor.shape) != shape:
             raise BadWeightError(f"{name} has shape {tuple(tensor.shape)}, but the model needs {shape}")
         return piece, tensor.detach()[None] if lacking else tensor.detach()
-
-
-class Coverage:
-    """Knows which slices have arrived of those that are `needed`. By default all are."""
-
-    def __init__(self, manifest: Manifest, needed: dict[str, list[Box]] | None = None) -> None:
-        self._manifest, self._needed = manifest, needed
-        self._given: dict[str, list[Box]] = {}
-        self._arrived: dict[str, list[Box]] = {}
-
-    def add(self, piece: Piece) -> list[Box]:
-        """Returns the parts of it that are new."""
-        arrived = self._arrived.setdefault(self._manifest.first_name(piece.name), [])
-        new = piece.box.without(arrived)
-        arrived += new
-        return new
-
-    def admit(self, piece: Piece, tensor: torch.Tensor) -> list[tuple[Piece, torch.Tensor]]:
-        """Add a piece that may come only once, and return its parts.
-
-        Those under a weight's first name are to be written. Those under its second have come under the other name
-        already, and are to be compared.
-        """
-        given, name = self._given.setdefault(piece.name, []), self._manifest.first_name(piece.name)
-        if piece.box.touching(given):
-            raise BadWeightError(f"{piece.name} was given twice, whole or in part")
-        given.append(piece.box)
-        if (new := self.add(piece)) == [piece.box]:
-            return [(Piece(name, piece.box), tensor)]
-        aliases = [alias for alias, first in self._manifest.tied.items() if first == name]
-        parts = [*(Piece(name, box) for box in new), *(Piece(aliases[0], box) for box in piece.box.without(new))]
-        return [(part, tensor[part.box.within(piece.box)]) for part in parts]
-
-    def missing(self) -> list[str]:
-        missing = []
-        for name, shape in self._manifest.shapes.items():
-            needed, boxes = self._needed[name] if self._needed else [Box.whole(shape)], self._arrived.get(name, [])
-            if boxes == needed:
-                continue
-            arrived, total = sum(a.overlap(b).size for a in needed for b in boxes), sum(box.size for box in needed)
-            if arrived < total:
-                gap = next(rest[0].offsets for box in needed if (rest := box.without(boxes)))
-                missing.append(f"{name} ({arrived} of {total} elements given, not that at {gap})" if arrived else name)
-        return missing
-
-    def require_all(self) -> None:
-        if missing := self.missing():
-            more = f" and {len(missing) - 8} more" if len(missing) > 8 else ""
-            raise BadWeightError(f"missing {', '.join(missing[:8])}{more}")
 
 
 def require_equal(alias: str, manifest: Manifest, tensor: torch.Tensor, twin: torch.Tensor) -> None:

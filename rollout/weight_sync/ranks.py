@@ -14,7 +14,7 @@ from torch import distributed as dist
 
 from .. import errors
 from .deadline import Deadline, in_thread
-from .transports import ONE_NODE, own_address_towards
+from .network import ONE_NODE, own_address_towards
 
 
 class Meetings:
@@ -54,7 +54,7 @@ class Meetings:
             raise errors.ConfigError(f"the trainer's ranks must make the same call, but are in {calls}")
         for rank, report in enumerate(reports):
             if "error" in report:
-                raise getattr(errors, report["error"])(f"{report['message']} (on trainer rank {rank})") from failure
+                raise error_from_rank(rank, report["error"], report["message"]) from failure
         return [report["value"] for report in reports]
 
     def _exchange(self, group: dist.ProcessGroup, own: dict[str, Any]) -> list[dict[str, Any]]:
@@ -81,6 +81,13 @@ class Meetings:
         store.delete_key(f"{meeting - 1}/{group.rank()}")
         store.delete_key(f"{meeting - 1}/absent")
         return reports
+
+
+def error_from_rank(rank: int, kind: str, message: str) -> errors.RolloutError:
+    """Another rank's error, of which only the name of its class and its message have travelled."""
+    if hasattr(errors, kind):
+        return getattr(errors, kind)(f"{message} (on trainer rank {rank})")
+    return errors.RolloutError(f"{kind}: {message} (on trainer rank {rank})")
 
 
 def whereabouts(group: dist.ProcessGroup) -> tuple[str, str]:

@@ -5,7 +5,9 @@ import uuid
 
 import torch
 
-from .transports import Channel, Endpoint, Invitation, Receiver, choose_transports, open_store
+from .channels import Channel, Invitation
+from .network import open_store
+from .transports import Endpoint, Receiver, choose_transports
 from .turn import Claim, Target
 
 logger = logging.getLogger(__name__)

@@ -7,22 +7,26 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import astuple, dataclass
 from functools import partial as bind
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import distributed as dist
 
 from ..errors import WeightSyncError
+from .boxes import Piece
 from .buckets import Packer
+from .coverage import require_covered
 from .deadline import Deadline
+from .failures import failing_as
 from .lines import Address, Door
-from .manifest import BadWeightError, Coverage, Manifest, Piece
+from .manifest import BadWeightError, Manifest
 from .modules import implied_group
 from .ranks import Meetings, host_for, whereabouts
 from .routes import Routes
 from .sources import Source, as_source
 from .transfer import Transfer
-from .turn import Target, Turn, failing_as
+from .turn import Target, Turn
 from .union import Contribution, Union
 
 _failing = bind(failing_as, WeightSyncError, "weight update")
@@ -54,7 +58,7 @@ class _Offer(NamedTuple):
 
     pool_id: str
     module_names: int | None
-    whole: bool
+    complete: bool
     pieces: list[Any] | None
     whereabouts: tuple[str, str] | None
 
@@ -123,7 +127,7 @@ class _Update:
     def check(self, weights: Any) -> _Offer:
         self._source = source = as_source(weights, self._manifest, self._terms.partial, alone=not self._group)
         where = whereabouts(self._group) if self._group else None
-        return _Offer(self._sender.pool_id, source.module_names, source.whole, source.pieces, where)
+        return _Offer(self._sender.pool_id, source.module_names, source.complete, source.pieces, where)
 
     def begin(self, offers: list[_Offer], prepare: Prepare) -> Address | None:
         """Returns where the other ranks bring their slices, if this one leads and needs any."""
@@ -137,7 +141,7 @@ class _Update:
         givers = self._givers[self._rank]
         self._promised = {rank: list(map(Piece.from_json, offers[rank].pieces or ())) for rank in givers}
         if not self._terms.partial and all(offers[rank].pieces is not None for rank in givers):
-            _require_union(self._manifest, self._promised)
+            require_covered(self._manifest, chain(*self._promised.values()))
         self._open_transfer(prepare)
         if not (others := [offers[rank].whereabouts for rank in givers if rank != self._rank]):
             return None
@@ -203,7 +207,7 @@ class _Update:
     def _dismiss_the_incomplete(self) -> None:
         claims = self._turn.claims
         latest = max(claim.latest_epoch for claim in claims.values())
-        unfit = [target for target, claim in claims.items() if not claim.whole or claim.epoch < latest]
+        unfit = [target for target, claim in claims.items() if not claim.has_weights or claim.epoch < latest]
         if len(unfit) == len(claims):
             raise BadWeightError("the engine has no whole set of weights to change in part")
         self._turn.dismiss(unfit)
@@ -255,13 +259,5 @@ def _choose_givers(offers: list[_Offer], leader: int) -> list[int]:
     """The ranks whose slices a leader sends. A module is the same on all that hold it."""
     if offers[leader].module_names is not None:
         return [leader]
-    last = next((rank for rank, offer in enumerate(offers) if offer.whole), len(offers) - 1)
+    last = next((rank for rank, offer in enumerate(offers) if offer.complete), len(offers) - 1)
     return [rank for rank in range(last + 1) if offers[rank].pieces != []]
-
-
-def _require_union(manifest: Manifest, promised: dict[int, list[Piece]]) -> None:
-    coverage = Coverage(manifest)
-    for pieces in promised.values():
-        for piece in pieces:
-            coverage.add(piece)
-    coverage.require_all()

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from .boxes import Piece
 from .buckets import BUCKET_BYTES
-from .manifest import BadWeightError, Coverage, Manifest, Piece, require_equal, require_finite
+from .coverage import Coverage, require_covered
+from .manifest import BadWeightError, Manifest, require_equal, require_finite
 from .modules import ModuleWeights
 
 _DICT_ITEMS: Any = type({}.items())
@@ -20,10 +22,10 @@ class Source:
     must_drain = True
     """Whether the other ranks of the trainer may need this one to read all of it, to get through theirs."""
     known_finite = False
-    whole = False
+    complete = False
     """Whether it is known to leave nothing for other ranks to add."""
     pieces: list[Piece] | None = None
-    """What it holds, if that is known and not whole."""
+    """What it holds, if that is known and not complete."""
     device: torch.device | None = None
     module_names: int | None = None
     """For a module, a hash of its weights' names."""
@@ -58,8 +60,8 @@ class _Listed(Source):
             for piece, twin in self._parts:
                 if piece.name == manifest.tied[alias] and (both := box.overlap(piece.box)).size:
                     require_equal(alias, manifest, tensor[both.within(box)], twin[both.within(piece.box)])
-        self.whole = not self.coverage.missing()
-        self.pieces = None if self.whole else [piece for piece, _ in self._parts]
+        self.complete = not self.coverage.missing()
+        self.pieces = None if self.complete else [piece for piece, _ in self._parts]
         self.device = parts[0][1].device if parts else None
 
     def parts(self) -> Generator[tuple[Piece, torch.Tensor]]:
@@ -83,18 +85,11 @@ class _Gathered(Source):
 def _from_module(module: torch.nn.Module, manifest: Manifest, partial: bool) -> Source:
     found = ModuleWeights(module, manifest)
     if not partial:
-        _require_all(found.pieces, manifest)
+        require_covered(manifest, found.pieces)
     source = _Gathered(found, manifest) if found.plain is None else _Listed(found.plain, manifest)
     names = " ".join(piece.name for piece in found.pieces)
-    source.whole, source.pieces, source.module_names = True, None, zlib.crc32(names.encode())
+    source.complete, source.pieces, source.module_names = True, None, zlib.crc32(names.encode())
     return source
-
-
-def _require_all(pieces: list[Piece], manifest: Manifest) -> None:
-    coverage = Coverage(manifest)
-    for piece in pieces:
-        coverage.add(piece)
-    coverage.require_all()
 
 
 def as_source(weights: Any, manifest: Manifest, partial: bool, alone: bool) -> Source:
@@ -114,7 +109,7 @@ def as_source(weights: Any, manifest: Manifest, partial: bool, alone: bool) -> S
     if isinstance(weights, Mapping):  # it may make each value as it is asked for, so only its names are looked at
         pieces = list(filter(None, map(manifest.locate, weights)))
         if alone and not partial:
-            _require_all(pieces, manifest)
+            require_covered(manifest, pieces)
         return Source(iter(weights.items()), manifest)
     if isinstance(weights, Iterable) and not isinstance(weights, str | bytes | torch.Tensor):
         return Source(iter(weights), manifest)

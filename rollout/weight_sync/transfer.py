@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 import torch
 
 from .buckets import BUCKET_BYTES, Bucket, capacity
+from .channels import Channel, Invitation
 from .deadline import in_thread, raise_failed
+from .failures import StepError
 from .ipc import IpcDeniedError, SharedMemory
 from .lines import Address, Door, Line
 from .manifest import Manifest
 from .routes import Routes
-from .transports import Channel, Invitation
-from .turn import StepError, Turn
+from .turn import Turn
 
 logger = logging.getLogger(__name__)
 

@@ -1,36 +1,14 @@
 """The caller's side of a transaction: it claims the replicas, and goes on without those that die."""
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from ..errors import RolloutError, WorkerDiedError
-from .deadline import Deadline, Replica
-from .manifest import BadWeightError
+from ..errors import WorkerDiedError
+from .deadline import Deadline
 from .transports import Receiver
-
-
-class StepError(RolloutError):
-    """Why a replica cannot go on with a transaction. Callers get it through `failing_as`."""
-
-
-def describe(error: BaseException) -> str:
-    ours = isinstance(error, RolloutError | BadWeightError | TimeoutError | ConnectionError)
-    return str(error) if ours and str(error) else f"{type(error).__name__}: {error}"
-
-
-@contextmanager
-def failing_as(kind: type[RolloutError], what: str) -> Iterator[None]:
-    """Turns whatever is not yet a public error into one of this `kind`."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, RolloutError) and not isinstance(error, StepError):
-            raise
-        raise kind(f"{what} failed: {describe(error)}") from error
 
 
 class Claim(NamedTuple):
@@ -40,10 +18,21 @@ class Claim(NamedTuple):
     epoch: int
     latest_epoch: int
     """The latest that it has heard of."""
-    whole: bool
+    has_weights: bool
+    """Whether they are all there and of one version, awake or asleep."""
     stages: bool
     """Whether it would go on generating while an update arrives."""
     receivers: list[Receiver]
+
+
+class Replica(Protocol):
+    """A worker, in this process or behind Ray."""
+
+    id: str
+    """The same for every handle on it, and after a restart."""
+
+    def call(self, method: str, *args: Any) -> Future:
+        """Start a method of `Worker`. Calls may run at once and in any order."""
 
 
 class Target(Protocol):

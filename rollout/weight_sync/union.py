@@ -13,12 +13,14 @@ from typing import Any
 
 import torch
 
+from .boxes import Box, Piece
 from .buckets import Packer, checksum
+from .coverage import Coverage
 from .deadline import Deadline, in_thread
-from .ipc import cuda_driver
+from .driver import cuda_driver
+from .failures import describe
 from .lines import Address, Door, Line, LineClosedError, dial
-from .manifest import BadWeightError, Box, Coverage, Manifest, Piece
-from .turn import describe
+from .manifest import BadWeightError, Manifest
 
 _BLOCK_ELEMENTS = 2 << 20
 _PATIENCE_SECONDS = 0.1

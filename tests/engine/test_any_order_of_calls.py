@@ -25,7 +25,7 @@ class Calls(RuleBasedStateMachine):
         super().__init__()
         sizes = {"max_num_seqs": 5, "max_prefill_tokens": 24, "kv_cache_bytes": cache_bytes(models[0].config, 112)}
         self.engine, self.staged = Engine(folder, stage_updates=staged, **sizes), staged
-        self.asleep, self.whole, self.on_device = False, True, True
+        self.asleep, self.has_weights, self.on_device = False, True, True
         self.may_be_refused = set()
         self.core, self.models, self.totals = self.engine._parts[0].core, models, totals
         self.collector = self.engine._parts[1].roster.links[0].collector
@@ -55,7 +55,7 @@ class Calls(RuleBasedStateMachine):
     def track(self, future, has_work=True):
         self.futures.append(future)
         future.add_done_callback(lambda done: self.endings.update([done]))
-        if has_work and (self.asleep or not self.whole):
+        if has_work and (self.asleep or not self.has_weights):
             assert isinstance(future.exception(timeout=60), NotReadyError)
             self.may_be_refused.add(future)
 
@@ -84,35 +84,35 @@ class Calls(RuleBasedStateMachine):
     def update(self, running):
         self.exact &= running != "keep"
         self.engine.update_weights(self.next_model(), running=running, timeout=60)
-        self.whole = self.on_device = True
+        self.has_weights = self.on_device = True
 
     @rule(running=RUNNING, tensors=st.sampled_from([0, 20]))
     def fail_an_update(self, running, tensors):
         with pytest.raises(WeightSyncError, match="missing"):
             self.engine.update_weights(islice(self.next_model().named_parameters(), tensors), running=running)
         if tensors and self.on_device and (self.asleep or not self.staged):
-            self.whole = False
+            self.has_weights = False
             self.totals["torn while awake"] += not self.asleep
-        if not self.whole:
+        if not self.has_weights:
             self.may_be_refused.update(self.futures)
 
     @rule(keep_weights=st.booleans(), running=RUNNING)
     def sleep(self, keep_weights, running):
         self.engine.sleep(keep_weights, running=running, timeout=60)
-        self.asleep, self.whole, self.on_device = True, self.whole and keep_weights, False
+        self.asleep, self.has_weights, self.on_device = True, self.has_weights and keep_weights, False
         self.totals["kept through a sleep"] += bool(self.core._ledger.open)
 
-    @precondition(lambda self: self.whole and not self.asleep)
+    @precondition(lambda self: self.has_weights and not self.asleep)
     @rule(keep_weights=st.booleans())
     def sleep_amid_a_request(self, keep_weights):
         self.submit(stem=0, length=30, tokens=50, n=2)
         self.sleep(keep_weights, "keep")
 
-    @precondition(lambda self: self.asleep or not self.whole)
+    @precondition(lambda self: self.asleep or not self.has_weights)
     @rule(update=st.booleans())
     def recover(self, update):
         self.wake_up()
-        if update or not self.whole:
+        if update or not self.has_weights:
             self.update("wait")
 
     @rule()
@@ -123,7 +123,10 @@ class Calls(RuleBasedStateMachine):
     @invariant()
     def says_whether_it_serves(self):
         stats = self.engine.stats()
-        assert (stats["serving_replicas"], stats["sleeping_replicas"]) == (self.whole and not self.asleep, self.asleep)
+        assert (stats["serving_replicas"], stats["sleeping_replicas"]) == (
+            self.has_weights and not self.asleep,
+            self.asleep,
+        )
 
     @rule(seconds=st.sampled_from([0.002, 0.02, 0.1]))
     def let_it_run(self, seconds):

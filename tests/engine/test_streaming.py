@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollout.engine.formats import upload
-from rollout.weight_sync.manifest import Box, Piece
+from rollout.weight_sync.boxes import Box, Piece
 
 from ..models import tiny_model
 from ..processes import run_python

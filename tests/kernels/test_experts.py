@@ -71,7 +71,7 @@ def test_ties_nan_and_rows_that_take_no_part_harm_no_other_row(triton_device, op
 def test_the_grid_holds_the_routing_that_needs_most_tiles(triton_device):
     mixture = Mixture(triton_device, torch.float32, 16 * 4 + 13, 13, 1, hidden=16, width=16)
     mixture.logits[:] = functional.one_hot(ints([0] * 65 + [*range(1, 13)], triton_device).long())
-    result = grouped_linear(Tiling(16, 32, 16, 4, 2, tma=False), mixture.x, mixture.down, mixture.choose()[0], False)
+    result = grouped_linear(Tiling(16, 32, 16, 4, 2, tma=False), mixture.x, mixture.down, mixture.choose()[0])
     assert_close(
         result, torch.einsum("ri,rhi->rh", mixture.x.double(), mixture.down[mixture.recorded()[:, 0]].double())
     )

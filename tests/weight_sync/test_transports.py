@@ -5,8 +5,9 @@ import ray
 import torch
 
 from rollout import RolloutActor, RolloutPool
+from rollout.weight_sync.network import ONE_NODE
 from rollout.weight_sync.routes import Routes
-from rollout.weight_sync.transports import ONE_NODE, Endpoint, Receiver, choose_transports
+from rollout.weight_sync.transports import Endpoint, Receiver, choose_transports
 from rollout.weight_sync.turn import Claim
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model

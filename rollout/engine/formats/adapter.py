@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...weight_sync.manifest import BadWeightError, Box, Manifest, Piece
+from ...weight_sync.boxes import Box, Piece
+from ...weight_sync.manifest import BadWeightError, Manifest
 from ...weight_sync.modules.layers import factors_by_expert
 from ..checkpoint import ADAPTER_CONFIG, Checkpoint
 from .entries import Entry, reading

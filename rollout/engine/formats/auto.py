@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ...errors import ConfigError
-from ...weight_sync.manifest import BadWeightError, Box, Manifest, Piece, Shard
+from ...weight_sync.boxes import Box, Piece
+from ...weight_sync.manifest import BadWeightError, Manifest, Shard
 from ..checkpoint import ADAPTER_FILES, Checkpoint
 from ..config import load_config
 from .adapter import Adapter

@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from ...weight_sync.manifest import WRAPPED, BadWeightError, Manifest, Piece
+from ...weight_sync.boxes import Piece
+from ...weight_sync.manifest import WRAPPED, BadWeightError, Manifest
 
 T = TypeVar("T")
 

@@ -21,7 +21,7 @@ _DAMAGED = "it is cut short or damaged"
 def read_files(files: Mapping[Path, list[str] | None]) -> Iterator[Entry]:
     """Of each file, the tensors that an index lists for it, or all."""
     for path in files:  # so that a bad last shard does not show only at the end of a long load
-        require_whole(path)
+        require_intact(path)
     for path, listed in files.items():
         with reading(path):
             stored = _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
@@ -31,7 +31,7 @@ def read_files(files: Mapping[Path, list[str] | None]) -> Iterator[Entry]:
         yield from found
 
 
-def require_whole(path: Path) -> None:
+def require_intact(path: Path) -> None:
     require_content(path)
     with reading(path), path.open("rb") as file:
         start = file.read(4)

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 import numpy as np
 import torch
 
-from ...weight_sync.manifest import Piece
+from ...weight_sync.boxes import Piece
 
 THREADS = 8
 BUFFER_BYTES = 8 << 20

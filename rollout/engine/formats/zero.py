@@ -1,13 +1,13 @@
 """A raw DeepSpeed ZeRO checkpoint, through DeepSpeed's own reader."""
 
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ...environment import restoring_environment
 from ...weight_sync.manifest import BadWeightError
 from .entries import Entry, entries, reading
-from .files import read_files, require_whole
+from .files import read_files, require_intact
 
 
 def read_zero(folder: Path) -> Iterator[Entry]:
@@ -17,7 +17,7 @@ def read_zero(folder: Path) -> Iterator[Entry]:
         yield from read_files({files[0]: None})
         return
     for path in files:
-        require_whole(path)
+        require_intact(path)
     with reading(folder):
         read = _import_reader()
         try:
@@ -29,14 +29,10 @@ def read_zero(folder: Path) -> Iterator[Entry]:
 
 
 def _import_reader() -> Callable[..., Any]:
-    """Importing DeepSpeed sets environment variables, which are put back."""
-    before = dict(os.environ)
+    """Importing DeepSpeed sets environment variables."""
     try:
-        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+        with restoring_environment():
+            from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
     except ImportError as error:
         raise BadWeightError(f"a ZeRO checkpoint needs DeepSpeed, which cannot be imported: {error}") from error
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before.items() - os.environ.items())
     return get_fp32_state_dict_from_zero_checkpoint

@@ -1,10 +1,10 @@
 """Picks the class that runs a model."""
 
-import os
 from typing import Any
 
 import torch
 
+from ...environment import restoring_environment
 from ...errors import ConfigError
 from .. import checks
 from ..team import Team
@@ -45,10 +45,6 @@ def choose_model(config: Any, asked: str | Describe, dtype: torch.dtype, device:
 
 def _import_generic() -> Any:
     """transformers' modelling code takes seconds to import, and makes torch put a default into the environment."""
-    name = "TORCHINDUCTOR_CACHE_DIR"
-    was_set = name in os.environ
-    from .generic import Generic
-
-    if not was_set:
-        os.environ.pop(name, None)
+    with restoring_environment(["TORCHINDUCTOR_CACHE_DIR"]):
+        from .generic import Generic
     return Generic

@@ -1,14 +1,15 @@
 """How each native family differs from Llama, and which family a model belongs to."""
 
-import pkgutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib.metadata import entry_points
 from typing import Any
 
 import torch
 
 from ...errors import ConfigError
+from ..plugins import Plugins
+
+_PLUGINS = Plugins("rollout.families")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,14 +88,13 @@ _BUILT_IN = {each.__name__[1:]: each for each in (_llama, _mistral, _qwen2, _qwe
 
 def find_family(name: str) -> Describe | None:
     """By a `model_type` or as `package.module:attribute`. Gives None for a type that no family is known for."""
-    installed = entry_points(group="rollout.families")
-    if ":" not in name and name not in installed.names:
+    if not _PLUGINS.has(name):
         return _BUILT_IN.get(name)
     try:
-        return pkgutil.resolve_name(name) if ":" in name else installed[name].load()
+        return _PLUGINS.load(name)
     except Exception as error:
         raise ConfigError(f"cannot import family {name!r}: {type(error).__name__}: {error}") from error
 
 
 def family_names() -> list[str]:
-    return sorted({*_BUILT_IN, *entry_points(group="rollout.families").names})
+    return sorted({*_BUILT_IN, *_PLUGINS.installed})

@@ -13,7 +13,7 @@ from ...kernels.paging import Batch, LayerCache
 from ...kernels.rope import rope_and_cache
 from ..team import Team
 from .base import Cache, Model
-from .naming import whole_layout
+from .naming import unsplit_layout
 from .probe import StandIn, probe
 from .skeleton import Skeleton, UnsupportedError
 
@@ -30,7 +30,7 @@ class Generic(Model):
             self.dimensions, self._scorings = probe(config)
             self._skeleton = Skeleton(config, dtype)
             self._skeleton.fix_rope()
-            self.layout = whole_layout(self._skeleton, dtype)
+            self.layout = unsplit_layout(self._skeleton, dtype)
 
     def attach(self, weights: dict[str, torch.Tensor], max_length: int) -> None:
         self._skeleton.fill(weights | {alias: weights[name] for alias, name in self.layout.tied.items()}, self._device)

@@ -1,6 +1,6 @@
 """Where a native model's weights lie on one tensor-parallel rank."""
 
-from ...weight_sync.manifest import Box
+from ...weight_sync.boxes import Box
 from ..mapper import Layout, Part
 from ..team import portion
 from .spec import ModelSpec, mlp_unit

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ...weight_sync.manifest import Box
+from ...weight_sync.boxes import Box
 from ..mapper import Layout, Part
 from .skeleton import Skeleton, UnsupportedError
 
@@ -16,7 +16,7 @@ _EXPERT = re.compile(r"experts\.\*\.(\w+)\.weight")
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def whole_layout(skeleton: Skeleton, dtype: torch.dtype) -> Layout:
+def unsplit_layout(skeleton: Skeleton, dtype: torch.dtype) -> Layout:
     model, firsts, stored, tied = skeleton.module, dict[int, str](), {}, {}
     in_fp32 = [] if dtype == torch.float32 else list(model._get_dtype_plan(dtype))
     for name, weight in skeleton.weights.items():

@@ -25,7 +25,7 @@ def probe(config: Any) -> tuple[Dimensions, list[Scoring]]:
         positions = torch.arange(_TOKENS)
         tokens, together, apart = (positions + 3) % skeleton.config.vocab_size, StandIn(limit or _TOKENS), StandIn()
         with _Shortcuts() as products:
-            expected = skeleton.whole(tokens, together)
+            expected = skeleton.stock_logits(tokens, together)
         if not together.inputs:
             raise UnsupportedError("it does not use transformers' attention interface")
         if not limit:

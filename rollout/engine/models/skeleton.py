@@ -77,7 +77,7 @@ class Skeleton:
                 module.forward = MethodType(inspect.unwrap(type(module).forward), module)
         return limit
 
-    def whole(self, tokens: torch.Tensor, attention: Attention) -> torch.Tensor:
+    def stock_logits(self, tokens: torch.Tensor, attention: Attention) -> torch.Tensor:
         """The logits of one sequence, by the call that a trainer makes."""
         return _call(self.module, attention, tokens[None]).logits[0]
 

@@ -1,7 +1,6 @@
 """The actor. Ray runs its calls one at a time, and a caller's in order, which is what pairs them with broadcasts."""
 
 import dataclasses
-import gc
 import os
 import random
 from collections import Counter, defaultdict, deque
@@ -23,10 +22,11 @@ from ...errors import ConfigError, InvalidRequestError, PlacementError, WorkerDi
 from ...placement import Device, Placement, Site
 from ...pool import RolloutPool
 from ...remote import kill
+from ...replica import freeze_heap
 from ...reservation import Reservation, given_by_ray
+from ...weight_sync.channels import Invitation
 from ...weight_sync.deadline import Deadline, in_thread
-from ...weight_sync.transports import Invitation
-from ...weight_sync.turn import failing_as
+from ...weight_sync.failures import failing_as
 from .members import Members
 from .requests import Batch
 from .updates import Updates
@@ -77,10 +77,16 @@ class LLMRayActor:
         self._calls: Counter[int] = Counter()
 
         def start() -> _Parts:
-            seconds = checks.real(ConfigError, "timeout", timeout, 0, 1e6, above=True)
+            seconds = checks.seconds(ConfigError, "timeout", timeout)
             Options.parse(model, options)
             in_use = group if bundle_indices is not None or not own[1] else None
-            placement = Placement(None, tensor_parallel_size, in_use, bundle_indices, num_gpus, share_gpus_for_tests)
+            placement = Placement(
+                tensor_parallel_size=tensor_parallel_size,
+                placement_group=in_use,
+                bundles=bundle_indices,
+                gpus_per_worker=num_gpus,
+                share_gpus_for_tests=share_gpus_for_tests,
+            )
             try:
                 sites, *more = placement.plan(self._reservation, own if own[1] else None)
                 if more:
@@ -203,6 +209,5 @@ def _start(sites: list[Site], model: str | os.PathLike, options: dict[str, Any],
         engine = RolloutPool(
             model, devices=devices, tensor_parallel_size=len(sites), share_gpus_for_tests=shared, **options
         )
-    gc.collect()
-    gc.freeze()  # as in any worker
+    freeze_heap()
     return _Parts(engine, Members(sites, device, timeout), Updates(engine, timeout), device)

@@ -18,9 +18,9 @@ from torch import distributed as dist
 from ...errors import WeightSyncError
 from ...placement import Site
 from ...remote import as_future, kill
+from ...weight_sync.channels import Channel, Invitation
 from ...weight_sync.deadline import Deadline, in_thread
-from ...weight_sync.transports import Channel, Invitation
-from ...weight_sync.turn import StepError, failing_as
+from ...weight_sync.failures import StepError, failing_as
 
 
 class _TorchGroup(Channel):

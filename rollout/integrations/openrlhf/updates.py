@@ -12,10 +12,12 @@ import torch
 
 from ...engine.frontend import Frontend
 from ...errors import NotReadyError, WeightSyncError
+from ...weight_sync.boxes import Piece
 from ...weight_sync.buckets import checksum
+from ...weight_sync.coverage import Coverage
 from ...weight_sync.deadline import Deadline, in_thread
-from ...weight_sync.manifest import BadWeightError, Coverage, Manifest, Piece
-from ...weight_sync.turn import describe, failing_as
+from ...weight_sync.failures import describe, failing_as
+from ...weight_sync.manifest import BadWeightError, Manifest
 
 _END = object()
 

@@ -14,7 +14,8 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
-from ..manifest import BadWeightError, Box
+from ..boxes import Box
+from ..manifest import BadWeightError
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _in
 _NAMESPACE = "rollout"
 
 
-class Memory:
+class Journal:
     """Shared by the replicas of a pool."""
 
     def __init__(self, name: str) -> None:

@@ -1,0 +1,48 @@
+"""Makes TRL's `GRPOTrainer` generate through an engine or a pool. See docs/trl.md.
+
+The engine takes the place of the trainer's vLLM backend. TRL's `rollout_func` hook would not do: tool turns go round
+it, and the importance correction is applied only to what that backend sampled.
+"""
+
+import sys
+from typing import Any
+
+from torch import distributed as dist
+
+from ...engine.checks import MOST_SECONDS
+from ...engine.frontend import Frontend
+from ...errors import ConfigError
+from ...weight_sync.deadline import Deadline
+from ...weight_sync.ranks import Meetings
+from .backend import Backend
+from .refusals import check_correction, check_engine, check_release, check_settings
+from .sampling import sampling_params
+
+__all__ = ["attach"]
+
+
+def attach(trainer: Any, engine: Frontend) -> None:
+    """Make this `trl.GRPOTrainer` generate through an `Engine` or a `RolloutPool`, which gets its weights as it trains.
+
+    All of the trainer's processes make this call, each with its own engine or with a pool that they share. A later
+    call replaces the engine. `ConfigError` names what cannot be served, and leaves the trainer as it was.
+    """
+    trl: Any = sys.modules.get("trl")
+    if trl is None or not isinstance(trainer, trl.GRPOTrainer):
+        raise ConfigError(f"trainer must be an instance of trl.GRPOTrainer, but is {trainer!r:.100}")
+    group = dist.group.WORLD if trainer.accelerator.num_processes > 1 else None
+    timeout = min(trainer.args.ddp_timeout, MOST_SECONDS)
+
+    def check() -> None:
+        check_release(trl.__version__, trainer)
+        check_settings(trainer)
+        check_engine(engine, trainer.processing_class)
+        check_correction(trainer.args, sampling_params(trainer))
+
+    try:
+        Meetings(group, "attach", Deadline(timeout)).hold(check)
+    except TimeoutError as error:
+        raise ConfigError(f"attach {error} (ddp_timeout)") from None
+    backend = Backend(trainer, engine, group, timeout)
+    backend.rest()
+    backend.install()

@@ -1,0 +1,74 @@
+"""What `attach` refuses or warns of, before it changes the trainer."""
+
+import logging
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from ...engine.frontend import Frontend
+from ...engine.params import SamplingParams, penalises, truncates
+from ...errors import ConfigError
+from .backend import WRAPPED
+
+_TESTED = (1, 20)
+
+
+def check_release(version: str, trainer: Any) -> None:
+    release, tested = tuple(map(int, version.split(".")[:2])), ".".join(map(str, _TESTED))
+    if release < _TESTED or release[0] > _TESTED[0]:
+        raise ConfigError(f"TRL {version} is not supported; install trl=={tested}.*")
+    for name in (*WRAPPED, "use_vllm", "vllm_mode", "eos_token_ids"):
+        if not hasattr(trainer, name):
+            raise ConfigError(f"TRL {version} is not supported, as its trainer has no {name}; install trl=={tested}.*")
+    if release > _TESTED:
+        logging.getLogger("rollout").warning(
+            "attach relies on private parts of TRL, and was tested with %s; this is %s", tested, version
+        )
+
+
+def check_settings(trainer: Any) -> None:
+    args = trainer.args
+    for name in ("use_vllm", "use_transformers_continuous_batching", "use_transformers_paged"):
+        if getattr(args, name, False):
+            raise ConfigError(f"{name}=True asks for another way to generate; leave it off, the engine takes its place")
+    if trainer.rollout_func is not None:
+        raise ConfigError("the trainer has a rollout_func, which would generate in place of the engine; remove it")
+    if args.vllm_structured_outputs_regex is not None:
+        raise ConfigError("vllm_structured_outputs_regex is not supported: the engine has no structured outputs")
+    if args.vllm_tensor_parallel_size != 1:
+        raise ConfigError("vllm_tensor_parallel_size must be 1; give tensor_parallel_size to the RolloutPool instead")
+    if trainer.get_tp_size() > 1:
+        raise ConfigError(
+            "a tensor-parallel trainer is not supported: its ranks need the same samples, and each would draw its own"
+        )
+    if not isinstance(trainer.processing_class, PreTrainedTokenizerBase):
+        raise ConfigError(
+            f"processing_class is a {type(trainer.processing_class).__name__}, which is multimodal, and the engine "
+            "takes text only; give the trainer a tokenizer"
+        )
+    per_sequence = args.vllm_importance_sampling_mode.startswith("sequence")
+    if args.loss_type == "vespo" and args.vllm_importance_sampling_correction and per_sequence:
+        raise ConfigError("loss_type='vespo' needs vllm_importance_sampling_mode='token_truncate' or 'token_mask'")
+
+
+def check_engine(engine: Any, tokenizer: Any) -> None:
+    if not isinstance(engine, Frontend):
+        raise ConfigError(f"engine must be an Engine or a RolloutPool, but is {engine!r:.100}")
+    if engine.tokenizer is None:
+        return
+    engines, trainers = engine.tokenizer.get_vocab(), tokenizer.get_vocab()
+    if engines != trainers:
+        token = min(engines.items() ^ trainers.items())[0]
+        raise ConfigError(
+            f"the tokenizers differ: {token!r} has id {trainers.get(token)} in the trainer's and {engines.get(token)} "
+            "in the engine's; start the engine with tokenizer=trainer.processing_class"
+        )
+
+
+def check_correction(args: Any, params: SamplingParams) -> None:
+    shaped = truncates(params) or penalises(params) or params.logit_bias
+    if args.vllm_importance_sampling_correction and shaped and not params.return_kept_ids:
+        logging.getLogger("rollout").warning(
+            "the importance correction leaves out the sampler's truncation, penalties and biases; "
+            "it covers them only with top_k set, and no penalty or finite logit_bias"
+        )

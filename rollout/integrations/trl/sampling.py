@@ -1,0 +1,65 @@
+"""The trainer's generation settings as `SamplingParams`."""
+
+import dataclasses
+import math
+from typing import Any
+
+from ...engine.params import SamplingParams, penalises
+from ...errors import ConfigError, InvalidRequestError
+
+_CONFIG_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_OWN_NAMES = (
+    *_CONFIG_FIELDS,
+    *("max_tokens", "min_tokens", "presence_penalty", "frequency_penalty", "logit_bias"),
+    *("stop", "stop_token_ids", "ignore_eos", "seed"),
+)
+_RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
+_TRANSLATED = ("do_sample", "eos_token_id", "suppress_tokens")
+_WITHOUT_BEARING = ("pad_token_id", "bos_token_id", "use_cache", "cache_implementation")
+
+
+def sampling_params(trainer: Any) -> SamplingParams:
+    """`generation_kwargs` may use transformers' names or vLLM's, and overrides the config's own fields."""
+    args = trainer.args
+    given = dict(args.generation_kwargs or {})
+    served = (*_OWN_NAMES, *_RENAMED, *_TRANSLATED)
+    if refused := [name for name in given if name not in (*served, *_WITHOUT_BEARING)]:
+        raise ConfigError(f"generation_kwargs has {refused}, which the engine does not serve; it has {sorted(served)}")
+    for name, own in _RENAMED.items():
+        if name in given and own in given:
+            raise ConfigError(f"generation_kwargs has both {name!r} and {own!r}, which mean the same")
+
+    fields = {name: getattr(args, name) for name in _CONFIG_FIELDS} | {"max_tokens": args.max_completion_length}
+    fields |= {_RENAMED.get(name, name): value for name, value in given.items() if name in (*_OWN_NAMES, *_RENAMED)}
+    if given.get("do_sample") is False:
+        fields["temperature"] = 0.0
+    try:
+        params = SamplingParams(**{name: value for name, value in fields.items() if value is not None})
+        ends = [] if params.ignore_eos else _as_list(given.get("eos_token_id", trainer.eos_token_ids))
+        banned = dict.fromkeys(_as_list(given.get("suppress_tokens")), -math.inf)
+        # The checkpoint's EOS ids are ignored, since TRL takes a sample that ends on any but its own for truncated.
+        params = dataclasses.replace(
+            params,
+            ignore_eos=True,
+            stop_token_ids=[*ends, *params.stop_token_ids],
+            logit_bias={**(params.logit_bias or {}), **banned},
+        )
+    except InvalidRequestError as error:
+        raise ConfigError(f"the trainer's sampling settings cannot be served: {error}") from None
+    if args.vllm_importance_sampling_correction and params.temperature != args.temperature:
+        raise ConfigError(
+            f"generation_kwargs samples at temperature {params.temperature}, but the trainer's logprobs use "
+            f"{args.temperature}; set GRPOConfig's temperature instead, or vllm_importance_sampling_correction=False"
+        )
+    replay = args.vllm_importance_sampling_correction and _replayable(params)
+    return dataclasses.replace(params, return_kept_ids=replay)
+
+
+def _as_list(ids: Any) -> list[int]:
+    return [token for token in (ids if isinstance(ids, list | tuple | range) else [ids]) if token is not None]
+
+
+def _replayable(params: SamplingParams) -> bool:
+    """Whether the kept ids are few, and are all that the trainer needs to rebuild the sampler's distribution."""
+    biased = any(map(math.isfinite, (params.logit_bias or {}).values()))
+    return params.top_k > 0 and params.temperature > 0 and not (penalises(params) or biased)
