@@ -123,7 +123,7 @@ CLIENT = """
 import pickle, sys
 import ray
 from rollout import Device, RolloutPool
-from rollout.cluster import kept_local
+from rollout.local_ray import kept_local
 from tests.models import fixed, random_prompts, tiny_model
 
 address, folder, first, second, results = sys.argv[1:]

@@ -22,7 +22,7 @@ def seen(checkpoint, tmp_path_factory):
 TORCHRUN = """
 import sys
 from torch.distributed.run import main
-from rollout.weight_sync.transports import ONE_NODE, open_store
+from rollout.weight_sync.network import ONE_NODE, open_store
 
 store = open_store(ONE_NODE)
 rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=0"]
