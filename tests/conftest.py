@@ -71,6 +71,17 @@ def several_steps(monkeypatch):
     monkeypatch.setitem(DECODE_STEPS, "cpu", DECODE_STEPS["cuda"])
 
 
+@pytest.fixture
+def small_buckets(monkeypatch):
+    """So that a tiny model takes many buckets, and its larger tensors are split."""
+    from rollout.weight_sync.buckets import BUCKET_BYTES
+
+    from .buckets import SMALL_BUCKET
+
+    for kind in BUCKET_BYTES:
+        monkeypatch.setitem(BUCKET_BYTES, kind, SMALL_BUCKET)
+
+
 @pytest.fixture(scope="module")
 def local_ray():
     """One node, with the GPUs that it really has."""
@@ -93,13 +104,10 @@ def cluster():
 @pytest.fixture(scope="module")
 def ranks(local_ray, tmp_path_factory):
     """Two trainer ranks with a default process group."""
-    from .weight_sync.trainers import Rank
+    from .trainers.ranks import Rank, two_ranks
 
-    store = str(tmp_path_factory.mktemp("trainer") / "store")
-    ranks = [Rank.remote(rank, 2, store) for rank in range(2)]
-    yield ranks
-    for rank in ranks:
-        local_ray.kill(rank)
+    with two_ranks(Rank, tmp_path_factory.mktemp("trainer")) as ranks:
+        yield ranks
 
 
 @pytest.fixture(scope="module")

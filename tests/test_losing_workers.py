@@ -11,9 +11,8 @@ import torch
 
 from rollout import NotReadyError, RolloutActor, RolloutError, RolloutPool, WorkerDiedError
 from rollout.engine import link
-from rollout.weight_sync.buckets import BUCKET_BYTES
 
-from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
+from .models import VOCAB, assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
 from .processes import family, python, wait_until_gone
 from .waiting import wait_for
 
@@ -93,9 +92,7 @@ def test_a_silent_replica_loses_no_sample_and_never_serves_old_weights(pool, mon
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
-def test_an_update_goes_on_without_a_replica_that_is_lost_in_the_middle_of_it(pool, monkeypatch, how):
-    monkeypatch.setitem(BUCKET_BYTES, "cpu", 50_000)
-    monkeypatch.setitem(BUCKET_BYTES, "cuda", 50_000)
+def test_an_update_goes_on_without_a_replica_that_is_lost_in_the_middle_of_it(pool, small_buckets, monkeypatch, how):
     new, lost = tiny_model(seed=2).to("cuda" if ON_GPU else "cpu"), pids(pool)[0]
 
     def source():
@@ -173,7 +170,7 @@ def test_a_replica_that_was_left_out_of_an_update_stops_serving(local_ray, model
 def test_a_request_that_fails_by_itself_is_not_tried_again_elsewhere(pool):
     before = pool.stats()["finished_requests"]
     with pytest.raises(RolloutError, match="every token was excluded"):
-        pool.generate([[5]], fixed(2, logit_bias=dict.fromkeys(range(320), -math.inf)))
+        pool.generate([[5]], fixed(2, logit_bias=dict.fromkeys(range(VOCAB), -math.inf)))
     assert pool.stats()["finished_requests"] == before + 1
 
 

@@ -24,6 +24,7 @@ from rollout.placement import Placement
 from rollout.reservation import Reservation
 from rollout.weight_sync.buckets import BUCKET_BYTES
 
+from .buckets import SMALL_BUCKET
 from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
 from .processes import LOOPBACK, addresses, family, wait_until_gone
 from .waiting import wait_for
@@ -78,8 +79,7 @@ def test_workers_say_where_they_run(pool):
     assert len({os.getpid(), *(w.pid for w in workers)}) == 3
 
 
-def test_an_update_reaches_every_replica_over_a_private_group_on_loopback(pool, monkeypatch):
-    monkeypatch.setitem(BUCKET_BYTES, "cpu", 50_000)
+def test_an_update_reaches_every_replica_over_a_private_group_on_loopback(pool, small_buckets):
     new, environment = tiny_model(seed=1), dict(os.environ)
     report = pool.update_weights(new)
     assert (report.version, report.transport, pool.weight_version) == (1, "gloo", 1)
@@ -97,7 +97,7 @@ def test_bad_input_keeps_its_error_type_and_the_pool_goes_on(pool, model, monkey
         pool.update_weights(model.state_dict() | {"model.norm.weight": torch.ones(3)})
     assert_matches_oracle(model, pool.generate(PROMPTS, fixed(4)))
 
-    monkeypatch.setitem(BUCKET_BYTES, "cpu", 50_000)
+    monkeypatch.setitem(BUCKET_BYTES, "cpu", SMALL_BUCKET)
     with pytest.raises(WeightSyncError, match="missing model.norm.weight"):
         pool.update_weights(item for item in model.named_parameters() if item[0] != "model.norm.weight")
     with pytest.raises(NotReadyError, match="full update"):

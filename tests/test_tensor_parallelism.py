@@ -8,7 +8,6 @@ from rollout import ConfigError, Engine, RolloutPool, SamplingParams, WeightSync
 from rollout.engine.models.family import find_family
 from rollout.engine.models.layout import layout
 from rollout.engine.models.spec import ModelSpec
-from rollout.weight_sync.buckets import BUCKET_BYTES
 
 from .models import (
     assert_matches_oracle,
@@ -79,9 +78,7 @@ def test_every_rank_is_a_process_of_its_own_that_keeps_to_loopback(team):
     assert addresses(family()) <= LOOPBACK
 
 
-def test_an_update_reaches_every_rank_and_one_that_fails_stops_them_all(team, monkeypatch):
-    monkeypatch.setitem(BUCKET_BYTES, "cpu", 50_000)
-    monkeypatch.setitem(BUCKET_BYTES, "cuda", 50_000)
+def test_an_update_reaches_every_rank_and_one_that_fails_stops_them_all(team, small_buckets):
     pool, model, _ = team
     new, graphs = variant(len(pool.workers()), 1).to("cuda" if ON_GPU else "cpu"), pool.stats()["cuda_graphs"]
     under_way = pool.submit(PROMPTS[0], fixed(300))

@@ -14,9 +14,10 @@ from torch.distributed.tensor import DTensor
 import rollout
 from rollout.alignment import chunks
 
-from ..models import fixed, tiny_model
-from ..weight_sync import trainers
-from ..weight_sync.trainers import DEVICE, ddp, fsdp1, fsdp2, is_layer, lora, unchanged
+from ..models import VOCAB, fixed, tiny_model
+from ..trainers import wrappers
+from ..trainers.adapters import lora
+from ..trainers.wrappers import DEVICE, adamw, ddp, fsdp1, fsdp2, is_layer, unchanged
 from .batches import loss_of, padded, scored, sequences
 
 ON_GPU = DEVICE.type == "cuda"
@@ -38,7 +39,7 @@ class Setup(NamedTuple):
 
 
 def zero(stage, **settings):
-    return trainers.zero(stage, bf16={"enabled": ON_GPU}, gradient_clipping=0.0, **settings)
+    return wrappers.zero(stage, bf16={"enabled": ON_GPU}, gradient_clipping=0.0, **settings)
 
 
 def with_odd_parameter_first(model):
@@ -48,7 +49,7 @@ def with_odd_parameter_first(model):
 
 
 def layers_and_head(module):
-    return is_layer(module) or (isinstance(module, nn.Linear) and module.out_features == 320)
+    return is_layer(module) or (isinstance(module, nn.Linear) and module.out_features == VOCAB)
 
 
 MIXED = fsdp.MixedPrecisionPolicy(param_dtype=DTYPE, output_dtype=DTYPE)
@@ -108,7 +109,7 @@ def train(name, folder):
     model = policy(setup, setup.master)
     module = setup.wrap(rollout.align(model) if setup.align == "before" else model)
     module = rollout.align(module) if setup.align == "after" else module
-    optimizer = module if hasattr(module, "zero_optimization_stage") else trainers.adamw(module)
+    optimizer = module if hasattr(module, "zero_optimization_stage") else adamw(module)
 
     def backward(module, batch):
         ids, mask = padded(batch, "left", DEVICE)

@@ -16,7 +16,7 @@ from rollout import ConfigError, Engine, InvalidRequestError, align, to_tensors,
 
 from ..manual.pages import code_of
 from ..models import fixed, tiny_model
-from ..weight_sync.trainers import lora
+from ..trainers.adapters import lora
 from .batches import assert_same_gradients, gradients_of, padded, plain_logprobs, scored, sequences
 
 FAMILIES = ["llama", "llama_biased", "llama3", "qwen2", "qwen2_window", "qwen3", "qwen3_yarn"]

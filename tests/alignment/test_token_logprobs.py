@@ -11,8 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import ConfigError, InvalidRequestError, token_logprobs
 
+from ..allocations import Allocations
 from ..models import VOCAB, tiny_model
-from ..weight_sync.trainers import Allocations, lora
+from ..trainers.adapters import lora
 from .batches import assert_same_gradients, gradients_of, padded, plain_logprobs, relative_error, scored, sequences
 
 SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from rollout import Engine, NotReadyError, WeightSyncError
-from rollout.weight_sync.buckets import BUCKET_BYTES
 
 from ..models import cache_bytes, fixed, oracle_logprobs, random_prompts, tiny_model
 
@@ -170,9 +169,7 @@ class Calls(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("staged", [False, True], ids=["in-place", "staged"])
-def test_no_page_leaks_and_every_request_ends_exactly_once(folder, model, several_steps, monkeypatch, staged):
-    for kind in BUCKET_BYTES:
-        monkeypatch.setitem(BUCKET_BYTES, kind, 50_000)
+def test_no_page_leaks_and_every_request_ends_exactly_once(folder, model, several_steps, small_buckets, staged):
     models, totals = [model, tiny_model(seed=1)], Counter()
     chosen = settings(max_examples=40, stateful_step_count=30, deadline=None, derandomize=True, phases=[Phase.generate])
     run_state_machine_as_test(lambda: Calls(folder, models, totals, staged), settings=chosen)

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from rollout import ConfigError, Engine, NotReadyError, PlacementError, RolloutError, WeightSyncError, WorkerDiedError
-from rollout.weight_sync.buckets import BUCKET_BYTES
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from ..waiting import wait_for
@@ -77,9 +76,7 @@ def test_an_update_while_asleep_maps_only_the_weights(engine, keep_weights):
     assert_matches_oracle(new, engine.generate(PROMPTS, fixed(4)))
 
 
-def test_weights_in_host_memory_outlast_a_failed_update_and_take_a_partial_one(engine, monkeypatch):
-    for kind in BUCKET_BYTES:
-        monkeypatch.setitem(BUCKET_BYTES, kind, 50_000)
+def test_weights_in_host_memory_outlast_a_failed_update_and_take_a_partial_one(engine, small_buckets):
     engine.sleep()
     with pytest.raises(WeightSyncError, match=f"missing {NORM}"):
         engine.update_weights(item for item in tiny_model(seed=1).named_parameters() if item[0] != NORM)

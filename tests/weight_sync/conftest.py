@@ -2,17 +2,14 @@ import itertools
 
 import pytest
 import ray
-
-from rollout.weight_sync.buckets import BUCKET_BYTES
+import torch
 
 from . import senders
 
 
 @pytest.fixture(autouse=True)
-def small_buckets(monkeypatch):
-    """So that a tiny model takes many buckets, and its larger tensors are split."""
-    for kind in BUCKET_BYTES:
-        monkeypatch.setitem(BUCKET_BYTES, kind, 50_000)
+def small_buckets(small_buckets):
+    """Every test here has them."""
 
 
 class Trainer:
@@ -30,7 +27,7 @@ class Trainer:
 
     def replace(self, rank):
         self.ranks[rank], self._spare = self._spare, senders.Process.remote()
-        self._spare.run.remote(senders.on_device, senders.torch.zeros(1))  # its imports run meanwhile
+        self._spare.run.remote(senders.on_device, torch.zeros(1))  # its imports run meanwhile
         self.regroup()
 
     def start(self, function, arguments, **named):

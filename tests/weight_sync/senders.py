@@ -13,12 +13,12 @@ import torch
 from torch import distributed as dist
 
 from rollout import RolloutError, WorkerDiedError
-from rollout.weight_sync import buckets, transfer
-from rollout.weight_sync.buckets import BUCKET_BYTES
+from rollout.weight_sync import transfer
+
+from ..buckets import use_small_buckets
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-SMALL_CHECKSUM_ROW = 256
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
 
 
@@ -30,7 +30,7 @@ class Process:
 
 def join(rank, size, store_path, transport):
     """Forms a new default group, and returns this process's id."""
-    BUCKET_BYTES.update(cpu=50_000, cuda=50_000)
+    use_small_buckets()
     transfer._IPC_FACTORS = ()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     if transport == "nccl":  # so that NCCL accepts the worker's GPU twice
@@ -40,11 +40,6 @@ def join(rank, size, store_path, transport):
         dist.destroy_process_group()
     dist.init_process_group("gloo", store=dist.FileStore(store_path, size), rank=rank, world_size=size)
     return os.getpid()
-
-
-def use_small_checksum_rows():
-    """What does not fill a row is copied to the host, and a row of the usual size is larger than a small bucket."""
-    buckets._CHECKSUM_ROW_BYTES = SMALL_CHECKSUM_ROW
 
 
 @functools.cache

@@ -14,10 +14,13 @@ from torch import nn
 from rollout import Engine, NotReadyError, RolloutPool, UpdateReport, WeightSyncError
 from rollout.weight_sync.modules import ModuleWeights
 
+from ..buckets import SMALL_BUCKET, SMALL_CHECKSUM_ROW, use_small_checksum_rows
 from ..models import assert_matches_oracle, fixed, oracle_errors
+from ..trainers.adapters import WithValueHead, lora
 from ..waiting import wait_for
-from . import senders, trainers
-from .trainers import BUCKET, PROMPTS, RECIPES, lora, manifest_of, policy
+from . import senders, training
+from .recipes import RECIPES, WITH_EXPERTS, manifest_of, policy
+from .training import PROMPTS
 
 NEEDS_PINNED_MEMORY = {"fsdp1-offload"}
 
@@ -38,7 +41,7 @@ def folders(tmp_path_factory):
 def run(request, on_two_ranks, folders):
     """A recipe, and what each rank saw when it trained by it."""
     recipe = RECIPES[request.param]
-    return recipe, on_two_ranks(trainers.train_and_update, request.param, folders[recipe.tied])
+    return recipe, on_two_ranks(training.train_and_update, request.param, folders[recipe.tied])
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +55,7 @@ def tied_pool(local_ray, folders):
     """Its worker computes checksums as the ranks do."""
     devices = [0 if senders.ON_GPU else "cpu"]
     with RolloutPool(folders[True], devices=devices, max_num_seqs=4, kv_cache_bytes=1 << 24) as pool:
-        ray.get(pool._actors[0].__ray_call__.remote(lambda _: senders.use_small_checksum_rows()))
+        ray.get(pool._actors[0].__ray_call__.remote(lambda _: use_small_checksum_rows()))
         yield pool
 
 
@@ -72,7 +75,7 @@ def test_extra_memory_stays_within_two_buckets_and_the_largest_tensor(run):
     recipe, ranks = run
     for seen in ranks:
         largest = max(tensor.nbytes for tensor in seen["parameters"].values())
-        assert seen["update_bytes"] <= 2 * BUCKET + largest
+        assert seen["update_bytes"] <= 2 * SMALL_BUCKET + largest
         assert recipe.split <= seen["stream_bytes"] <= largest
 
 
@@ -85,21 +88,21 @@ def test_the_ranks_are_found_under_another_wrapper_and_hold_each_value_once(run)
         assert seen["collective"] == recipe.split
 
 
-@pytest.mark.parametrize("name", trainers.WITH_EXPERTS)
+@pytest.mark.parametrize("name", WITH_EXPERTS)
 def test_experts_match_the_oracle_after_three_steps(on_two_ranks, checkpoint, name):
-    recipe = trainers.WITH_EXPERTS[name]
-    for parameters, outputs in on_two_ranks(trainers.train_experts_and_update, name, checkpoint(recipe.family)[1]):
+    recipe = WITH_EXPERTS[name]
+    for parameters, outputs in on_two_ranks(training.train_experts_and_update, name, checkpoint(recipe.family)[1]):
         assert_matches_oracle(recipe.oracle(parameters), outputs)
 
 
 @pytest.mark.parametrize("name", ["ddp", "value-zero3", "fsdp1", "lora-fsdp2"])
 def test_a_pool_gets_the_same_weights_within_the_same_memory(on_two_ranks, tied_pool, name):
-    (_, parameters), _ = on_two_ranks(trainers.prepare, name)
+    (_, parameters), _ = on_two_ranks(training.prepare, name)
     largest = max(tensor.nbytes for tensor in parameters.values())
-    for report, peak in on_two_ranks(trainers.update_pool, name, pickle.dumps(tied_pool)):
+    for report, peak in on_two_ranks(training.update_pool, name, pickle.dumps(tied_pool)):
         assert isinstance(report, UpdateReport), report
         assert report.transport == ("nccl" if senders.ON_GPU else "gloo")
-        assert peak <= 2 * BUCKET + largest
+        assert peak <= 2 * SMALL_BUCKET + largest
     assert_matches_oracle(RECIPES[name].oracle(parameters), tied_pool.generate(PROMPTS, fixed(4)))
 
 
@@ -107,13 +110,13 @@ def test_a_pool_gets_the_same_weights_within_the_same_memory(on_two_ranks, tied_
 def test_a_rank_that_stalls_in_a_gather_holds_the_other_but_not_the_pool(
     ranks, on_two_ranks, tied_pool, tmp_path, monkeypatch, name, gathers_done
 ):
-    monkeypatch.setattr("rollout.weight_sync.buckets._CHECKSUM_ROW_BYTES", senders.SMALL_CHECKSUM_ROW)
+    monkeypatch.setattr("rollout.weight_sync.buckets._CHECKSUM_ROW_BYTES", SMALL_CHECKSUM_ROW)
     sealed, trace, old, other = pickle.dumps(tied_pool), tmp_path / "struck", policy(seed=0), policy(seed=2)
-    (_, parameters), (pid, _) = on_two_ranks(trainers.prepare, name)
+    (_, parameters), (pid, _) = on_two_ranks(training.prepare, name)
     tied_pool.update_weights(old)
     fault = ("weight_sync.modules.storage.Stored.rows", gathers_done + 1, "stop", trace)
     ray.get(ranks[1].run.remote(senders.plant, *fault, synchronize=True))
-    calls = [rank.run.remote(trainers.update_pool, name, sealed, 8) for rank in ranks]
+    calls = [rank.run.remote(training.update_pool, name, sealed, 8) for rank in ranks]
     try:
         wait_for(trace.exists)
         if gathers_done:
@@ -127,13 +130,13 @@ def test_a_rank_that_stalls_in_a_gather_holds_the_other_but_not_the_pool(
         os.kill(pid, signal.SIGCONT)
     assert all(isinstance(error, WeightSyncError) for error, _ in ray.get(calls, timeout=60))
     assert_matches_oracle(other, tied_pool.generate(PROMPTS, fixed(4)))
-    on_two_ranks(trainers.update_pool, name, sealed)
+    on_two_ranks(training.update_pool, name, sealed)
     assert_matches_oracle(RECIPES[name].oracle(parameters), tied_pool.generate(PROMPTS, fixed(4)))
 
 
 @pytest.mark.parametrize("name", ["zero3", "fsdp1", "lora-fsdp2"])
 def test_nan_in_one_ranks_shard_fails_both_ranks_before_any_byte_moves(on_two_ranks, folders, name):
-    for message, outputs in on_two_ranks(trainers.update_with_nan_on_rank_1, name, folders[True]):
+    for message, outputs in on_two_ranks(training.update_with_nan_on_rank_1, name, folders[True]):
         assert "holds nan" in message and "rank 1" in message
         assert_matches_oracle(policy(seed=0), outputs)
 
@@ -148,7 +151,7 @@ def test_nan_in_one_ranks_shard_fails_both_ranks_before_any_byte_moves(on_two_ra
     ],
 )
 def test_a_call_that_would_send_other_weights_is_refused(on_two_ranks, folders, name, how, message):
-    for error in on_two_ranks(trainers.update_wrongly, name, how, folders[RECIPES[name].tied]):
+    for error in on_two_ranks(training.update_wrongly, name, how, folders[RECIPES[name].tied]):
         assert message in error
 
 
@@ -183,9 +186,9 @@ def test_fp32_adapters_on_a_bf16_base_are_rounded_once(folders):
 
 def test_a_module_that_needs_no_work_gives_its_own_tensors():
     model = policy()
-    plain = ModuleWeights(trainers.WithValueHead(model), manifest_of(True)).plain
+    plain = ModuleWeights(WithValueHead(model), manifest_of(tied=True)).plain
     assert {name: t.data_ptr() for name, t in plain} == {name: p.data_ptr() for name, p in model.named_parameters()}
-    assert ModuleWeights(lora()(model), manifest_of(True)).plain is None
+    assert ModuleWeights(lora()(model), manifest_of(tied=True)).plain is None
 
 
 def test_a_critic_or_a_second_name_for_the_policy_is_no_second_policy(tied_engine):
@@ -200,7 +203,7 @@ def with_reference(model):
 
 def with_stray_weight(model):
     model.model.layers[1].mlp.gain = nn.Parameter(torch.ones(1))
-    return trainers.WithValueHead(model)
+    return WithValueHead(model)
 
 
 def with_int8_base(model):

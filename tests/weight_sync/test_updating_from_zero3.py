@@ -3,29 +3,54 @@ import math
 import pytest
 import ray
 import torch
+from torch import distributed as dist
 
 from rollout import Engine, RolloutPool, WeightSyncError
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
-from .trainers import Zero3Rank
+from ..trainers.ranks import become_rank, two_ranks
+from ..trainers.wrappers import zero
 
 ON_GPU = torch.cuda.is_available()
 PROMPTS = random_prompts(40, 300)
 
 
+@ray.remote(num_cpus=0)
+class Zero3Rank:
+    def __init__(self, rank, size, store_path):
+        become_rank(rank, size, store_path)
+        self.engine = zero(3)(tiny_model(seed=1).train())
+
+    def train(self):
+        ids = torch.tensor(random_prompts(24, seed=dist.get_rank()), device=self.engine.device)
+        self.engine.backward(self.engine(ids, labels=ids).loss)
+        self.engine.step()
+
+    def update(self, pool, **arguments):
+        report = pool.update_weights(self.engine, **arguments)
+        assert all(parameter.numel() == 0 for parameter in self.engine.parameters()), "a parameter stayed gathered"
+        return report
+
+    def update_own_engine(self, folder):
+        with Engine(folder, loader="empty", max_num_seqs=4) as engine:
+            self.update(engine)
+            return engine.generate([[5, 6]], fixed(4))
+
+    def weights(self):
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        return {name: safe_get_full_fp32_param(p).cpu() for name, p in self.engine.module.named_parameters()}
+
+    def swap_first_value(self, value):
+        partition = self.engine.module.model.norm.weight.ds_tensor.data
+        old, partition[0] = partition[0].item(), value
+        return old
+
+
 @pytest.fixture(scope="module")
 def ranks(local_ray, tmp_path_factory):
-    """Two ranks. On a GPU they share it with the worker, so NCCL is told that each has a host of its own."""
-    store = str(tmp_path_factory.mktemp("trainer") / "store")
-    actors = [
-        Zero3Rank.options(runtime_env={"env_vars": {"NCCL_HOSTID": f"trainer-{rank}", "NCCL_IB_DISABLE": "1"}}).remote(
-            rank, 2, store
-        )
-        for rank in range(2)
-    ]
-    yield actors
-    for actor in actors:
-        ray.kill(actor)
+    with two_ranks(Zero3Rank, tmp_path_factory.mktemp("trainer")) as ranks:
+        yield ranks
 
 
 @pytest.fixture(scope="module")
