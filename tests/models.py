@@ -49,8 +49,19 @@ FAMILIES = {
 }
 
 
+def random_model(config, seed, **options):
+    """Its norms and biases are not neutral, so that one that is left out shows."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(config, **options)
+        for weight in model.state_dict().values():
+            if weight.ndim == 1:
+                weight += 0.2 * torch.randn_like(weight)
+    return model.eval()
+
+
 def tiny_model(family="qwen2", seed=0, **overrides):
-    """Large weights, and norms and biases that are not neutral: flat logits would hide faults."""
+    """Its weights are large: flat logits would hide faults."""
     sizes = {
         "vocab_size": VOCAB,
         "hidden_size": 96,
@@ -62,13 +73,7 @@ def tiny_model(family="qwen2", seed=0, **overrides):
         "initializer_range": 0.2,
         "eos_token_id": EOS,
     }
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes | FAMILIES[family] | overrides))
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter += 0.2 * torch.randn_like(parameter)
-    return model.eval()
+    return random_model(AutoConfig.for_model(**sizes | FAMILIES[family] | overrides), seed)
 
 
 def random_prompts(*lengths, seed=0, vocab=VOCAB):

@@ -68,10 +68,14 @@ def test_neither_the_caller_nor_a_cpu_engine_keeps_idle_openmp_threads(folder):
     subprocess.run(command, cwd=ROOT, check=True, timeout=120)
 
 
-def test_the_process_is_left_as_it_was_found_and_exits_quietly(folder):
+def assert_leaves_the_process_as_found(folder):
     command = [sys.executable, "-Wignore::DeprecationWarning", "-c", UNTOUCHED, str(folder)]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_the_process_is_left_as_it_was_found_and_exits_quietly(folder):
+    assert_leaves_the_process_as_found(folder)
 
 
 def test_the_caller_s_torch_modes_do_not_leak_in(model, folder, device):

@@ -1,8 +1,6 @@
 """Models that run through transformers' own modules."""
 
 import functools
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,9 +11,18 @@ from rollout import ConfigError, Engine, SamplingParams
 from rollout.engine.models.choice import choose_model
 from rollout.engine.team import Team
 
-from ..models import EOS, VOCAB, assert_matches_oracle, fixed, oracle_errors, oracle_logprobs, random_prompts, tokens_of
-from ..processes import ROOT
-from .test_being_a_guest import UNTOUCHED
+from ..models import (
+    EOS,
+    VOCAB,
+    assert_matches_oracle,
+    fixed,
+    oracle_errors,
+    oracle_logprobs,
+    random_model,
+    random_prompts,
+    tokens_of,
+)
+from .test_being_a_guest import assert_leaves_the_process_as_found
 
 SIZES = {
     "vocab_size": VOCAB,
@@ -50,14 +57,7 @@ SMALL = {"family": "transformers", "max_num_seqs": 4, "kv_cache_bytes": 1 << 21}
 
 def tiny(kind, seed=0):
     """With eager attention, since transformers' default leaves out Gemma 2's cap."""
-    config = AutoConfig.for_model(kind, **SIZES | MODELS[kind])
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-        for weight in model.state_dict().values():
-            if weight.ndim == 1:
-                weight += 0.2 * torch.randn_like(weight)
-    return model.eval()
+    return random_model(AutoConfig.for_model(kind, **SIZES | MODELS[kind]), seed, attn_implementation="eager")
 
 
 @pytest.fixture(scope="module")
@@ -190,9 +190,7 @@ def test_the_trainer_s_model_and_config_are_left_alone(saved, device):
 
 def test_the_process_is_left_as_it_was_found(saved, monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # this process has it from importing models
-    command = [sys.executable, "-Wignore::DeprecationWarning", "-c", UNTOUCHED, str(saved("gpt2")[1])]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+    assert_leaves_the_process_as_found(saved("gpt2")[1])
 
 
 @pytest.mark.parametrize(
