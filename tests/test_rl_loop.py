@@ -12,7 +12,7 @@ import torch
 from rollout import Engine, InvalidRequestError, RolloutError, RolloutPool, to_tensors
 
 from .models import assert_matches_oracle, fixed, oracle_logprobs, random_prompts, tiny_model, tokens_of
-from .waiting import wait_for
+from .waiting import under_way, wait_for
 
 ON_GPU = torch.cuda.is_available()
 PROMPT, OTHER = random_prompts(40, 21)
@@ -40,14 +40,6 @@ def sigint_raises():
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, inherited)
-
-
-def under_way(front, prompt, params):
-    """A request that has some of its tokens."""
-    before = front.stats()["generated_tokens"]
-    future = front.submit(prompt, params)
-    wait_for(lambda: front.stats()["generated_tokens"] > before)
-    return future
 
 
 def is_idle(front):

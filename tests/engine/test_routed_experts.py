@@ -6,7 +6,9 @@ import pytest
 from rollout import Engine, InvalidRequestError, to_tensors
 
 from ..models import SMOL, assert_routes_match, cache_bytes, fixed, oracle_routes, random_prompts, tiny_model
-from ..waiting import wait_for
+from ..waiting import under_way
+
+(PROMPT,) = random_prompts(20)
 
 
 def routed(tokens, **settings):
@@ -36,33 +38,26 @@ def changing(checkpoint, device):
         yield engine, old, tiny_model("mixtral", seed=1)
 
 
-def under_way(engine, tokens):
-    (prompt,) = random_prompts(20)
-    future = engine.submit(prompt, routed(tokens))
-    wait_for(lambda: engine.stats()["generated_tokens"])
-    return prompt, future
-
-
 def test_a_resumed_sample_keeps_the_routes_that_it_was_sampled_with(changing):
     engine, old, new = changing
-    prompt, future = under_way(engine, 900)
+    future = under_way(engine, PROMPT, routed(900))
     engine.update_weights(new, running="abort")
     begun = future.result()
     assert_routes_match(old, [begun])
     begun.params = routed(len(begun.outputs[0].token_ids) + 5)
     (sample,) = engine.resume(begun).result().outputs
     np.testing.assert_array_equal(sample.routed_experts[:-5], begun.outputs[0].routed_experts)
-    np.testing.assert_array_equal(sample.routed_experts[-5:], oracle_routes(new, prompt + sample.token_ids[:-1])[-5:])
+    np.testing.assert_array_equal(sample.routed_experts[-5:], oracle_routes(new, PROMPT + sample.token_ids[:-1])[-5:])
 
 
 def test_tokens_keep_their_routes_through_an_update_and_a_sleep(changing):
     engine, old, new = changing
-    prompt, future = under_way(engine, 700)
+    future = under_way(engine, PROMPT, routed(700))
     engine.sleep(running="keep")
     engine.update_weights(new, running="keep")
     engine.wake_up()
     (sample,) = future.result().outputs
-    ids, turn = prompt + sample.token_ids[:-1], len(prompt) + sample.weight_versions.index(1) - 1
+    ids, turn = PROMPT + sample.token_ids[:-1], len(PROMPT) + sample.weight_versions.index(1) - 1
     np.testing.assert_array_equal(sample.routed_experts[:turn], oracle_routes(old, ids[:turn]))
     # The tokens depend on when the sleep came, and hundreds of them would now and then hold a near-tie.
     np.testing.assert_array_equal(sample.routed_experts[turn:][:20], oracle_routes(new, ids)[turn:][:20])

@@ -4,7 +4,7 @@ import torch
 from rollout import ConfigError, Engine, NotReadyError, PlacementError, RolloutError, WeightSyncError, WorkerDiedError
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
-from ..waiting import wait_for
+from ..waiting import under_way
 
 NORM = "model.norm.weight"
 PROMPTS = random_prompts(40, 7)
@@ -24,12 +24,6 @@ def arenas(engine):
 def holds_memory(arena):
     """On the CPU, pages that have been given back read as zeros."""
     return arena._memory._mapped if arena.bytes.is_cuda else bool(arena.bytes.any())
-
-
-def under_way(engine, params):
-    before, future = engine.stats()["generated_tokens"], engine.submit(PROMPTS[0], params)
-    wait_for(lambda: engine.stats()["generated_tokens"] > before)
-    return future
 
 
 def test_waking_brings_back_the_latest_weights_at_the_same_addresses(engine):
@@ -91,7 +85,7 @@ def test_weights_in_host_memory_outlast_a_failed_update_and_take_a_partial_one(e
 
 @pytest.mark.parametrize(("running", "reason"), [("wait", "length"), ("keep", "length"), ("abort", "abort")])
 def test_requests_under_way_finish_first_go_on_afterwards_or_end(engine, model, running, reason):
-    future = under_way(engine, fixed(200, n=16))
+    future = under_way(engine, PROMPTS[0], fixed(200, n=16))
     engine.sleep(running=running)
     if running == "keep":
         assert not future.done()
@@ -102,7 +96,7 @@ def test_requests_under_way_finish_first_go_on_afterwards_or_end(engine, model, 
 
 
 def test_a_sleep_that_runs_out_of_time_changes_nothing(engine):
-    future = under_way(engine, fixed(900, n=4096))
+    future = under_way(engine, PROMPTS[0], fixed(900, n=4096))
     with pytest.raises(RolloutError, match=r"sleep failed: .*timed out.*running='wait'"):
         engine.sleep(timeout=0.5)
     future.abort()

@@ -7,7 +7,7 @@ import torch
 from rollout import Engine, RolloutPool, WeightSyncError
 
 from ..models import assert_matches_oracle, fixed, oracle_logprobs, random_prompts, tiny_model
-from ..waiting import wait_for
+from ..waiting import under_way, wait_for
 
 NORM = "model.norm.weight"
 PROMPTS = random_prompts(40, 7, 40)
@@ -67,8 +67,7 @@ def test_the_old_version_serves_while_a_staged_update_arrives(staged, model, run
 
 
 def test_a_kept_sample_changes_version_between_two_tokens(staged, model):
-    future = staged.submit(PROMPTS[0], fixed(900, n=256))
-    wait_for(lambda: staged.stats()["generated_tokens"])
+    future = under_way(staged, PROMPTS[0], fixed(900, n=256))
     report, before = staged.update_weights(tiny_model(seed=1), running="keep"), staged.stats()["generated_tokens"]
     assert report.stall_seconds < report.seconds
     wait_for(lambda: staged.stats()["generated_tokens"] > before + 256)
