@@ -34,7 +34,8 @@ def random_choice(rows: int, count: int, chosen: int, skew: float) -> Choice:
     logits = torch.randn(rows, count, device="cuda") + skew * torch.randn(count, device="cuda")
     zeros = torch.zeros(rows, dtype=torch.int32, device="cuda")
     routes = torch.empty(PAGE, chosen, dtype=torch.int16, device="cuda")
-    return route(logits, True, Batch(zeros[None], zeros, zeros, zeros), routes, new_counts(1, count, zeros.device)[0])
+    batch, counts = Batch(zeros[None], zeros, zeros, zeros), new_counts(1, count, zeros.device)[0]
+    return route(logits, renormalise=True, batch=batch, routes=routes, counts=counts)
 
 
 def main() -> None:

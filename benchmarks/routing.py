@@ -21,7 +21,9 @@ def excess(rng: np.random.Generator, replicas: int, prompts: int, known: bool) -
         prompt = array("i", rng.integers(100_000, size=group["prompt_len"]).tolist())
         for length in group["output_lens"]:
             limit = len(prompt) + (length if known else LONGEST)
-            jobs.append(Job(prompt, prompt.tobytes(), None, limit, [None], False, None))
+            jobs.append(
+                Job(prompt, prompt.tobytes(), params=None, max_length=limit, starts=[None], scoring=False, finish=None)
+            )
             tokens.append(length + len(prompt) / len(group["output_lens"]))
     places = Router(replicas).place(jobs, dict.fromkeys(range(replicas), 0))
     loads = np.bincount(places, tokens, replicas)

@@ -33,7 +33,8 @@ def teacher_from(args: argparse.Namespace) -> AbstractContextManager[str]:
             f"{tokenizer.apply_chat_template(prompt, tokenize=False)}{answer}{tokenizer.eos_token}"
             for prompt, answer in (new_problem(rng) for _ in range(16))
         ]
-        ids = pad_sequence([torch.tensor(tokenizer.encode(text)) for text in texts], True, tokenizer.eos_token_id)
+        rows = [torch.tensor(tokenizer.encode(text)) for text in texts]
+        ids = pad_sequence(rows, batch_first=True, padding_value=tokenizer.eos_token_id)
         model(ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -25,7 +25,9 @@ def test_workers_cache_bytecode_only_where_torch_has_none(tmp_path):
     def survey(**variables):
         return json.loads(run_python("-c", SURVEY, **node | variables))
 
-    site = Site("cpu", "ab" * 28, None, 0, 1, False, True, survey())
+    site = Site(
+        "cpu", "ab" * 28, bundle=None, host_bytes=0, threads=1, shares_gpu=False, alone=True, bytecode_cache=survey()
+    )
     run_python("-c", "import torch", **node | site.ray_options()["runtime_env"]["env_vars"])
     assert list((tmp_path / "cache" / "rollout" / "bytecode").rglob("torch/__init__.*.pyc"))
     assert not (source.parent / "__pycache__").exists()

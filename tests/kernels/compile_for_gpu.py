@@ -24,10 +24,10 @@ from rollout.kernels.slots import advance, new_draws
 from .helpers import decode_batch, ints, prefill_batch, slot_state
 
 CHIPS = {
-    80: backend.Chip(108, 166_912, False),
-    89: backend.Chip(128, 101_376, False),
+    80: backend.Chip(108, 166_912, hopper=False),
+    89: backend.Chip(128, 101_376, hopper=False),
     90: backend.H100,
-    120: backend.Chip(170, 101_376, True),
+    120: backend.Chip(170, 101_376, hopper=True),
 }
 
 
@@ -78,7 +78,7 @@ def call_every_op(dtype):
     )
     gated(empty(4, 8960), empty(4, 8960))
     weights, routes = (empty(128, 1536, 2048), empty(128, 2048, 768)), torch.empty(16, 8, dtype=torch.int16)
-    choice = route(empty(16, 128), True, decoding, routes, new_counts(1, 128, "cpu")[0])
+    choice = route(empty(16, 128), renormalise=True, batch=decoding, routes=routes, counts=new_counts(1, 128, "cpu")[0])
     experts(empty(16, 2048), *weights, choice, decoding.positions)
     compile_experts(8192, 8, *weights)
     state, slots = slot_state(4, "cpu")

@@ -65,7 +65,7 @@ def test_ties_nan_and_rows_that_take_no_part_harm_no_other_row(triton_device, op
     assert mixture.recorded()[:4].tolist() == [[0, 1], [0, 1], [0, 1], [-1, -1]]
     assert choice.counts.sum() == 10
     assert result[1:3].isnan().all() and not result[3].any()
-    assert_close(result[[0, 4, 5]], mixture.exact(True)[1][[0, 4, 5]])
+    assert_close(result[[0, 4, 5]], mixture.exact(renormalise=True)[1][[0, 4, 5]])
 
 
 def test_the_grid_holds_the_routing_that_needs_most_tiles(triton_device):

@@ -40,7 +40,10 @@ def test_on_eight_shared_gpus_one_worker_gets_ipc_and_seven_share_a_broadcast(mo
     monkeypatch.setattr(Endpoint, "of", lambda device: Endpoint(f"GPU-{device.index}", None))
     ranks = [Receiver(Endpoint(f"GPU-{index}", None)) for index in range(8)]
     firsts = range(0, 8, tensor_parallel_size)
-    claims = {first: Claim(0, 0, 0, True, False, ranks[first:][:tensor_parallel_size]) for first in firsts}
+    claims = {
+        first: Claim(0, 0, 0, has_weights=True, stages=False, receivers=ranks[first:][:tensor_parallel_size])
+        for first in firsts
+    }
     with contextlib.closing(Routes()) as routes:
         invitations = routes.invite(claims, ONE_NODE, torch.device("cuda", own))
         (channel,) = routes.channels

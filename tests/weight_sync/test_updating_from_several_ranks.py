@@ -119,7 +119,7 @@ def test_the_ranks_sleep_and_wake_together_or_not_at_all(trainer, pool):
     assert "trainer ranks [0]" in str(error) and pool.stats()["serving_replicas"] == 1
     for error in trainer.each(senders.call, [(sealed, "sleep"), (sealed, "wake_up")]):
         assert "must make the same call" in str(error)
-    assert trainer.each(senders.call, [(sealed, "sleep", False)] * 2) == [None, None]
+    assert trainer.each(senders.call, [(sealed, "sleep")] * 2, keep_weights=False) == [None, None]
     update(trainer, pool, SPLITS["shards"])
     with pytest.raises(NotReadyError, match="asleep"):
         pool.generate(PROMPTS)
