@@ -52,6 +52,16 @@ class Trainer:
         self.broadcast = (self._ray_group if use_ray else self._torch_group)(size, name, backend)
         ray.get(joining)
 
+    def bind_default_group(self):
+        """As DeepSpeed does with several ranks."""
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda", 0))
+
+    def join_unbound(self, engines):
+        default = dist.group.WORLD
+        bound, default.bound_device_id = default.bound_device_id, None
+        self.join(engines)
+        default.bound_device_id = bound
+
     def send(self, weights):
         """Goes on after an error, and returns each weight's."""
         errors = []
@@ -81,6 +91,16 @@ class Trainer:
             torch.cuda.ipc_collect()
         return torch.cuda.memory_allocated() - before if ON_GPU else 0
 
+    def share_one_buffer(self, engine, weights, gpu):
+        """Each weight is written late, to the same memory, at an offset that is not aligned."""
+        weights = [(name, value.to(self.device)) for name, value in weights]
+        buffer = torch.zeros(1 + max(value.numel() for _, value in weights), device=self.device)
+        for name, value in weights:
+            if ON_GPU:
+                torch.cuda._sleep(50_000_000)
+            handles = {gpu.removeprefix("GPU-"): reduce_tensor(buffer[1:][: value.numel()].view_as(value).copy_(value))}
+            ray.get(engine.update_weight_cuda_ipc.remote(name, value.dtype, value.shape, ipc_handles=handles))
+
     def _torch_group(self, size, name, backend):
         group = init_process_group(backend, f"tcp://{HOST}:{self.store.port}", size, 0, name)
         return lambda tensor: dist.broadcast(tensor, 0, group=group)
@@ -91,7 +111,7 @@ class Trainer:
 
         torch_gloo_collective_group.get_address_and_port = lambda: (HOST, self.store.port)
         collective.init_collective_group(size, 0, backend, name)
-        return lambda tensor: collective.broadcast(tensor.cpu(), 0, name)
+        return lambda tensor: collective.broadcast(tensor.cpu() if backend == "gloo" else tensor, 0, name)
 
 
 def _error_of(calls):

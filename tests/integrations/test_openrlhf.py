@@ -183,9 +183,43 @@ def test_ray_s_collectives_carry_weights_too(local_ray, folder):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("use_ray", [False, True], ids=["torch", "ray"])
+def test_an_nccl_broadcast_that_never_comes_leaves_the_gpu_usable(local_ray, folder, use_ray):
+    if use_ray:
+        pytest.importorskip("cupy")
+    actor, trainer, new = new_actor(folder, timeout=20), Trainer.remote(), tiny_model(seed=1)
+    ray.get(actor.ready.remote())
+    ray.get(trainer.join.remote([actor], use_ray=use_ray))
+    update(trainer, weights := weights_of(new))
+    with pytest.raises(WeightSyncError, match="timed out after 20 s"):
+        ray.get(actor.update_weight.remote(weights[0][0], torch.float32, weights[0][1].shape))
+    ray.get([actor.sleep.remote(), actor.wake_up.remote()])  # these wait for all work on the GPU
+    assert_matches_oracle(new, generate(actor))
+
+
+def test_a_trainer_may_share_every_weight_through_one_buffer(actor, trainer):
+    new, (worker,) = tiny_model(seed=1), ray.get(actor.workers.remote())
+    ray.get(trainer.share_one_buffer.remote(actor, weights_of(new), worker.uuid or "cpu"))
+    assert_matches_oracle(new, generate(actor))
+
+
+@pytest.mark.gpu
 def test_a_trainer_on_the_same_gpu_shares_its_memory_and_gets_it_back(actor, trainer):
     new, (worker,) = tiny_model(seed=1), ray.get(actor.workers.remote())
     assert ray.get(trainer.share.remote([actor], weights_of(new), [worker.uuid])) == 0
+    assert_matches_oracle(new, generate(actor))
+
+
+@pytest.mark.gpu
+def test_a_default_group_must_not_be_bound_to_a_device_while_the_trainer_joins(local_ray, folder):
+    actor, trainer, new = new_actor(folder, timeout=15), Trainer.remote(), tiny_model(seed=1)
+    ray.get([actor.ready.remote(), trainer.bind_default_group.remote()])
+    ray.get(trainer.join.remote([actor]))
+    (error,) = ray.get(trainer.send.remote(weights_of(new)[:1]))
+    assert isinstance(error, WeightSyncError) and "timed out after 15 s waiting for the broadcast" in str(error)
+
+    ray.get(trainer.join_unbound.remote([actor]))
+    update(trainer, weights_of(new))
     assert_matches_oracle(new, generate(actor))
 
 

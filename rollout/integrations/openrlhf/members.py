@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import ray
@@ -60,7 +61,15 @@ class _RayGroup:
             torch.cuda.synchronize(self.device)
 
     def close(self) -> None:
-        in_thread(self._collective.destroy_collective_group, self._invitation.id)
+        in_thread(self._dispose)
+
+    def _dispose(self) -> None:
+        """Ray never aborts NCCL's kernels, and whatever waits for the GPU would wait for them for ever."""
+        name = self._invitation.id
+        if self._invitation.transport == "nccl":
+            for communicator in chain(*self._collective.get_group_handle(name)._dev_comm_map.values()):
+                communicator.abort()
+        self._collective.destroy_collective_group(name)
 
 
 class _Member:
@@ -124,7 +133,8 @@ class Members:
 
     @failing_as(WeightSyncError, "weight update")
     def open(self, name: str, handles: Mapping[str, Any]) -> torch.Tensor:
-        return self._call("open", [(handles,)] * self.size, f"the shared memory of {name}")
+        """A copy. While the memory stayed open, torch would not wait for the trainer's next write to it."""
+        return self._call("open", [(handles,)] * self.size, f"the shared memory of {name}").clone()
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
