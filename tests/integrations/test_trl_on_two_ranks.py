@@ -17,14 +17,14 @@ FAILURES = {
 }
 
 
-def launch(results, *scenarios):
-    """Two processes on the CPU, with no launcher that would end one when the other fails."""
+def launch(results, *scenarios, gpu=""):
+    """Two processes, with no launcher that would end one when the other fails. Their host ids let them share a GPU."""
     command = ("-m", "tests.integrations.trl_ranks", save_policy(results / "policy"), results, *scenarios)
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": gpu}
     shared["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # for ninja
     with (
-        python(*command, RANK="0", LOCAL_RANK="0", **shared) as first,
-        python(*command, RANK="1", LOCAL_RANK="1", **shared) as second,
+        python(*command, RANK="0", LOCAL_RANK="0", NCCL_HOSTID="first", **shared) as first,
+        python(*command, RANK="1", LOCAL_RANK="0" if gpu else "1", NCCL_HOSTID="second", **shared) as second,
     ):
         first.wait(), second.wait()
     return lambda name, ranks=(0, 1): [pickle.loads((results / f"{name}-{rank}").read_bytes()) for rank in ranks]
@@ -85,6 +85,16 @@ def test_a_rank_that_dies_ends_the_other_and_their_pool(seen):
     (error,) = seen("death", [0])
     assert "by peer" in error
     wait_until_gone(*seen("workers")[0])
+
+
+@pytest.mark.gpu
+def test_two_ranks_train_and_fail_together_over_nccl(tmp_path):
+    seen = launch(tmp_path, "long_prompt", "one_prompt", "sleeping_pool", gpu="0")
+    assert seen("long_prompt") == [f"{TOO_LONG} (on trainer rank 1)", TOO_LONG]
+    for batches, gaps, wrapper in seen("one_prompt") + seen("sleeping_pool"):
+        assert wrapper == "DistributedDataParallel"
+        assert_on_policy(batches)
+        assert max(gaps) <= 1e-4
 
 
 def test_weights_that_zero3_has_split_are_gathered(tmp_path):

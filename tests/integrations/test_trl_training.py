@@ -13,6 +13,7 @@ from .trl_runs import (
     TOKENS,
     TOOL_USE,
     RecordingEngine,
+    RecordingPool,
     assert_on_policy,
     gaps,
     new_trainer,
@@ -82,6 +83,29 @@ def test_an_engine_shares_a_gpu_with_the_trainer(folder, tmp_path, sleep):
     with RecordingEngine(folder, device="cuda", dtype="float32") as engine:
         trainer = assert_trains_on_current_weights(engine, tmp_path, sleep, use_cpu=False)
     assert trainer.model.device.type == "cuda"
+
+
+@pytest.mark.gpu
+def test_a_pool_sleeps_on_the_trainer_s_gpu(local_ray, folder, tmp_path):
+    with RecordingPool(folder, devices=[0], dtype="float32") as pool:
+        trainer = assert_trains_on_current_weights(pool, tmp_path, sleep=True, use_cpu=False)
+        assert pool.update_weights(trainer.model).transport == "ipc"
+
+
+@pytest.mark.gpu
+def test_a_bf16_trainer_s_weights_arrive_exactly(folder, tmp_path):
+    """The oracle is an engine that loads each step's checkpoint, since in bf16 transformers rounds differently."""
+    with RecordingEngine(folder, device="cuda", dtype="bfloat16") as engine:
+        settings = {"use_cpu": False, "bf16": True, "max_steps": 3, "save_strategy": "steps", "save_steps": 1}
+        trainer = new_trainer(engine, tmp_path, oracle=False, **settings)
+        attach(trainer, engine)
+        trainer.train()
+    assert [batch.step for batch in trainer.batches] == [0, 1, 2]
+    for batch, saved in zip(trainer.batches, [folder, *sorted(tmp_path.glob("checkpoint-[12]"))], strict=True):
+        with RecordingEngine(saved, device="cuda", dtype="bfloat16", loader="auto") as loaded:
+            for output, sample in zip(batch.turns[0], batch.samples, strict=True):
+                (scores,) = loaded.score([output.prompt_token_ids + sample.token_ids])
+                assert scores[-len(sample.token_ids) :] == sample.logprobs
 
 
 def test_chat_prompts_are_templated_with_the_trainer_s_arguments(attached):

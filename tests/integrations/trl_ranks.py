@@ -8,6 +8,7 @@ from pathlib import Path
 
 import accelerate
 import peft
+import torch
 from torch import distributed as dist
 from transformers import AutoModelForCausalLM
 
@@ -26,12 +27,12 @@ from .trl_runs import (
 )
 
 folder, results, *scenarios = sys.argv[1:]
-rank = int(os.environ["RANK"])
+rank, ON_GPU = int(os.environ["RANK"]), torch.cuda.is_available()
 
 
 def trainer_for(engine, prompts=PLAIN, **settings):
     """Each rank has half of a group."""
-    return new_trainer(engine, results, prompts, per_device_train_batch_size=2, **settings)
+    return new_trainer(engine, results, prompts, **{"per_device_train_batch_size": 2, "use_cpu": not ON_GPU} | settings)
 
 
 def train(engine, *arguments, checkpoint=None, **settings):
@@ -43,7 +44,7 @@ def train(engine, *arguments, checkpoint=None, **settings):
 
 
 def shared_pool():
-    return RecordingPool(folder, devices=["cpu"], group=dist.group.WORLD)
+    return RecordingPool(folder, devices=[0 if ON_GPU else "cpu"], group=dist.group.WORLD)
 
 
 def one_prompt(engine):
@@ -134,9 +135,11 @@ def save(name, value):
 
 sys.stdout = sys.stderr  # TRL's logs would fill the pipe
 store = dist.FileStore(f"{results}/store", 2)
-dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=3))
+dist.init_process_group(
+    "nccl" if ON_GPU else "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=3)
+)
 for name in scenarios:
-    with RecordingEngine(folder, device="cpu", max_model_len=64) as own:
+    with RecordingEngine(folder, max_model_len=64) as own:
         try:
             save(name, globals()[name](own))
         except Exception as error:

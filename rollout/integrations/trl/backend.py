@@ -13,11 +13,13 @@ from torch import distributed as dist
 from transformers import TrainerCallback
 
 from ...engine.frontend import Frontend
-from ...errors import ConfigError, InvalidRequestError
-from ...weight_sync.ranks import error_from_rank
+from ...errors import ConfigError, InvalidRequestError, RolloutError
+from ...weight_sync.deadline import Deadline
+from ...weight_sync.failures import failing_as
+from ...weight_sync.ranks import Meetings, error_from_rank
 from .sampling import sampling_params
 
-WRAPPED = ("_generate", "_tool_call_loop")
+REPLACED_METHODS = ("_generate", "_tool_call_loop")
 _NO_STEP = -1
 
 
@@ -25,10 +27,10 @@ class Backend(TrainerCallback):
     """TRL calls `sync_weights` and `generate`, and reads `llm`. The callback's events say when the step misleads."""
 
     def __init__(self, trainer: Any, engine: Frontend, group: dist.ProcessGroup | None, timeout: float) -> None:
-        self._trainer, self._engine, self._group = trainer, engine, group
+        self._trainer, self._engine, self._group, self._timeout = trainer, engine, group, timeout
         self._together: dict[str, Any] = {"group": group, "timeout": timeout}
         self._params, self._sleeps = sampling_params(trainer), trainer.args.vllm_enable_sleep_mode
-        self._originals: dict[str, Any] = {name: getattr(trainer, name) for name in WRAPPED}
+        self._originals: dict[str, Any] = {name: getattr(trainer, name) for name in REPLACED_METHODS}
         self._calls: Counter[tuple[int, bool]] = Counter()
         self._was_asked = self._owes_report = False
         # TRL drops a tool's result that would not fit.
@@ -82,16 +84,26 @@ class Backend(TrainerCallback):
         self._report()
 
     def _report(self, failure: Exception | None = None) -> None:
-        """Raises another rank's failure, if this one has none. Being a collective, it notices a dead rank too."""
+        """Raises another rank's failure, if this one has none."""
         if not self._owes_report:
             return
         self._owes_report = False
-        reports: list[Any] = [None] * dist.get_world_size(self._group)
         own = None if failure is None else (type(failure).__name__, str(failure))
-        dist.all_gather_object(reports, own, self._group)
-        for rank, report in enumerate(reports):
+        for rank, report in enumerate(self._gather(own)):
             if report and failure is None:
                 raise error_from_rank(rank, *report)
+
+    def _gather(self, own: Any) -> list[Any]:
+        """On the host, since a rank that waited in an NCCL kernel would slow a worker that is still at work on its GPU.
+
+        gloo is preferred to the store, as it notices a dead rank at once.
+        """
+        if dist.get_backend(self._group) == "gloo":
+            reports: list[Any] = [None] * dist.get_world_size(self._group)
+            dist.all_gather_object(reports, own, self._group)
+            return reports
+        with failing_as(RolloutError, "generation"):
+            return Meetings(self._group, "generation", Deadline(self._timeout)).hold(lambda: own)
 
     def rest(self) -> None:
         if self._sleeps:
@@ -105,6 +117,7 @@ class Backend(TrainerCallback):
         # Not `model_wrapped`, which lacks the FSDP wrapper in an evaluation that precedes training.
         self._engine.update_weights(trainer.model, version=trainer.state.global_step, **self._together)
         if self._sleeps:
+            torch.cuda.empty_cache()  # of what was gathered or merged
             self._engine.wake_up(**self._together)
         trainer._last_loaded_step = trainer.state.global_step
 

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from ...engine.frontend import Frontend
 from ...engine.params import SamplingParams, penalises, truncates
 from ...errors import ConfigError
-from .backend import WRAPPED
+from .backend import REPLACED_METHODS
 
 _TESTED = (1, 20)
 
@@ -17,7 +17,7 @@ def check_release(version: str, trainer: Any) -> None:
     release, tested = tuple(map(int, version.split(".")[:2])), ".".join(map(str, _TESTED))
     if release < _TESTED or release[0] > _TESTED[0]:
         raise ConfigError(f"TRL {version} is not supported; install trl=={tested}.*")
-    for name in (*WRAPPED, "use_vllm", "vllm_mode", "eos_token_ids"):
+    for name in (*REPLACED_METHODS, "use_vllm", "vllm_mode", "eos_token_ids"):
         if not hasattr(trainer, name):
             raise ConfigError(f"TRL {version} is not supported, as its trainer has no {name}; install trl=={tested}.*")
     if release > _TESTED:

@@ -15,7 +15,7 @@ _OWN_NAMES = (
 )
 _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
 _TRANSLATED = ("do_sample", "eos_token_id", "suppress_tokens")
-_WITHOUT_BEARING = ("pad_token_id", "bos_token_id", "use_cache", "cache_implementation")
+_WITHOUT_EFFECT = ("pad_token_id", "bos_token_id", "use_cache", "cache_implementation")
 
 
 def sampling_params(trainer: Any) -> SamplingParams:
@@ -23,7 +23,7 @@ def sampling_params(trainer: Any) -> SamplingParams:
     args = trainer.args
     given = dict(args.generation_kwargs or {})
     served = (*_OWN_NAMES, *_RENAMED, *_TRANSLATED)
-    if refused := [name for name in given if name not in (*served, *_WITHOUT_BEARING)]:
+    if refused := [name for name in given if name not in (*served, *_WITHOUT_EFFECT)]:
         raise ConfigError(f"generation_kwargs has {refused}, which the engine does not serve; it has {sorted(served)}")
     for name, own in _RENAMED.items():
         if name in given and own in given:
