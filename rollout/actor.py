@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.metrics import Gauge
 
-from .engine import checks, stats
+from .engine import stats
 from .engine.connection import Connection
 from .engine.engine import Engine
 from .engine.frontend import TIMEOUT, gather
@@ -21,17 +21,17 @@ from .engine.options import Options
 from .engine.outputs import RequestOutput
 from .engine.prompts import as_batch
 from .engine.worker import Worker
-from .errors import ConfigError, PlacementError, RolloutError, WorkerDiedError
+from .errors import PlacementError, RolloutError, WorkerDiedError
 from .journal import Journal
 from .placement import Placement, Site
 from .remote import kill
-from .replica import Recipe, start_replica, within_start_timeout
+from .replica import Recipe, start_replica
 from .reservation import Reservation, given_by_ray
+from .starting import START_SECONDS, start_seconds, within_start_timeout
 from .weight_sync.deadline import Deadline, in_thread
 
 logger = logging.getLogger(__name__)
 
-START_SECONDS = 1800.0
 LONGEST_PAUSE_SECONDS = 60
 """Between two tries to restart."""
 _OTHER_WEIGHTS = "after a restart, the loader gave other weights than before; a full update_weights is needed"
@@ -44,10 +44,6 @@ class Orders(NamedTuple):
     sites: list[Site]
     recipe: Recipe
     journal: Journal
-
-
-def start_seconds(start_timeout: Any) -> float:
-    return checks.seconds(ConfigError, "start_timeout", start_timeout)
 
 
 @ray.remote(num_cpus=0, max_concurrency=10_000, enable_task_events=False)  # type: ignore[call-overload]

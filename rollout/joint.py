@@ -17,7 +17,7 @@ from .engine.connection import Connection
 from .errors import ConfigError, PlacementError, RolloutError
 from .nodes import own_node
 from .placement import Device
-from .replica import within_start_timeout
+from .starting import within_start_timeout
 from .weight_sync.deadline import Deadline
 from .weight_sync.ranks import Meetings
 from .weight_sync.transports import gpu_uuid

@@ -13,7 +13,6 @@ from typing import Any, Self
 from torch import distributed as dist
 
 from . import joint
-from .actor import START_SECONDS, start_seconds
 from .cluster import address_for, ensure_ray, own_cluster, seal, unseal
 from .engine.connection import Connection
 from .engine.frontend import Frontend, check_group
@@ -22,6 +21,7 @@ from .errors import ConfigError, NotReadyError
 from .placement import Placement
 from .remote import RemoteReplica
 from .replica import Recipe
+from .starting import START_SECONDS, start_seconds
 from .supervisor import Supervisor, await_actors
 from .weight_sync.deadline import Deadline
 

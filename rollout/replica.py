@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 import time
 import uuid
@@ -21,10 +20,10 @@ from .engine.link import answer
 from .engine.options import Options
 from .engine.team import ParallelTeam, Team
 from .engine.worker import Worker
-from .errors import ConfigError, LoadError, PlacementError, RolloutError, WorkerDiedError
-from .nodes import SCHEDULING_SECONDS
+from .errors import ConfigError, LoadError, RolloutError, WorkerDiedError
 from .placement import Site
 from .remote import RemoteReplica, as_future, kill
+from .starting import await_scheduling, freeze_heap
 from .weight_sync.channels import Invitation
 from .weight_sync.deadline import Deadline, in_thread
 from .weight_sync.network import open_store
@@ -68,15 +67,6 @@ def naming(rank: int, site: Site) -> Iterator[None]:
         raise WorkerDiedError(f"rank {rank} on {site} failed to start: {type(error).__name__}: {error}") from error
 
 
-@contextlib.contextmanager
-def within_start_timeout() -> Iterator[None]:
-    """Names the option that a wait in the block has run past."""
-    try:
-        yield
-    except TimeoutError as error:
-        raise WorkerDiedError(f"{error} (start_timeout)") from None
-
-
 def start_replica(sites: list[Site], recipe: Recipe) -> Worker:
     deadline = Deadline(recipe.seconds)
     with naming(0, sites[0]):
@@ -105,13 +95,6 @@ def start_replica(sites: list[Site], recipe: Recipe) -> Worker:
     return worker
 
 
-def await_scheduling(actor: Any) -> None:
-    try:
-        Deadline(SCHEDULING_SECONDS).results([as_future(actor.__ray_ready__.remote)], "Ray to start a worker")
-    except TimeoutError as error:
-        raise PlacementError(str(error)) from None
-
-
 def _await_follower(rank: int, site: Site, follower: RemoteReplica) -> None:
     with naming(rank, site):
         await_scheduling(follower.actor)
@@ -134,12 +117,6 @@ def _start_rank(recipe: Recipe, site: Site, device: torch.device, team: Team, fo
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return worker
-
-
-def freeze_heap() -> None:
-    """For a process that is ours. Else each full collection would walk all of torch and transformers."""
-    gc.collect()
-    gc.freeze()
 
 
 def _watch(worker: Worker, sites: list[Site], followers: list[RemoteReplica]) -> None:

@@ -18,8 +18,9 @@ from .journal import Journal
 from .nodes import live_nodes
 from .placement import Placement, Site
 from .remote import RemoteReplica, as_future, kill
-from .replica import Recipe, await_scheduling, within_start_timeout
+from .replica import Recipe
 from .reservation import Reservation
+from .starting import await_scheduling, within_start_timeout
 from .weight_sync.deadline import Deadline, in_thread
 
 logger = logging.getLogger(__name__)

@@ -75,7 +75,7 @@ class Dispatcher:
         places = self._router.place(jobs, {link.index: link.status.load for link in in_turn})
         for number, job, place in zip(numbers, jobs, places, strict=True):
             pending, (link, commands) = self._pending[number], batches[place]
-            pending.link, request_id = link, (link.handle, number)
+            pending.link, request_id = link, (link.id, number)
             commands.append(Add(Request(request_id, job.prompt, job.params, job.max_length, job.starts, job.scoring)))
             if pending.aborted:
                 commands.append(Abort(request_id))
@@ -87,7 +87,7 @@ class Dispatcher:
         with self._lock:
             if (pending := self._pending.get(number)) and pending.link:
                 pending.aborted = True
-                pending.link.send([Abort((pending.link.handle, number))])
+                pending.link.send([Abort((pending.link.id, number))])
 
     def _forget(self, number: int) -> _Pending | None:
         with self._lock:

@@ -46,7 +46,7 @@ class Intake:
         self, arrival: Arrival, summons: Summons, line: Line, deadline: Deadline, watch: Callable[[], None]
     ) -> None:
         """Answer every message of the sender, up to the one that ends the update."""
-        channel = self._channel_for(arrival, summons.route) if isinstance(summons.route, Invitation) else None
+        channel = self._channel_for(arrival, summons.carrier) if isinstance(summons.carrier, Invitation) else None
         with self._buffers(summons, channel, arrival.mapper.manifest.dtype) as buffers:
             due: deque[Bucket | dict[str, Any]] = deque()
 
@@ -104,13 +104,13 @@ class Intake:
     def _buffers(self, summons: Summons, channel: Channel | None, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         if channel:
             yield torch.empty(2, summons.capacity, dtype=dtype, device=channel.device)
-        elif isinstance(summons.route, bytes):
+        elif isinstance(summons.carrier, bytes):
             size = 2 * summons.capacity * dtype.itemsize
-            with closing(SharedMemory.open(summons.route, size, self._stream.device)) as shared:
+            with closing(SharedMemory.open(summons.carrier, size, self._stream.device)) as shared:
                 yield shared.bytes.view(dtype).view(2, -1)
         else:
-            assert isinstance(summons.route, torch.Tensor)
-            yield summons.route
+            assert isinstance(summons.carrier, torch.Tensor)
+            yield summons.carrier
 
     def _write(self, arrival: Arrival, bucket: Bucket) -> None:
         if bucket.number < arrival.buckets:  # it comes again after a peer's death

@@ -1,4 +1,4 @@
-"""A front end's line to one replica. Whatever piles up during a call goes out together in the next."""
+"""A front end's calls to one replica. Whatever piles up during a call goes out together in the next."""
 
 import contextlib
 import threading
@@ -24,8 +24,8 @@ def answer(call: Future) -> Any:
     raise WorkerDiedError(f"a worker has not answered for {ANSWER_SECONDS} s")
 
 
-def front_end_of(handle: str) -> str:
-    return handle.partition("/")[0]
+def front_end_of(link_id: str) -> str:
+    return link_id.partition("/")[0]
 
 
 class Listener(Protocol):
@@ -42,7 +42,7 @@ class Link:
 
     def __init__(self, replica: Replica, index: int, front_end: str) -> None:
         """Greets the replica. If that fails, so has the link."""
-        self.replica, self.index, self.handle = replica, index, f"{front_end}/{uuid.uuid4().hex}"
+        self.replica, self.index, self.id = replica, index, f"{front_end}/{uuid.uuid4().hex}"
         self.failure: RolloutError | None = None
         self.collector: threading.Thread | None = None
         self._changed = threading.Condition()
@@ -50,7 +50,7 @@ class Link:
         self._queued = self._delivered = 0
         self._calls: set[Future] = set()
         try:
-            self.greeting: Greeting = answer(replica.call("greet", self.handle))
+            self.greeting: Greeting = answer(replica.call("greet", self.id))
             self.status = self.greeting.status
         except RolloutError as error:
             self.failure = error
@@ -119,12 +119,12 @@ class Link:
         with self._changed:
             self._changed.wait_for(lambda: self._outbox or self.failure)
             commands, self._outbox = self._outbox, []
-        answer(self.call("post", self.handle, commands, self._listener.epoch))
+        answer(self.call("post", self.id, commands, self._listener.epoch))
         with self._changed:
             self._delivered += len(commands)
             self._changed.notify_all()
 
     def _collect(self) -> None:
-        outcomes, status = answer(self.call("collect", self.handle, self.status, self._listener.epoch, 1.0))
+        outcomes, status = answer(self.call("collect", self.id, self.status, self._listener.epoch, 1.0))
         self.note(status)
         self._listener.on_answer(self, outcomes)

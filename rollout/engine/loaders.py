@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from ..errors import ConfigError, LoadError, RolloutError
-from ..weight_sync.manifest import BadWeightError, Manifest
+from ..errors import ConfigError, LoadError
+from ..weight_sync.failures import describe
+from ..weight_sync.manifest import Manifest
 from . import checks
 from .checkpoint import Checkpoint
 from .formats.auto import Kept, own_boxes, read_checkpoint
@@ -53,7 +54,7 @@ def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadCont
         mapper.coverage.require_all()
         weights.require_finite()
     except (Exception, SystemExit) as error:  # a training framework's argument parser exits
-        raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {_cause(error)}") from error
+        raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {describe(error)}") from error
     progress.finish()
 
 
@@ -71,17 +72,13 @@ def _resolve(name: str, checkpoint: Checkpoint, context: LoadContext, manifest: 
     try:
         return _PLUGINS.load(name)
     except (Exception, SystemExit) as error:
-        raise LoadError(f"cannot import loader {name!r} on rank {context.tp_rank}: {_cause(error)}") from error
+        raise LoadError(f"cannot import loader {name!r} on rank {context.tp_rank}: {describe(error)}") from error
 
 
 def _label(loader: str | Loader) -> str:
     if isinstance(loader, partial):
         return _label(loader.func)
     return loader if isinstance(loader, str) else getattr(loader, "__qualname__", type(loader).__name__)
-
-
-def _cause(error: BaseException) -> str:
-    return str(error) if isinstance(error, BadWeightError | RolloutError) else f"{type(error).__name__}: {error}"
 
 
 def _random(manifest: Manifest, context: LoadContext) -> Iterator[tuple[str, torch.Tensor]]:

@@ -21,19 +21,19 @@ class Mailboxes:
         self._boxes: dict[str, _Box] = {}
         self._changed = threading.Condition()
 
-    def open(self, handle: str) -> None:
+    def open(self, link_id: str) -> None:
         with self._changed:
-            self._boxes[handle] = _Box()
+            self._boxes[link_id] = _Box()
 
-    def close(self, handle: str) -> list[Command]:
-        """Returns the commands that end the handle's open requests."""
+    def close(self, link_id: str) -> list[Command]:
+        """Returns the commands that end the link's open requests."""
         with self._changed:
             self._changed.notify_all()
-            return [Abort((handle, number)) for number in self._boxes.pop(handle, _Box()).costs]
+            return [Abort((link_id, number)) for number in self._boxes.pop(link_id, _Box()).costs]
 
-    def expect(self, handle: str, commands: list[Command]) -> None:
+    def expect(self, link_id: str, commands: list[Command]) -> None:
         with self._changed:
-            box = self._box(handle)
+            box = self._box(link_id)
             for request in (command.request for command in commands if isinstance(command, Add)):
                 box.costs[request.id[1]] = cost(request)
                 box.load += cost(request)
@@ -47,18 +47,18 @@ class Mailboxes:
                     box.outcomes.append(outcome)
             self._changed.notify_all()
 
-    def take(self, handle: str, patience: float, has_news: Callable[[], bool]) -> list[Outcome]:
+    def take(self, link_id: str, patience: float, has_news: Callable[[], bool]) -> list[Outcome]:
         with self._changed:
-            self._changed.wait_for(lambda: self._box(handle).outcomes or has_news(), patience)
-            box = self._box(handle)
+            self._changed.wait_for(lambda: self._box(link_id).outcomes or has_news(), patience)
+            box = self._box(link_id)
             outcomes, box.outcomes = box.outcomes, []
             return outcomes
 
     def loads(self) -> dict[str, int]:
         with self._changed:
-            return {handle: box.load for handle, box in self._boxes.items()}
+            return {link_id: box.load for link_id, box in self._boxes.items()}
 
-    def _box(self, handle: str) -> _Box:
-        if handle not in self._boxes:
+    def _box(self, link_id: str) -> _Box:
+        if link_id not in self._boxes:
             raise WorkerDiedError("a worker has been restarted")
-        return self._boxes[handle]
+        return self._boxes[link_id]

@@ -22,7 +22,7 @@ class Start(NamedTuple):
 
 class Request(NamedTuple):
     id: tuple[str, int]
-    """The handle that sent it, and its number there."""
+    """The id of the link that sent it, and its number there."""
     prompt: array
     params: SamplingParams
     max_length: int

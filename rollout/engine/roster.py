@@ -81,17 +81,17 @@ class Roster:
             link.status = link.status._replace(serving=False)
         for link in reachable:
             link.fail(error)
-        return [link.replica.call("leave", link.handle) for link in reachable]
+        return [link.replica.call("leave", link.id) for link in reachable]
 
     def _reconnect(self, lost: Link) -> None:
         while not self._closed.wait(_RETRY_SECONDS):
             if (link := Link(lost.replica, lost.index, self.id)).failure:
                 lost.failure = link.failure  # it may say why a restart fails
                 continue
-            lost.replica.call("drop_requests", lost.handle)  # if it was only silent, it still has them
+            lost.replica.call("drop_requests", lost.id)  # if it was only silent, it still has them
             with self._lock:
                 if self._closed.is_set():
-                    lost.replica.call("leave", link.handle)
+                    lost.replica.call("leave", link.id)
                     return
                 self.epoch = max(self.epoch, link.greeting.latest_epoch)
                 link.start(self)

@@ -21,7 +21,10 @@ def change_state(
     group: dist.ProcessGroup | None,
     deadline: Deadline,
 ) -> list[tuple[str, bool]]:
-    """`name` is that of the public method. Returns each replica's id, and whether it serves."""
+    """Returns each replica's id, and whether it serves.
+
+    `name` is that of the public method, for which `Transactions` has a `prepare_` and a `commit_` method.
+    """
     failing = partial(failing_as, RolloutError, name)
     turn, meetings = Turn(deadline), Meetings(group, f"{name}{args}", deadline)
 

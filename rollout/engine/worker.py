@@ -58,11 +58,11 @@ class Worker:
         owner = next(part for part in (self, self.transactions, self._participant) if hasattr(part, method))
         return in_thread(getattr(owner, method), *args)
 
-    def greet(self, handle: str) -> Greeting:
+    def greet(self, link_id: str) -> Greeting:
         self.check_alive()
         model, workers = self._model._replace(tokenizer=None), self.workers()
-        self._mail.open(handle)
-        state, status = self.transactions, self._status(handle)
+        self._mail.open(link_id)
+        state, status = self.transactions, self._status(link_id)
         return Greeting(
             workers, model, state.version, state.latest_epoch, state.has_weights, self._berth.restarted, status
         )
@@ -73,35 +73,35 @@ class Worker:
             self._enrolled[trainer_rank] += 1
             return self._model.tokenizer, self._enrolled[trainer_rank] - 1
 
-    def post(self, handle: str, commands: list[Command], epoch: int) -> None:
+    def post(self, link_id: str, commands: list[Command], epoch: int) -> None:
         self.transactions.hear_of(epoch)
         with self._posting:
-            self._mail.expect(handle, commands)
+            self._mail.expect(link_id, commands)
             self._post_to_all(commands)
 
-    def collect(self, handle: str, known: Status, epoch: int, patience: float) -> tuple[list[Outcome], Status]:
-        """The handle's answered requests, waiting a little for the first or for news of the weights."""
+    def collect(self, link_id: str, known: Status, epoch: int, patience: float) -> tuple[list[Outcome], Status]:
+        """The link's answered requests, waiting a little for the first or for news of the weights."""
 
         def has_news() -> bool:
             self.check_alive()
             return (self.transactions.serving, self.transactions.epoch) != (known.serving, known.epoch)
 
         self.transactions.hear_of(epoch)
-        return self._mail.take(handle, patience, has_news), self._status(handle)
+        return self._mail.take(link_id, patience, has_news), self._status(link_id)
 
-    def leave(self, handle: str) -> None:
-        """The handle's front end has been closed."""
+    def leave(self, link_id: str) -> None:
+        """The link's front end has been closed."""
         with self._posting:
-            self._departed.append(front_end_of(handle))
-            self.drop_requests(handle)
+            self._departed.append(front_end_of(link_id))
+            self.drop_requests(link_id)
 
-    def drop_requests(self, handle: str) -> None:
+    def drop_requests(self, link_id: str) -> None:
         with self._posting:
-            self._post_to_all(self._mail.close(handle))
+            self._post_to_all(self._mail.close(link_id))
 
     def attendance(self, front_ends: list[str]) -> tuple[set[str], bool]:
         """Which of them have left, and whether any has a request open."""
-        busy = any(load and front_end_of(handle) in front_ends for handle, load in self._mail.loads().items())
+        busy = any(load and front_end_of(link_id) in front_ends for link_id, load in self._mail.loads().items())
         return set(front_ends) & set(self._departed.copy()), busy
 
     def checksums(self) -> list[int]:
@@ -156,6 +156,6 @@ class Worker:
                     self.fail(WorkerDiedError(f"rank {rank} of the replica is lost: {error}"))
             self.queue_commands(commands)
 
-    def _status(self, handle: str) -> Status:
-        load = sum(load for other, load in self._mail.loads().items() if other != handle)
+    def _status(self, link_id: str) -> Status:
+        load = sum(load for other, load in self._mail.loads().items() if other != link_id)
         return Status(self.transactions.serving, self.transactions.epoch, load)

@@ -1,4 +1,4 @@
-"""How a failure inside a transaction becomes a public error."""
+"""How a failure on the way of the weights becomes a public error."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -16,6 +16,7 @@ from torch import distributed as dist
 from ..errors import WeightSyncError
 from .boxes import Piece
 from .buckets import Packer
+from .carriers import Carriers
 from .coverage import require_covered
 from .deadline import Deadline
 from .failures import failing_as
@@ -23,7 +24,6 @@ from .lines import Address, Door
 from .manifest import BadWeightError, Manifest
 from .modules import implied_group
 from .ranks import Meetings, host_for, whereabouts
-from .routes import Routes
 from .sources import Source, as_source
 from .transfer import Transfer
 from .turn import Target, Turn
@@ -73,7 +73,7 @@ class Sender:
     def __init__(self, manifest: Manifest, pool_id: str, local_device: torch.device | None) -> None:
         """`local_device` is that of a replica which lives in this process."""
         self.manifest, self.pool_id, self.local_device = manifest, pool_id, local_device
-        self.routes, self.busy = Routes(), threading.Lock()
+        self.carriers, self.busy = Carriers(), threading.Lock()
 
     @_failing()
     def update(
@@ -101,7 +101,7 @@ class Sender:
         return UpdateReport(*report), epoch, serving
 
     def close(self) -> None:
-        self.routes.close()
+        self.carriers.close()
 
 
 class _Update:
@@ -119,7 +119,7 @@ class _Update:
         self._group = group if group and group.size() > 1 else None
         self._rank, self._start = group.rank() if group else 0, time.perf_counter()
         self._turn = Turn(terms.deadline)
-        self._transfer = Transfer(self._turn, sender.routes, terms.running, terms.partial)
+        self._transfer = Transfer(self._turn, sender.carriers, terms.running, terms.partial)
         self._source = Source((), self._manifest)
         self._outlets: list[Contribution] = []
         self._held, self._streaming, self._committed = ExitStack(), False, False
@@ -202,7 +202,7 @@ class _Update:
     def _cancel_unless_committed(self) -> None:
         if not self._committed:
             self._turn.cancel()
-            self._sender.routes.close()
+            self._sender.carriers.close()
 
     def _dismiss_the_incomplete(self) -> None:
         claims = self._turn.claims

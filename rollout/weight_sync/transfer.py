@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import torch
 
 from .buckets import BUCKET_BYTES, Bucket, capacity
+from .carriers import Carriers
 from .channels import Channel, Invitation
 from .deadline import in_thread, raise_failed
 from .failures import StepError
 from .ipc import IpcDeniedError, SharedMemory
 from .lines import Address, Door, Line
 from .manifest import Manifest
-from .routes import Routes
 from .turn import Turn
 
 logger = logging.getLogger(__name__)
@@ -40,13 +40,13 @@ class Summons(NamedTuple):
     door: Address | socket.socket
     number: int
     capacity: int
-    route: Invitation | bytes | torch.Tensor
+    carrier: Invitation | bytes | torch.Tensor
     """A channel to join, the IPC handle of the sender's buffers, or those buffers."""
 
 
 class Transfer:
-    def __init__(self, turn: Turn, routes: Routes, running: str, partial: bool) -> None:
-        self._turn, self._deadline, self._routes = turn, turn.deadline, routes
+    def __init__(self, turn: Turn, carriers: Carriers, running: str, partial: bool) -> None:
+        self._turn, self._deadline, self._carriers = turn, turn.deadline, carriers
         self._running, self._partial = running, partial
         self._shared: SharedMemory | None = None
         self._calls: list[Future] = []
@@ -88,7 +88,7 @@ class Transfer:
 
     def _allocate(self, manifest: Manifest) -> torch.Tensor:
         size, dtype = BUCKET_BYTES[self._device.type], manifest.dtype
-        chosen = set() if self._host is None else set(self._routes.choose(self._turn.claims, self._device))
+        chosen = set() if self._host is None else set(self._carriers.choose(self._turn.claims, self._device))
         if "ipc" not in chosen:
             return torch.empty(2, capacity(manifest, size), dtype=dtype, device=self._device)
         if chosen == {"ipc"}:
@@ -109,7 +109,7 @@ class Transfer:
                 logger.warning(
                     "CUDA IPC is denied (%s), so workers on the trainer's GPU get gloo, which is slow", error
                 )
-                self._routes.ipc_allowed = False
+                self._carriers.ipc_allowed = False
                 self._drop_the_dead()
             except Exception:
                 if not self._deadline.left or not self._drop_the_dead():
@@ -128,8 +128,8 @@ class Transfer:
             self.transports, self._lines = ["direct"], [Line(ours, "the engine", self._deadline, self._watch)]
             self._summon(theirs, [self.buffers])
         else:
-            self.transports = self._routes.choose(claims, self._device)
-            invitations = self._routes.invite(claims, self._host, self._device)
+            self.transports = self._carriers.choose(claims, self._device)
+            invitations = self._carriers.invite(claims, self._host, self._device)
             handle = self._shared.handle() if self._shared and "ipc" in self.transports else None
             door = self._sockets.enter_context(closing(Door(self._host)))
             self._summon(door.address, [invitation or handle for invitation in invitations])
@@ -139,14 +139,14 @@ class Transfer:
         except TimeoutError as error:
             raise TimeoutError(f"{error} to get ready (running={self._running!r})") from None
         # Groups form only now that all have paused, since two NCCL groups at work on one GPU can deadlock.
-        if new := [channel for channel in self._routes.channels if channel.group is None]:
+        if new := [channel for channel in self._carriers.channels if channel.group is None]:
             members = [line for line, name in zip(self._lines, self.transports, strict=True) if name != "ipc"]
             _tell(members, join=True)
             for channel in new:
                 channel.connect(self._deadline, self._watch)
             _hear(members)
         if "nccl" in self.transports:
-            in_thread(self._guard, self._calls, self._lines, list(self._routes.channels))
+            in_thread(self._guard, self._calls, self._lines, list(self._carriers.channels))
 
     def _guard(self, calls: list[Future], lines: list[Line], channels: list[Channel]) -> None:
         """A source that waits for its whole GPU would wait for ever behind a broadcast to a worker that is lost."""
@@ -154,9 +154,9 @@ class Transfer:
         for channel in channels if lines else ():
             channel.abort()
 
-    def _summon(self, door: Address | socket.socket, routes: list[Any]) -> None:
+    def _summon(self, door: Address | socket.socket, carriers: list[Any]) -> None:
         size = self.buffers.shape[1]
-        each = (Summons(self._running, self._partial, door, number, size, own) for number, own in enumerate(routes))
+        each = (Summons(self._running, self._partial, door, number, size, own) for number, own in enumerate(carriers))
         self._calls = [
             target.call("receive_update", self._turn.ticket, [next(each) for _ in claim.receivers])
             for target, claim in self._turn.claims.items()
@@ -165,12 +165,12 @@ class Transfer:
     def _advance(self, may_remain: int) -> None:
         for bucket in list(self._unwritten)[self._started :]:
             _tell(self._lines, **bucket.header())
-            for channel in self._routes.channels:
+            for channel in self._carriers.channels:
                 channel.start(bucket.data.to(channel.device), self._deadline)
             self._started += 1
         while len(self._unwritten) > may_remain:
             _hear(self._lines)
-            for channel in self._routes.channels:
+            for channel in self._carriers.channels:
                 channel.finish(self._deadline, self._watch)
             self._unwritten.popleft()
             self._started -= 1
@@ -185,7 +185,7 @@ class Transfer:
     def _drop_the_dead(self) -> bool:
         """Says whether there were any. A death breaks the channels, and often shows first as another's error."""
         before, what = len(self._turn.claims), "the workers to leave a broken group"
-        self._routes.close()
+        self._carriers.close()
         while True:  # an earlier call may reach its worker late, and must be halted too
             self._turn.ask(what, "halt_update")
             if not futures.wait(self._calls, timeout=1).not_done:

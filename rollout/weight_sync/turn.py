@@ -26,13 +26,13 @@ class Claim(NamedTuple):
 
 
 class Replica(Protocol):
-    """A worker, in this process or behind Ray."""
+    """A worker, in this process or behind Ray. To a front end, that of rank 0 stands for the replica."""
 
     id: str
     """The same for every handle on it, and after a restart."""
 
     def call(self, method: str, *args: Any) -> Future:
-        """Start a method of `Worker`. Calls may run at once and in any order."""
+        """Start a method of `Worker`, `Transactions` or `Participant`. Calls may run at once and in any order."""
 
 
 class Target(Protocol):

@@ -5,8 +5,8 @@ import ray
 import torch
 
 from rollout import RolloutActor, RolloutPool
+from rollout.weight_sync.carriers import Carriers
 from rollout.weight_sync.network import ONE_NODE
-from rollout.weight_sync.routes import Routes
 from rollout.weight_sync.transports import Endpoint, Receiver, choose_transports
 from rollout.weight_sync.turn import Claim
 
@@ -44,9 +44,9 @@ def test_on_eight_shared_gpus_one_worker_gets_ipc_and_seven_share_a_broadcast(mo
         first: Claim(0, 0, 0, has_weights=True, stages=False, receivers=ranks[first:][:tensor_parallel_size])
         for first in firsts
     }
-    with contextlib.closing(Routes()) as routes:
-        invitations = routes.invite(claims, ONE_NODE, torch.device("cuda", own))
-        (channel,) = routes.channels
+    with contextlib.closing(Carriers()) as carriers:
+        invitations = carriers.invite(claims, ONE_NODE, torch.device("cuda", own))
+        (channel,) = carriers.channels
     assert invitations.pop(own) is None
     assert (channel.invitation.transport, channel.invitation.size) == ("nccl", 8)
     assert [channel.invitation, *invitations] == [channel.invitation._replace(rank=rank) for rank in range(8)]

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from ...weight_sync.boxes import Piece
+from ...weight_sync.failures import describe
 from ...weight_sync.manifest import WRAPPED, BadWeightError, Manifest
 
 T = TypeVar("T")
@@ -46,8 +47,7 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = str(error) if isinstance(error, BadWeightError) else f"{type(error).__name__}: {error}"
-        raise BadWeightError(f"cannot read {path}: {cause}") from error
+        raise BadWeightError(f"cannot read {path}: {describe(error)}") from error
 
 
 def entries(path: Path, readers: Mapping[str, Callable[[], torch.Tensor]]) -> list[Entry]:

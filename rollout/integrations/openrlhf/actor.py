@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
-from ...actor import START_SECONDS
 from ...engine import checks
 from ...engine.engine import Engine
 from ...engine.frontend import TIMEOUT, Frontend
@@ -22,8 +21,8 @@ from ...errors import ConfigError, InvalidRequestError, PlacementError, WorkerDi
 from ...placement import Device, Placement, Site
 from ...pool import RolloutPool
 from ...remote import kill
-from ...replica import freeze_heap
 from ...reservation import Reservation, given_by_ray
+from ...starting import START_SECONDS, freeze_heap
 from ...weight_sync.channels import Invitation
 from ...weight_sync.deadline import Deadline, in_thread
 from ...weight_sync.failures import failing_as

@@ -11,12 +11,12 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from torch import distributed as dist
 
-from ...actor import START_SECONDS
 from ...cluster import ensure_ray
 from ...engine import checks
 from ...errors import ConfigError, PlacementError
 from ...remote import as_future, kill
 from ...reservation import in_bundle
+from ...starting import START_SECONDS
 from ...supervisor import await_actors
 from ...weight_sync.deadline import Deadline
 from .actor import LLMRayActor

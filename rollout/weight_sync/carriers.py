@@ -13,7 +13,7 @@ from .turn import Claim, Target
 logger = logging.getLogger(__name__)
 
 
-class Routes:
+class Carriers:
     def __init__(self) -> None:
         self.channels: list[Channel] = []
         self.ipc_allowed = True
