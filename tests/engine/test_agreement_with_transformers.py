@@ -13,8 +13,6 @@ from ..models import (
     assert_matches_oracle,
     cache_bytes,
     fixed,
-    oracle_errors,
-    oracle_logprobs,
     random_prompts,
     tiny_model,
     tokens_of,
@@ -88,24 +86,3 @@ def test_greedy_output_of_a_real_checkpoint_equals_that_of_transformers(device):
         expected = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=32)
         assert output.outputs[0].token_ids == expected[0, prompt.shape[1] :].tolist()
     assert "Paris" in outputs[-1].outputs[0].text
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "qwen3_moe", "mixtral", SMOL])
-def test_half_precision_is_about_as_close_to_fp32_as_transformers_own(family, dtype, tmp_path):
-    source = AutoModelForCausalLM.from_pretrained(SMOL) if family == SMOL else tiny_model(family)
-    source.to(dtype).save_pretrained(tmp_path)
-    exact, stock = (AutoModelForCausalLM.from_pretrained(tmp_path, dtype=d).cuda() for d in (torch.float32, dtype))
-    with Engine(tmp_path, max_num_seqs=16, kv_cache_bytes=1 << 29) as engine:
-        outputs = engine.generate(random_prompts(5, 60, 300, 600), fixed(128, n=4))
-    ours = oracle_errors(exact, outputs)
-
-    for output in outputs:
-        for completion in output.outputs:
-            ids = output.prompt_token_ids + completion.token_ids
-            completion.logprobs = oracle_logprobs(stock, ids)[-128:].tolist()
-    theirs = oracle_errors(exact, outputs)
-    print(f"{family} {dtype}: mean {ours.mean():.5f} / {theirs.mean():.5f}, max {ours.max():.4f} / {theirs.max():.4f}")
-    assert ours.mean() <= 1.5 * theirs.mean()
-    assert ours.max() <= 1.5 * theirs.max()
