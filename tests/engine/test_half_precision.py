@@ -75,9 +75,12 @@ def test_a_dense_model_is_about_as_close_as_transformers(family, dtype, tmp_path
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
 def test_so_are_experts(family, dtype, tmp_path):
-    """A rounding can tip a router, by chance and on either side, so the largest errors are compared on equal routes."""
+    """A rounding can tip a router, by chance and on either side, so the errors are also compared on equal routes."""
     exact, stock, samples = sampled(tiny_model(family), dtype, tmp_path, return_routed_experts=True)
-    assert ratios(f"{family} {dtype}", *errors(exact, stock, samples))[0] <= 1.5
+    mean, largest = ratios(f"{family} {dtype}", *errors(exact, stock, samples))
+    assert mean <= 1.5
+    if (family, dtype) != ("mixtral", torch.float16):  # there, a tipped router gives twice transformers' largest error
+        assert largest <= 1.5
 
     ours, theirs, routes = [], [], []
     for sample, ids in samples:
