@@ -6,7 +6,9 @@ a timeout and leaves the group itself usable.
 
 import itertools
 import json
+import os
 import socket
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +18,21 @@ from .. import errors
 from .deadline import Deadline, in_thread
 from .network import ONE_NODE, own_address_towards
 
+_NONCE = uuid.uuid4().hex
+"""Tells this process from one with its pid, on another node or in a restarted container."""
+
 
 class Meetings:
     """Those of one call. They are numbered, so that a rank which comes late cannot join the others' next call."""
 
-    def __init__(self, group: dist.ProcessGroup | None, call: str, deadline: Deadline) -> None:
-        self._group, self._call, self._deadline = group, call, deadline
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        call: str,
+        deadline: Deadline,
+        advice: str = "which must make the same call",
+    ) -> None:
+        self._group, self._call, self._deadline, self._advice = group, call, deadline, advice
         self._next: int | None = None
         self._steps = itertools.count(1)
 
@@ -59,28 +70,52 @@ class Meetings:
 
     def _exchange(self, group: dist.ProcessGroup, own: dict[str, Any]) -> list[dict[str, Any]]:
         store = dist.PrefixStore("rollout", group.get_group_store())
-        meeting = int(store.compare_set("meeting", "", "0")) if self._next is None else self._next
+        # A rank that failed by running out of time still has to be heard.
+        grace = Deadline(self._deadline.left + 2)
+        # torchrun keeps its store across restarts, so a new process trusts no report from before its time.
+        if store.add(f"process/{os.getpid()}/{_NONCE}", 1) == 1:
+            _close(store, _open_meeting(store), None)
+        while (reports := self._attend(store, group, own, grace)) is None:
+            self._next = None
+        return reports
+
+    def _attend(
+        self, store: dist.Store, group: dist.ProcessGroup, own: dict[str, Any], grace: Deadline
+    ) -> list[dict[str, Any]] | None:
+        """The reports of all ranks, or `None` if the meeting was called off."""
+        meeting = _open_meeting(store) if self._next is None else self._next
         while store.check([f"{meeting}/{group.rank()}"]):  # an interrupted call of this rank is still waiting there
             meeting += 1
         self._next = meeting + 1
-        keys = [f"{meeting}/{rank}" for rank in range(group.size())]
-        verdict_key = f"{meeting}/absent"
+        keys, verdict = [f"{meeting}/{rank}" for rank in range(group.size())], [f"{meeting}/absent"]
         store.set(keys[group.rank()], json.dumps(own))
-        # A rank that failed by running out of time still has to be heard.
-        grace = Deadline(self._deadline.left + 2)
-        grace.poll(lambda: store.check(keys) or store.check([verdict_key]) or grace.left < 0.5, "the other ranks")
+        grace.poll(lambda: store.check(keys) or store.check(verdict) or grace.left < 0.5, "the other ranks")
 
-        # The first rank to get here decides for all, and closes the meeting to latecomers.
-        seen = [] if store.check(keys) else [rank for rank, key in enumerate(keys) if not store.check([key])]
-        absent = json.loads(store.compare_set(verdict_key, "", json.dumps(seen)))
-        store.compare_set("meeting", str(meeting), str(meeting + 1))
+        absent = _close(store, meeting, None if store.check(verdict) else _absent(store, keys))
+        if absent is None:
+            return None
         if absent:
-            raise TimeoutError(f"timed out waiting for trainer ranks {absent}, which must make the same call")
+            raise TimeoutError(f"timed out waiting for trainer ranks {absent}, {self._advice}")
         reports = [json.loads(store.get(key)) for key in keys]
         # Everybody came to this meeting, so nobody still reads the last one.
         store.delete_key(f"{meeting - 1}/{group.rank()}")
         store.delete_key(f"{meeting - 1}/absent")
         return reports
+
+
+def _open_meeting(store: dist.Store) -> int:
+    return int(store.compare_set("meeting", "", "0"))
+
+
+def _absent(store: dist.Store, keys: list[str]) -> list[int]:
+    return [] if store.check(keys) else [rank for rank, key in enumerate(keys) if not store.check([key])]
+
+
+def _close(store: dist.Store, meeting: int, absent: list[int] | None) -> list[int] | None:
+    """The first rank to get here decides for all who was absent, and shuts out latecomers. `None` calls it off."""
+    verdict = store.compare_set(f"{meeting}/absent", "", json.dumps(absent))
+    store.compare_set("meeting", str(meeting), str(meeting + 1))
+    return json.loads(verdict)
 
 
 def error_from_rank(rank: int, kind: str, message: str) -> errors.RolloutError:

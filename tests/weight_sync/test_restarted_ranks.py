@@ -1,0 +1,51 @@
+"""torchrun keeps its store when it restarts a trainer, with whatever the dead ranks left there."""
+
+import contextlib
+
+import pytest
+
+from rollout.weight_sync.network import ONE_NODE, open_store
+
+from ..processes import python
+from ..waiting import wait_for
+
+RANK = """
+import sys
+from torch import distributed as dist
+from rollout.weight_sync.deadline import Deadline
+from rollout.weight_sync.ranks import Meetings
+
+host, port, rank, size, *words = sys.argv[1:]
+group = dist.ProcessGroup(dist.TCPStore(host, int(port)), int(rank), int(size))
+for word in words:
+    print(*Meetings(group, "update_weights", Deadline(60)).hold(lambda: word))
+"""
+
+
+def has_said(store, word):
+    """Keys come and go meanwhile, and `get` would wait for one that has gone."""
+    return any(word.encode() in store.compare_set(key, "-", "-") for key in store.list_keys())
+
+
+@contextlib.contextmanager
+def ranks(store, words):
+    """Starts each rank once the one before has come to its first meeting."""
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank, own in words.items():
+            processes.append(stack.enter_context(python("-c", RANK, store.host, store.port, rank, 3, *own)))
+            if len(processes) < len(words):
+                wait_for(lambda own=own: has_said(store, own[0]))
+        yield processes
+
+
+@pytest.mark.parametrize("earlier", [0, 1], ids=["in-the-first-meeting", "in-a-later-one"])
+@pytest.mark.parametrize("order", [(2, 1, 0), (0, 2, 1)], ids=["the-absent-rank-first", "a-waiting-rank-first"])
+def test_ranks_do_not_meet_those_that_died_waiting(earlier, order):
+    store, met = open_store(ONE_NODE), ["met"] * earlier
+    words = {0: [*met, "dead0"], 1: [*met, "dead1"]} | ({2: met} if earlier else {})
+    with ranks(store, words):
+        wait_for(lambda: has_said(store, "dead0") and has_said(store, "dead1"))
+    with ranks(store, {rank: [f"first{rank}", f"second{rank}"] for rank in order}) as processes:
+        for process in processes:
+            assert process.stdout.read().splitlines() == ["first0 first1 first2", "second0 second1 second2"]
