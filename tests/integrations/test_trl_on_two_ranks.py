@@ -17,9 +17,10 @@ FAILURES = {
 }
 
 
-def launch(results, *scenarios, gpu=""):
+def launch(results, *scenarios, backend="gloo"):
     """Two processes, with no launcher that would end one when the other fails. Their host ids let them share a GPU."""
-    command = ("-m", "tests.integrations.trl_ranks", save_policy(results / "policy"), results, *scenarios)
+    command = ("-m", "tests.integrations.trl_ranks", backend, save_policy(results / "policy"), results, *scenarios)
+    gpu = "0" if backend == "nccl" else ""
     shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": gpu}
     shared["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]  # for ninja
     with (
@@ -87,9 +88,18 @@ def test_a_rank_that_dies_ends_the_other_and_their_pool(seen):
     wait_until_gone(*seen("workers")[0])
 
 
+def test_ranks_that_wait_in_the_store_fail_together_and_name_one_that_lags(tmp_path):
+    """They wait there under any backend but plain gloo, so this is NCCL's path."""
+    seen = launch(tmp_path, "long_prompt", "lagging_rank", "failure_beside_a_lagging_rank", backend="cpu:gloo")
+    assert seen("long_prompt") == [f"{TOO_LONG} (on trainer rank 1)", TOO_LONG]
+    for other, error in zip((1, 0), seen("lagging_rank"), strict=True):
+        assert f"trainer ranks [{other}], which are dead, have given up, or lag by more than ddp_timeout=5 s" in error
+    assert seen("failure_beside_a_lagging_rank")[0] == TOO_LONG
+
+
 @pytest.mark.gpu
 def test_two_ranks_train_and_fail_together_over_nccl(tmp_path):
-    seen = launch(tmp_path, "long_prompt", "one_prompt", "sleeping_pool", gpu="0")
+    seen = launch(tmp_path, "long_prompt", "one_prompt", "sleeping_pool", backend="nccl")
     assert seen("long_prompt") == [f"{TOO_LONG} (on trainer rank 1)", TOO_LONG]
     for batches, gaps, wrapper in seen("one_prompt") + seen("sleeping_pool"):
         assert wrapper == "DistributedDataParallel"

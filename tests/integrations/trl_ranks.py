@@ -26,7 +26,7 @@ from .trl_runs import (
     tiny_tokenizer,
 )
 
-folder, results, *scenarios = sys.argv[1:]
+backend, folder, results, *scenarios = sys.argv[1:]
 rank, ON_GPU = int(os.environ["RANK"]), torch.cuda.is_available()
 
 
@@ -109,6 +109,25 @@ def attach_on_one_rank(engine):
         dist.barrier()
 
 
+def lagging_rank(engine, prompts=PLAIN):
+    """Rank 1 does not generate until rank 0 has given up."""
+    trainer = trainer_for(engine, prompts, ddp_timeout=5)
+    dist.barrier()
+    attach(trainer, engine)
+    if rank:
+        generate = engine.generate
+        engine.generate = lambda *arguments: (dist.barrier(), generate(*arguments))[1]
+    try:
+        trainer.train()
+    finally:
+        if not rank:
+            dist.barrier()
+
+
+def failure_beside_a_lagging_rank(engine):
+    lagging_rank(engine, PLAIN if rank else ["1" * 64] * 8)
+
+
 def tensor_parallel_trainer(engine):
     trainer = trainer_for(engine)  # on the CPU, accelerate would not build one around such a model
     trainer.model = AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto")
@@ -135,9 +154,7 @@ def save(name, value):
 
 sys.stdout = sys.stderr  # TRL's logs would fill the pipe
 store = dist.FileStore(f"{results}/store", 2)
-dist.init_process_group(
-    "nccl" if ON_GPU else "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=3)
-)
+dist.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=timedelta(minutes=3))
 for name in scenarios:
     with RecordingEngine(folder, max_model_len=64) as own:
         try:

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,7 +28,6 @@ class Backend(TrainerCallback):
 
     def __init__(self, trainer: Any, engine: Frontend, group: dist.ProcessGroup | None, timeout: float) -> None:
         self._trainer, self._engine, self._group, self._timeout = trainer, engine, group, timeout
-        self._together: dict[str, Any] = {"group": group, "timeout": timeout}
         self._params, self._sleeps = sampling_params(trainer), trainer.args.vllm_enable_sleep_mode
         self._originals: dict[str, Any] = {name: getattr(trainer, name) for name in REPLACED_METHODS}
         self._calls: Counter[tuple[int, bool]] = Counter()
@@ -79,7 +78,8 @@ class Backend(TrainerCallback):
         try:
             yield
         except Exception as error:
-            self._report(error)
+            with suppress(Exception):  # this rank's own error says more than a failure to tell the others
+                self._report(error)
             raise
         self._report()
 
@@ -102,23 +102,24 @@ class Backend(TrainerCallback):
             reports: list[Any] = [None] * dist.get_world_size(self._group)
             dist.all_gather_object(reports, own, self._group)
             return reports
+        advice = f"which are dead, have given up, or lag by more than ddp_timeout={self._timeout:g} s"
         with failing_as(RolloutError, "generation"):
-            return Meetings(self._group, "generation", Deadline(self._timeout)).hold(lambda: own)
+            return Meetings(self._group, "generation", Deadline(self._timeout), advice).hold(lambda: own)
 
     def rest(self) -> None:
         if self._sleeps:
-            self._engine.sleep(keep_weights=False, **self._together)
+            self._engine.sleep(keep_weights=False, group=self._group, timeout=self._timeout)
             self._trainer._last_loaded_step = _NO_STEP
 
     def sync_weights(self) -> None:
-        trainer = self._trainer
+        trainer, group, timeout = self._trainer, self._group, self._timeout
         if self._sleeps:
             torch.cuda.empty_cache()
         # Not `model_wrapped`, which lacks the FSDP wrapper in an evaluation that precedes training.
-        self._engine.update_weights(trainer.model, version=trainer.state.global_step, **self._together)
+        self._engine.update_weights(trainer.model, version=trainer.state.global_step, group=group, timeout=timeout)
         if self._sleeps:
             torch.cuda.empty_cache()  # of what was gathered or merged
-            self._engine.wake_up(**self._together)
+            self._engine.wake_up(group=group, timeout=timeout)
         trainer._last_loaded_step = trainer.state.global_step
 
     def generate(
