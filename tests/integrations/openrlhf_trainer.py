@@ -41,8 +41,9 @@ class Trainer:
         self.device, self.groups = "cuda" if ON_GPU else "cpu", 0
 
     def join(self, engines, ranks=1, backend="nccl" if ON_GPU else "gloo", use_ray=False):
+        """Ray's groups all have one name, as OpenRLHF's does. torch would not take a name twice."""
         self.engines, self.store, self.groups = engines, loopback_store(), self.groups + 1
-        size, name = len(engines) * ranks + 1, f"weights-{self.groups}"
+        size, name = len(engines) * ranks + 1, "weights" if use_ray else f"weights-{self.groups}"
         joining = [
             engine.init_process_group.remote(
                 HOST, self.store.port, 1 + i * ranks, size, name, backend=backend, use_ray=use_ray
@@ -92,13 +93,14 @@ class Trainer:
         return torch.cuda.memory_allocated() - before if ON_GPU else 0
 
     def share_one_buffer(self, engine, weights, gpu):
-        """Each weight is written late, to the same memory, at an offset that is not aligned."""
+        """Each weight is written late, to the same memory, at an offset that is not aligned, and requires grad."""
         weights = [(name, value.to(self.device)) for name, value in weights]
         buffer = torch.zeros(1 + max(value.numel() for _, value in weights), device=self.device)
         for name, value in weights:
             if ON_GPU:
                 torch.cuda._sleep(50_000_000)
-            handles = {gpu.removeprefix("GPU-"): reduce_tensor(buffer[1:][: value.numel()].view_as(value).copy_(value))}
+            shared = buffer[1:][: value.numel()].view_as(value).copy_(value).detach().requires_grad_()
+            handles = {gpu.removeprefix("GPU-"): reduce_tensor(shared)}
             ray.get(engine.update_weight_cuda_ipc.remote(name, value.dtype, value.shape, ipc_handles=handles))
 
     def _torch_group(self, size, name, backend):
@@ -110,6 +112,8 @@ class Trainer:
         from ray.util.collective.collective_group import torch_gloo_collective_group
 
         torch_gloo_collective_group.get_address_and_port = lambda: (HOST, self.store.port)
+        if collective.is_group_initialized(name):
+            collective.destroy_collective_group(name)
         collective.init_collective_group(size, 0, backend, name)
         return lambda tensor: collective.broadcast(tensor.cpu() if backend == "gloo" else tensor, 0, name)
 

@@ -1,6 +1,7 @@
 """One `LLMRayActor`, driven as OpenRLHF and its imitators drive theirs."""
 
 import dataclasses
+import os
 import pickle
 
 import pytest
@@ -14,7 +15,7 @@ from rollout import ConfigError, InvalidRequestError, NotReadyError, WeightSyncE
 from rollout.integrations.openrlhf import LLMRayActor, SamplingParams, batch_vllm_engine_call, create_vllm_engines
 
 from ..models import SMOL, assert_matches_oracle, random_prompts, tiny_model, tokens_of
-from ..processes import LOOPBACK, addresses, family, free_port
+from ..processes import LOOPBACK, addresses, family, free_port, wait_until_gone
 from ..waiting import wait_for
 from .openrlhf_trainer import HOST, ON_GPU, Trainer
 
@@ -175,11 +176,27 @@ def test_every_wait_for_the_trainer_ends(joined, folder, model):
     assert_matches_oracle(model, generate(actor))
 
 
-def test_ray_s_collectives_carry_weights_too(local_ray, folder):
-    actor, trainer, new = new_actor(folder), Trainer.remote(), tiny_model(seed=1)
-    ray.get(trainer.join.remote([actor], backend="gloo", use_ray=True))
-    update(trainer, weights_of(new))
-    assert_matches_oracle(new, generate(actor))
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_ray_s_collectives_carry_weights_too_and_can_be_joined_again(local_ray, folder, backend):
+    if backend == "nccl":
+        pytest.importorskip("cupy")
+    actor, trainer = new_actor(folder), Trainer.remote()
+    for new in (tiny_model(seed=1), tiny_model(seed=2)):
+        ray.get(trainer.join.remote([actor], backend=backend, use_ray=True))
+        update(trainer, weights_of(new))
+        assert_matches_oracle(new, generate(actor))
+
+
+def test_a_new_trainer_follows_a_dead_one_in_ray_s_gloo_group(local_ray, folder):
+    actor = new_actor(folder, timeout=60)
+    for new in (tiny_model(seed=1), tiny_model(seed=2)):
+        trainer = Trainer.remote()
+        ray.get(trainer.join.remote([actor], backend="gloo", use_ray=True), timeout=120)
+        update(trainer, weights_of(new))
+        assert_matches_oracle(new, generate(actor))
+        pid = ray.get(trainer.__ray_call__.remote(lambda _: os.getpid()))
+        ray.kill(trainer)
+        wait_until_gone(pid)
 
 
 @pytest.mark.gpu

@@ -7,80 +7,30 @@ trainer's side working: a broadcast needs every member, and a trainer frees shar
 import inspect
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from datetime import timedelta
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import ray
 import torch
-from torch import distributed as dist
 
 from ...errors import WeightSyncError
 from ...placement import Site
 from ...remote import as_future, kill
-from ...weight_sync.channels import Channel, Invitation
+from ...weight_sync.channels import Invitation
 from ...weight_sync.deadline import Deadline, in_thread
 from ...weight_sync.failures import StepError, failing_as
-
-
-class _TorchGroup(Channel):
-    """A channel whose rank 0 was made by torch's `_new_process_group_helper`, and sends no greeting."""
-
-    def reach_store(self, deadline: Deadline) -> None:
-        name, transport, host, port, _, size = self.invitation
-        self.store = dist.TCPStore(host, port, size, is_master=False, timeout=timedelta(seconds=deadline.left + 1))
-        for prefix in (name, f"{name}/", "cuda/" if transport == "nccl" else "cpu/"):  # the trainer's, then torch's
-            self.store = dist.PrefixStore(prefix, self.store)
-
-    def join(self, deadline: Deadline) -> None:
-        self._join(deadline)
-
-    def receive(self, tensor: torch.Tensor, deadline: Deadline) -> None:
-        self.start(tensor, deadline)
-        self.finish(deadline, lambda: None)
-
-
-class _RayGroup:
-    """The same over `ray.util.collective`."""
-
-    def __init__(self, invitation: Invitation, device: torch.device) -> None:
-        from ray.util import collective  # it warns of the backends that it lacks
-
-        self._collective: Any = collective
-        self._invitation = invitation
-        self.device = device if invitation.transport == "nccl" else torch.device("cpu")
-
-    def join(self, deadline: Deadline) -> None:
-        name, transport, _, _, rank, size = self._invitation
-        self._collective.init_collective_group(size, rank, transport, name)
-
-    def receive(self, tensor: torch.Tensor, deadline: Deadline) -> None:
-        self._collective.broadcast(tensor, 0, self._invitation.id)
-        if tensor.is_cuda:
-            torch.cuda.synchronize(self.device)
-
-    def close(self) -> None:
-        in_thread(self._dispose)
-
-    def _dispose(self) -> None:
-        """Ray never aborts NCCL's kernels, and whatever waits for the GPU would wait for them for ever."""
-        name = self._invitation.id
-        if self._invitation.transport == "nccl":
-            for communicator in chain(*self._collective.get_group_handle(name)._dev_comm_map.values()):
-                communicator.abort()
-        self._collective.destroy_collective_group(name)
+from .groups import RayGroup, TorchGroup
 
 
 class _Member:
     def __init__(self, gpu: str, device: torch.device) -> None:
         self._gpu, self._device = gpu, device
-        self.group: _TorchGroup | _RayGroup | None = None
+        self.group: TorchGroup | RayGroup | None = None
 
     def join(self, invitation: Invitation, use_ray: bool, seconds: float) -> None:
         if invitation.transport == "nccl" and self._device.type != "cuda":
             raise StepError("backend='nccl' needs a GPU, and this engine is on the CPU; use 'gloo'")
-        self.group = (_RayGroup if use_ray else _TorchGroup)(invitation, self._device)
+        self.group = (RayGroup if use_ray else TorchGroup)(invitation, self._device)
         self.group.join(Deadline(seconds))
 
     def receive(self, dtype: torch.dtype, shape: Sequence[int], seconds: float) -> torch.Tensor:
@@ -134,7 +84,7 @@ class Members:
     @failing_as(WeightSyncError, "weight update")
     def open(self, name: str, handles: Mapping[str, Any]) -> torch.Tensor:
         """A copy. While the memory stayed open, torch would not wait for the trainer's next write to it."""
-        return self._call("open", [(handles,)] * self.size, f"the shared memory of {name}").clone()
+        return self._call("open", [(handles,)] * self.size, f"the shared memory of {name}").detach().clone()
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()

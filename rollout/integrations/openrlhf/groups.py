@@ -1,0 +1,87 @@
+"""The two kinds of group in which a trainer may broadcast, as one of their receivers sees them."""
+
+import logging
+import threading
+from concurrent import futures
+from datetime import timedelta
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import distributed as dist
+
+from ...weight_sync.channels import Channel, Invitation
+from ...weight_sync.deadline import Deadline, in_thread
+
+_CLOSE_SECONDS = 5
+
+
+class TorchGroup(Channel):
+    """A channel whose rank 0 was made by torch's `_new_process_group_helper`, and sends no greeting."""
+
+    def reach_store(self, deadline: Deadline) -> None:
+        name, transport, host, port, _, size = self.invitation
+        self.store = dist.TCPStore(host, port, size, is_master=False, timeout=timedelta(seconds=deadline.left + 1))
+        for prefix in (name, f"{name}/", "cuda/" if transport == "nccl" else "cpu/"):  # the trainer's, then torch's
+            self.store = dist.PrefixStore(prefix, self.store)
+
+    def join(self, deadline: Deadline) -> None:
+        self._join(deadline)
+
+    def receive(self, tensor: torch.Tensor, deadline: Deadline) -> None:
+        self.start(tensor, deadline)
+        self.finish(deadline, lambda: None)
+
+
+class RayGroup:
+    """The same over `ray.util.collective`."""
+
+    def __init__(self, invitation: Invitation, device: torch.device) -> None:
+        from ray.util import collective  # it warns of the backends that it lacks
+
+        self._collective: Any = collective
+        self._invitation, self._joining, self._joined = invitation, threading.Lock(), False
+        self.device = device if invitation.transport == "nccl" else torch.device("cpu")
+
+    def join(self, deadline: Deadline) -> None:
+        name, transport, _, _, rank, size = self._invitation
+        with self._joining:
+            if transport == "gloo":
+                _forget_dead_trainer()
+            self._collective.init_collective_group(size, rank, transport, name, int(1000 * deadline.left) + 1)
+            self._joined = True
+
+    def receive(self, tensor: torch.Tensor, deadline: Deadline) -> None:
+        self._collective.broadcast(tensor, 0, self._invitation.id)
+        if tensor.is_cuda:
+            torch.cuda.synchronize(self.device)
+
+    def close(self) -> None:
+        """It waits, since the next group may have the same name."""
+        futures.wait([in_thread(self._dispose)], timeout=_CLOSE_SECONDS)
+
+    def _dispose(self) -> None:
+        with self._joining:
+            if not self._joined:  # the name may still be an earlier group's
+                return
+        if self._invitation.transport == "nccl":
+            self._abort()
+        self._collective.destroy_collective_group(self._invitation.id)
+
+    def _abort(self) -> None:
+        """Ray never aborts NCCL's kernels, and whatever waits for the GPU would wait for them for ever."""
+        try:
+            for communicator in chain(*self._collective.get_group_handle(self._invitation.id)._dev_comm_map.values()):
+                communicator.abort()
+        except Exception:
+            logging.getLogger("rollout").exception("could not abort Ray's NCCL group, which may still hold the GPU")
+
+
+def _forget_dead_trainer() -> None:
+    """Ray's first gloo group also makes torch's default one, on the trainer's store, and all later ones use that."""
+    default: Any = dist.group.WORLD
+    try:
+        if default is not None:
+            default.get_group_store().num_keys()
+    except dist.DistError:
+        dist.destroy_process_group()
