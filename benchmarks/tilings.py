@@ -9,7 +9,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench_cudagraph
 
-from rollout.kernels.backend import Chip, chip
+from rollout.kernels.backend import Chip, chip, compile_ahead
 from rollout.kernels.linear import Tiling, choose_tiling, tiled_linear
 
 
@@ -38,10 +38,15 @@ def main() -> None:
     # Enough copies that none is still in L2 when its turn comes again.
     copies = max(2**26 // (args.columns * args.depth), 2)
     weights = torch.randn(copies, args.columns, args.depth, device="cuda", dtype=torch.bfloat16)
-    gpu = chip(weights.device)
+    gpu, cases = chip(weights.device), []
     for rows in args.rows:
-        x, chosen, times = weights.new_empty(rows, args.depth).normal_(), choose_tiling(rows, args.columns, 2, gpu), {}
-        for tiling in {chosen, *candidates(rows, gpu)}:
+        chosen = choose_tiling(rows, args.columns, 2, gpu)
+        cases.append((weights.new_empty(rows, args.depth).normal_(), chosen, {chosen, *candidates(rows, gpu)}))
+    compile_ahead(lambda: [tiled_linear(tiling, x, weights[0]) for x, _, tilings in cases for tiling in tilings])
+
+    for x, chosen, tilings in cases:
+        rows, times = len(x), {}
+        for tiling in tilings:
             try:
                 assert torch.equal(tiled_linear(tiling, x, weights[0]), tiled_linear(chosen, x, weights[0])), tiling
             except OutOfResources:
