@@ -15,7 +15,6 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .actor import RolloutActor
     from .alignment.align import align
     from .alignment.logprobs import token_logprobs
     from .engine.engine import Engine
@@ -29,6 +28,15 @@ if TYPE_CHECKING:
     from .pool import RolloutPool
     from .weight_sync.manifest import Shard
     from .weight_sync.sender import UpdateReport
+
+    RolloutActor: Any  # type checkers do not see the `remote` and `options` that Ray gives the class
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rollout' has no attribute {name!r}")
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
 
 _HOMES = {
     "Completion": "engine.outputs",
@@ -75,12 +83,6 @@ __all__ = [
     "to_tensors",
     "token_logprobs",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'rollout' has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -130,10 +130,11 @@ def describe_commands():
 
 def describe_keys():
     with tempfile.TemporaryDirectory() as folder:
-        tiny_model().config.save_pretrained(folder)
+        tiny_model("mixtral").config.save_pretrained(folder)
         with rollout.Engine(folder, device="cpu", loader="dummy", max_num_seqs=1) as engine:
             yield block("keys of stats()", sorted(engine.stats()))
-            yield block("keys of to_tensors()", sorted(rollout.to_tensors(engine.generate([[5]], {"max_tokens": 1}))))
+            outputs = engine.generate([[5]], {"max_tokens": 1, "return_routed_experts": True})
+            yield block("keys of to_tensors()", sorted(rollout.to_tensors(outputs)))
 
 
 def block(title, lines):

@@ -59,7 +59,7 @@ class Dispatcher:
 
     def _enter(self, job: Job, owner: Any) -> RequestFuture:
         if not job.starts:
-            future = RequestFuture()
+            future: RequestFuture = RequestFuture()
             future.set_result(job.finish([]))
             return future
         number, self._next_number = self._next_number, self._next_number + 1

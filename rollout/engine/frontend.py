@@ -64,11 +64,11 @@ class Frontend:
 
     def submit(
         self, prompt: Any, params: Params | None = None, *, chat_template_kwargs: Mapping[str, Any] | None = None
-    ) -> RequestFuture:
+    ) -> RequestFuture[RequestOutput]:
         """Start one prompt. The future gives its `RequestOutput`; it can be awaited, aborted or cancelled."""
         return self._start_prompts([prompt], [params], chat_template_kwargs)[0]
 
-    def resume(self, output: RequestOutput) -> RequestFuture:
+    def resume(self, output: RequestOutput) -> RequestFuture[RequestOutput]:
         """Like `submit`, continuing the aborted samples of an output from any engine with this model."""
         return self._start([self._connection().jobs.for_resuming(output)])[0]
 

@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
-class RequestFuture(Future):
+class RequestFuture(Future[Result]):
     """A request under way. It can be awaited. Cancelling it ends the request and discards what it had."""
 
     def __init__(self, abort: Callable[[], None] = lambda: None, owner: Any = None) -> None:
@@ -20,7 +22,7 @@ class RequestFuture(Future):
         """End the request soon. The result is what exists by then, with `finish_reason="abort"` where it was cut."""
         self._abort()
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[Any, None, Result]:
         return asyncio.wrap_future(self).__await__()
 
     def add_done_callback(self, fn: Callable[[Any], Any]) -> None:
