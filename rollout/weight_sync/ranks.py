@@ -34,7 +34,7 @@ class Meetings:
     ) -> None:
         self._group, self._call, self._deadline, self._advice = group, call, deadline, advice
         self._next: int | None = None
-        self._steps = itertools.count(1)
+        self._steps, self._abandoned = itertools.count(1), False
 
     def hold(self, step: Callable[[], Any], tidy: Callable[[], Any] = lambda: None) -> list[Any]:
         """Every rank's result of `step`, which must fit in JSON. If any raises a `RolloutError`, all do.
@@ -53,14 +53,16 @@ class Meetings:
             return [own["value"]]
         # A store's calls have no timeout if the process that hosts it is stopped.
         exchange = in_thread(self._exchange, self._group, own | {"call": f"step {next(self._steps)} of {self._call}"})
-        if failure:
-            tidy()
         try:
+            if failure:
+                tidy()
             (reports,) = Deadline(self._deadline.left + 3).results([exchange], "the trainer's process group's store")
         except (TimeoutError, RuntimeError):
             if failure:  # it is the likelier cause
                 raise failure from failure.__cause__
             raise
+        finally:
+            self._abandoned = not exchange.done()
         if len(set(calls := [report["call"] for report in reports])) > 1:
             raise errors.ConfigError(f"the trainer's ranks must make the same call, but are in {calls}")
         for rank, report in enumerate(reports):
@@ -76,6 +78,8 @@ class Meetings:
         if store.add(f"process/{os.getpid()}/{_NONCE}", 1) == 1:
             _close(store, _open_meeting(store), None)
         while (reports := self._attend(store, group, own, grace)) is None:
+            if self._abandoned:  # it would take the place of this rank's next call
+                return []
             self._next = None
         return reports
 
@@ -85,6 +89,7 @@ class Meetings:
         """The reports of all ranks, or `None` if the meeting was called off."""
         meeting = _open_meeting(store) if self._next is None else self._next
         while store.check([f"{meeting}/{group.rank()}"]):  # an interrupted call of this rank is still waiting there
+            _close(store, meeting, None)
             meeting += 1
         self._next = meeting + 1
         keys, verdict = [f"{meeting}/{rank}" for rank in range(group.size())], [f"{meeting}/absent"]
@@ -93,6 +98,7 @@ class Meetings:
 
         absent = _close(store, meeting, None if store.check(verdict) else _absent(store, keys))
         if absent is None:
+            store.delete_key(keys[group.rank()])
             return None
         if absent:
             raise TimeoutError(f"timed out waiting for trainer ranks {absent}, {self._advice}")
