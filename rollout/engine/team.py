@@ -12,7 +12,7 @@ from torch.nn import functional
 from ..errors import PlacementError, WorkerDiedError
 from ..kernels.backend import cdiv
 from ..weight_sync.channels import Channel, Invitation, advice, library_version
-from ..weight_sync.deadline import Deadline, in_thread
+from ..weight_sync.deadline import Deadline, in_torch_thread
 
 STEP_TIMEOUT = 600.0
 """Seconds after which a step that has not ended means that the device is stuck."""
@@ -82,7 +82,7 @@ class ParallelTeam(Team):
             deadline = Deadline(seconds)
             for channel in (self._host, self._data):
                 channel.connect(deadline, self._check_open)
-            deadline.results([in_thread(self._try_collectives)], "a first collective")
+            deadline.results([in_torch_thread(self._try_collectives)], "a first collective")
         except PlacementError:
             raise
         except Exception as error:

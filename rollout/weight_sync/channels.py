@@ -13,7 +13,7 @@ import torch
 from torch import distributed as dist
 
 from ..environment import temporary_environment
-from .deadline import Deadline, in_thread
+from .deadline import Deadline, in_torch_thread
 from .network import LOOPBACK, ONE_NODE, own_address_towards
 
 # By default NCCL's watchdog ends the whole process when a peer fails. A group reads these as it is built.
@@ -69,32 +69,36 @@ class Channel:
         self._aborting, self.aborted = threading.Lock(), False
 
     def reach_store(self, deadline: Deadline) -> None:
+        self.store = self.store or self._find_store(deadline)
+
+    def _find_store(self, deadline: Deadline) -> dist.Store:
         name, _, host, port, *_ = self.invitation
-        host, timeout = host or LOOPBACK, timedelta(seconds=deadline.left + 1)
-        self.store = self.store or dist.PrefixStore(name, dist.TCPStore(host, port, is_master=False, timeout=timeout))
-        self.store.set_timeout(timeout)
+        timeout = timedelta(seconds=deadline.left + 1)
+        return dist.PrefixStore(name, dist.TCPStore(host or LOOPBACK, port, is_master=False, timeout=timeout))
 
     def connect(self, deadline: Deadline, watch: Callable[[], None]) -> None:
         # Joining blocks in C++ until all ranks have come, so it is left to a thread that can be abandoned.
-        joining = in_thread(self._join, deadline)
+        joining = in_torch_thread(self._join, self.store, deadline)
         deadline.poll(joining.done, f"the {self.invitation.transport} group to form", watch)
-        joining.result()
+        self.store, self.group = joining.result()
+        del joining  # or an error's traceback would keep the group past `close`
         # NCCL connects lazily, and blocks the host while it does.
-        greeting = in_thread(self.start, torch.zeros(1, dtype=torch.float32, device=self.device), deadline)
+        greeting = in_torch_thread(self.start, torch.zeros(1, dtype=torch.float32, device=self.device), deadline)
         deadline.poll(greeting.done, f"a first {self.invitation.transport} broadcast", watch)
         greeting.result()
         self.finish(deadline, watch)
 
-    def _join(self, deadline: Deadline) -> None:
+    def _join(self, store: dist.Store | None, deadline: Deadline) -> tuple[dist.Store, Any]:
+        """The store and the group. It keeps off the channel's own, which `close` may take away meanwhile."""
         _, transport, host, port, rank, size = self.invitation
-        self.reach_store(deadline)
+        store = store or self._find_store(deadline)
+        store.set_timeout(timeout := timedelta(seconds=deadline.left + 1))
         if transport == "gloo":
             options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-            options._devices, options._timeout = [_gloo_device(host, port)], timedelta(seconds=deadline.left + 1)
-            self.group = dist.ProcessGroupGloo(self.store, rank, size, options)
-        else:
-            with _ENVIRONMENT_LOCK, temporary_environment(_SURVIVE_FAILURES), torch.cuda.device(self.device):
-                self.group = dist.ProcessGroupNCCL(self.store, rank, size, dist.ProcessGroupNCCL.Options())
+            options._devices, options._timeout = [_gloo_device(host, port)], timeout
+            return store, dist.ProcessGroupGloo(store, rank, size, options)
+        with _ENVIRONMENT_LOCK, temporary_environment(_SURVIVE_FAILURES), torch.cuda.device(self.device):
+            return store, dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
 
     def start(self, data: torch.Tensor, deadline: Deadline) -> None:
         options = dist.BroadcastOptions()
@@ -108,13 +112,13 @@ class Channel:
 
     def abort(self) -> None:
         """End NCCL's kernels, which would spin for ever without a peer. Any thread may call this, before `close`."""
-        in_thread(self._abort, self.group)
+        in_torch_thread(self._abort, self.group)
 
     def close(self) -> None:
         # A gloo group's destructor waits for unfinished work, and aborting NCCL waits for its kernels.
         parts = [self.group, self._works, self.store]
         self.group, self._works, self.store = None, deque(), None  # so that the other thread drops the last references
-        futures.wait([in_thread(self._dispose, parts)], timeout=2)
+        futures.wait([in_torch_thread(self._dispose, parts)], timeout=2)
 
     def _dispose(self, parts: list[Any]) -> None:
         self._abort(parts[0])

@@ -1,5 +1,6 @@
 """Waiting on peers without ever waiting for good."""
 
+import atexit
 import threading
 import time
 from collections.abc import Callable
@@ -7,8 +8,12 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
+_TORCH_THREAD = "rollout-torch"
+_EXIT_SECONDS = 3
+"""Covers torch's own timeouts, which are set to end a second after our deadlines."""
 
-def in_thread(function: Callable[..., Any], *args: Any) -> Future:
+
+def in_thread(function: Callable[..., Any], *args: Any, name: str = "rollout-call") -> Future:
     """Run `function` on a thread that can be abandoned, and that does not keep the process alive."""
     future: Future = Future()
     future.set_running_or_notify_cancel()
@@ -20,10 +25,24 @@ def in_thread(function: Callable[..., Any], *args: Any) -> Future:
             future.set_exception(error)
 
     try:
-        threading.Thread(target=run, name="rollout-call", daemon=True).start()
+        threading.Thread(target=run, name=name, daemon=True).start()
     except RuntimeError as error:  # some Pythons start no threads once they are exiting
         future.set_exception(error)
     return future
+
+
+def in_torch_thread(function: Callable[..., Any], *args: Any) -> Future:
+    """The same for a call that blocks in torch's C++. The process gives it a moment to end before it exits."""
+    return in_thread(function, *args, name=_TORCH_THREAD)
+
+
+@atexit.register
+def _await_torch_threads() -> None:
+    """A thread that comes back from C++ while Python is shutting down aborts the process."""
+    deadline = Deadline(_EXIT_SECONDS)
+    for thread in threading.enumerate():
+        if thread.name == _TORCH_THREAD and thread.is_alive():
+            thread.join(deadline.left)
 
 
 class Deadline:

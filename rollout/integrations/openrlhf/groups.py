@@ -11,7 +11,7 @@ import torch
 from torch import distributed as dist
 
 from ...weight_sync.channels import Channel, Invitation
-from ...weight_sync.deadline import Deadline, in_thread
+from ...weight_sync.deadline import Deadline, in_torch_thread
 
 _CLOSE_SECONDS = 5
 
@@ -19,14 +19,16 @@ _CLOSE_SECONDS = 5
 class TorchGroup(Channel):
     """A channel whose rank 0 was made by torch's `_new_process_group_helper`, and sends no greeting."""
 
-    def reach_store(self, deadline: Deadline) -> None:
+    def _find_store(self, deadline: Deadline) -> dist.Store:
         name, transport, host, port, _, size = self.invitation
-        self.store = dist.TCPStore(host, port, size, is_master=False, timeout=timedelta(seconds=deadline.left + 1))
+        timeout = timedelta(seconds=deadline.left + 1)
+        store: dist.Store = dist.TCPStore(host, port, size, is_master=False, timeout=timeout)
         for prefix in (name, f"{name}/", "cuda/" if transport == "nccl" else "cpu/"):  # the trainer's, then torch's
-            self.store = dist.PrefixStore(prefix, self.store)
+            store = dist.PrefixStore(prefix, store)
+        return store
 
     def join(self, deadline: Deadline) -> None:
-        self._join(deadline)
+        self.store, self.group = self._join(None, deadline)
 
     def receive(self, tensor: torch.Tensor, deadline: Deadline) -> None:
         self.start(tensor, deadline)
@@ -58,7 +60,7 @@ class RayGroup:
 
     def close(self) -> None:
         """It waits, since the next group may have the same name."""
-        futures.wait([in_thread(self._dispose)], timeout=_CLOSE_SECONDS)
+        futures.wait([in_torch_thread(self._dispose)], timeout=_CLOSE_SECONDS)
 
     def _dispose(self) -> None:
         with self._joining:

@@ -17,7 +17,7 @@ from ...errors import WeightSyncError
 from ...placement import Site
 from ...remote import as_future, kill
 from ...weight_sync.channels import Invitation
-from ...weight_sync.deadline import Deadline, in_thread
+from ...weight_sync.deadline import Deadline, in_torch_thread
 from ...weight_sync.failures import StepError, failing_as
 from .groups import RayGroup, TorchGroup
 
@@ -94,7 +94,7 @@ class Members:
         """`each` has the arguments for every member. Returns the first's result."""
         stand_in: Any = _StandIn
         self._others = self._others or [stand_in.options(**site.ray_options()).remote(site) for site in self.sites[1:]]
-        calls = [in_thread(getattr(self._own, method), *each[0])]
+        calls = [in_torch_thread(getattr(self._own, method), *each[0])]
         for other, args in zip(self._others, each[1:], strict=True):
             calls.append(as_future(partial(other.call.remote, method, *args)))
         return self._wait(calls, what)[0]
