@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -71,5 +72,8 @@ def wait_until_gone(*pids):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Above Ray's ports and below those that the kernel hands out, so that no other socket takes it meanwhile."""
+    for port in random.SystemRandom().sample(range(25000, 32768), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("found no free port")
