@@ -6,7 +6,6 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -66,20 +65,21 @@ class Channel:
         self.store: Any = store and dist.PrefixStore(invitation.id, store)
         self.group: Any = None
         self._works: deque[Any] = deque()
-        self._aborting, self.aborted = threading.Lock(), False
+        self._aborting, self.aborted, self._closed = threading.Lock(), False, False
 
     def reach_store(self, deadline: Deadline) -> None:
         self.store = self.store or self._find_store(deadline)
 
     def _find_store(self, deadline: Deadline) -> dist.Store:
         name, _, host, port, *_ = self.invitation
-        timeout = timedelta(seconds=deadline.left + 1)
-        return dist.PrefixStore(name, dist.TCPStore(host or LOOPBACK, port, is_master=False, timeout=timeout))
+        store = dist.TCPStore(host or LOOPBACK, port, is_master=False, timeout=deadline.torch_timeout)
+        return dist.PrefixStore(name, store)
 
     def connect(self, deadline: Deadline, watch: Callable[[], None]) -> None:
-        # Joining blocks in C++ until all ranks have come, so it is left to a thread that can be abandoned.
-        joining = in_torch_thread(self._join, self.store, deadline)
-        deadline.poll(joining.done, f"the {self.invitation.transport} group to form", watch)
+        # Joining may block in C++, so it is left to a thread that can be abandoned.
+        what = f"the {self.invitation.transport} group to form"
+        joining = in_torch_thread(self._join_with_all, self.store, deadline, what)
+        deadline.poll(joining.done, what, watch)
         self.store, self.group = joining.result()
         del joining  # or an error's traceback would keep the group past `close`
         # NCCL connects lazily, and blocks the host while it does.
@@ -88,21 +88,31 @@ class Channel:
         greeting.result()
         self.finish(deadline, watch)
 
-    def _join(self, store: dist.Store | None, deadline: Deadline) -> tuple[dist.Store, Any]:
-        """The store and the group. It keeps off the channel's own, which `close` may take away meanwhile."""
+    def _join_with_all(self, own: dist.Store | None, deadline: Deadline, what: str) -> tuple[dist.Store, Any]:
+        """The store and the group. It keeps off the channel's attributes, which `close` may take away meanwhile."""
+        store = own or self._find_store(deadline)
+        store.add("present", 1)
+        # Torch's own wait for a missing rank cannot be called off, and it locks the store against all other threads.
+        deadline.poll(lambda: store.add("present", 0) >= self.invitation.size, what, self._check_open)
+        return store, self._new_group(store, deadline)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ConnectionAbortedError("the channel was closed before its group had formed")
+
+    def _new_group(self, store: dist.Store, deadline: Deadline) -> Any:
         _, transport, host, port, rank, size = self.invitation
-        store = store or self._find_store(deadline)
-        store.set_timeout(timeout := timedelta(seconds=deadline.left + 1))
+        store.set_timeout(timeout := deadline.torch_timeout)
         if transport == "gloo":
             options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._devices, options._timeout = [_gloo_device(host, port)], timeout
-            return store, dist.ProcessGroupGloo(store, rank, size, options)
+            return dist.ProcessGroupGloo(store, rank, size, options)
         with _ENVIRONMENT_LOCK, temporary_environment(_SURVIVE_FAILURES), torch.cuda.device(self.device):
-            return store, dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+            return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
 
     def start(self, data: torch.Tensor, deadline: Deadline) -> None:
         options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = 0, timedelta(seconds=deadline.left + 1)
+        options.rootRank, options.timeout = 0, deadline.torch_timeout
         self._works.append(self.group.broadcast([data], options))
 
     def finish(self, deadline: Deadline, watch: Callable[[], None]) -> None:
@@ -115,6 +125,7 @@ class Channel:
         in_torch_thread(self._abort, self.group)
 
     def close(self) -> None:
+        self._closed = True
         # A gloo group's destructor waits for unfinished work, and aborting NCCL waits for its kernels.
         parts = [self.group, self._works, self.store]
         self.group, self._works, self.store = None, deque(), None  # so that the other thread drops the last references

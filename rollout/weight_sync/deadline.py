@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any
 
 _TORCH_THREAD = "rollout-torch"
-_EXIT_SECONDS = 3
-"""Covers torch's own timeouts, which are set to end a second after our deadlines."""
+_TORCH_LAG_SECONDS = 1
+_EXIT_SECONDS = _TORCH_LAG_SECONDS + 2
 
 
 def in_thread(function: Callable[..., Any], *args: Any, name: str = "rollout-call") -> Future:
@@ -53,6 +54,11 @@ class Deadline:
     @property
     def left(self) -> float:
         return max(self._end - time.monotonic(), 0.0)
+
+    @property
+    def torch_timeout(self) -> timedelta:
+        """It ends a little later, so that the error is ours, which says what was awaited."""
+        return timedelta(seconds=self.left + _TORCH_LAG_SECONDS)
 
     def check(self, what: str) -> None:
         if not self.left:

@@ -3,7 +3,6 @@
 import logging
 import threading
 from concurrent import futures
-from datetime import timedelta
 from itertools import chain
 from typing import Any
 
@@ -21,14 +20,14 @@ class TorchGroup(Channel):
 
     def _find_store(self, deadline: Deadline) -> dist.Store:
         name, transport, host, port, _, size = self.invitation
-        timeout = timedelta(seconds=deadline.left + 1)
-        store: dist.Store = dist.TCPStore(host, port, size, is_master=False, timeout=timeout)
+        store: dist.Store = dist.TCPStore(host, port, size, is_master=False, timeout=deadline.torch_timeout)
         for prefix in (name, f"{name}/", "cuda/" if transport == "nccl" else "cpu/"):  # the trainer's, then torch's
             store = dist.PrefixStore(prefix, store)
         return store
 
     def join(self, deadline: Deadline) -> None:
-        self.store, self.group = self._join(None, deadline)
+        store = self._find_store(deadline)
+        self.store, self.group = store, self._new_group(store, deadline)
 
     def receive(self, tensor: torch.Tensor, deadline: Deadline) -> None:
         self.start(tensor, deadline)
