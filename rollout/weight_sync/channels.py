@@ -68,7 +68,9 @@ class Channel:
         self._aborting, self.aborted, self._closed = threading.Lock(), False, False
 
     def reach_store(self, deadline: Deadline) -> None:
-        self.store = self.store or self._find_store(deadline)
+        if not self.store and not self._closed:
+            self.store = self._find_store(deadline)
+        self._stop_if_closed()
 
     def _find_store(self, deadline: Deadline) -> dist.Store:
         name, _, host, port, *_ = self.invitation
@@ -78,37 +80,45 @@ class Channel:
     def connect(self, deadline: Deadline, watch: Callable[[], None]) -> None:
         # Joining may block in C++, so it is left to a thread that can be abandoned.
         what = f"the {self.invitation.transport} group to form"
-        joining = in_torch_thread(self._join_with_all, self.store, deadline, what)
+        joining = in_torch_thread(self._join_with_all, deadline, what)
         deadline.poll(joining.done, what, watch)
-        self.store, self.group = joining.result()
-        del joining  # or an error's traceback would keep the group past `close`
+        joining.result()
         # NCCL connects lazily, and blocks the host while it does.
         greeting = in_torch_thread(self.start, torch.zeros(1, dtype=torch.float32, device=self.device), deadline)
         deadline.poll(greeting.done, f"a first {self.invitation.transport} broadcast", watch)
         greeting.result()
         self.finish(deadline, watch)
 
-    def _join_with_all(self, own: dist.Store | None, deadline: Deadline, what: str) -> tuple[dist.Store, Any]:
-        """The store and the group. It keeps off the channel's attributes, which `close` may take away meanwhile."""
-        store = own or self._find_store(deadline)
-        store.add("present", 1)
+    def _join_with_all(self, deadline: Deadline, what: str) -> None:
+        self.reach_store(deadline)
+        self._open_store.add("present", 1)
         # Torch's own wait for a missing rank cannot be called off, and it locks the store against all other threads.
-        deadline.poll(lambda: store.add("present", 0) >= self.invitation.size, what, self._check_open)
-        return store, self._new_group(store, deadline)
+        deadline.poll(lambda: self._open_store.add("present", 0) >= self.invitation.size, what)
+        self._form_group(deadline)
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ConnectionAbortedError("the channel was closed before its group had formed")
-
-    def _new_group(self, store: dist.Store, deadline: Deadline) -> Any:
+    def _form_group(self, deadline: Deadline) -> None:
         _, transport, host, port, rank, size = self.invitation
-        store.set_timeout(timeout := deadline.torch_timeout)
+        self._open_store.set_timeout(timeout := deadline.torch_timeout)
         if transport == "gloo":
             options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._devices, options._timeout = [_gloo_device(host, port)], timeout
-            return dist.ProcessGroupGloo(store, rank, size, options)
-        with _ENVIRONMENT_LOCK, temporary_environment(_SURVIVE_FAILURES), torch.cuda.device(self.device):
-            return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+            self.group = dist.ProcessGroupGloo(self._open_store, rank, size, options)
+        else:
+            with _ENVIRONMENT_LOCK, temporary_environment(_SURVIVE_FAILURES), torch.cuda.device(self.device):
+                self.group = dist.ProcessGroupNCCL(self._open_store, rank, size, dist.ProcessGroupNCCL.Options())
+        self._stop_if_closed()
+
+    @property
+    def _open_store(self) -> dist.Store:
+        """Never None. Keep it in no variable, or an error's traceback would hold it past `close`."""
+        store: dist.Store = self.store
+        self._stop_if_closed()
+        return store
+
+    def _stop_if_closed(self) -> None:
+        if self._closed:
+            self.close()  # again, for what this thread has made meanwhile
+            raise ConnectionAbortedError("the channel was closed before its group had formed")
 
     def start(self, data: torch.Tensor, deadline: Deadline) -> None:
         options = dist.BroadcastOptions()

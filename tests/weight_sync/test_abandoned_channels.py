@@ -5,16 +5,19 @@ import pytest
 from ..processes import run_python
 
 GIVING_UP = """
-import threading, time, torch
+import gc, psutil, threading, time, torch
 from rollout.weight_sync.channels import Channel, Invitation
-from rollout.weight_sync.deadline import Deadline
+from rollout.weight_sync.deadline import Deadline, in_thread
 from rollout.weight_sync.network import ONE_NODE, open_store
 
 store, rank = open_store(ONE_NODE), {rank}
 
-def give_up(name, seconds, rank=rank, watch=lambda: None):
+def new_channel(name, rank):
     invitation = Invitation(name, "gloo", ONE_NODE, store.port, rank, 2)
-    channel = Channel(invitation, torch.device("cpu"), None if rank else store)
+    return Channel(invitation, torch.device("cpu"), None if rank else store)
+
+def give_up(name, seconds, rank=rank, watch=lambda: None):
+    channel = new_channel(name, rank)
     try:
         channel.connect(Deadline(seconds), watch)
     except TimeoutError:
@@ -35,8 +38,26 @@ def lost():
     time.sleep(0.5)
     raise TimeoutError
 
+gc.disable()
 give_up("only", 300, watch=lost)
 await_threads()
+del store
+assert not psutil.Process().net_connections()
+"""
+CLOSING_AS_IT_FORMS = """
+channel, peer = new_channel("only", rank), new_channel("only", 1 - rank)
+
+def fail_once_formed():
+    global greeting
+    greeting = in_thread(peer.connect, Deadline(300), lambda: None)
+    Deadline(60).poll(lambda: peer.group, "the group")
+    raise OSError
+
+try:
+    channel.connect(Deadline(300), fail_once_formed)
+except OSError:
+    channel.close()
+    print(type(greeting.exception(timeout=60)).__name__)  # while the error still holds its traceback
 """
 EXITING_SLOWLY = """
 class Slow:
@@ -56,8 +77,13 @@ def test_a_channel_may_be_closed_while_it_forms(rank):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_no_thread_goes_on_waiting_for_a_peer_that_never_came(rank):
+def test_no_thread_or_socket_goes_on_waiting_for_a_peer_that_never_came(rank):
     assert "gave up" in run_python("-c", GIVING_UP.format(rank=rank) + LOSING_THE_PEER)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_peer_hears_when_a_channel_closes_just_as_its_group_forms(rank):
+    assert "RuntimeError" in run_python("-c", GIVING_UP.format(rank=rank) + CLOSING_AS_IT_FORMS)
 
 
 @pytest.mark.parametrize("rank", [0, 1])

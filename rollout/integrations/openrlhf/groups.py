@@ -26,8 +26,8 @@ class TorchGroup(Channel):
         return store
 
     def join(self, deadline: Deadline) -> None:
-        store = self._find_store(deadline)
-        self.store, self.group = store, self._new_group(store, deadline)
+        self.reach_store(deadline)
+        self._form_group(deadline)
 
     def receive(self, tensor: torch.Tensor, deadline: Deadline) -> None:
         self.start(tensor, deadline)
