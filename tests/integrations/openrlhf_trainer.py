@@ -41,9 +41,11 @@ class Trainer:
         self.device, self.groups = "cuda" if ON_GPU else "cpu", 0
 
     def join(self, engines, ranks=1, backend="nccl" if ON_GPU else "gloo", use_ray=False):
-        """Ray's groups all have one name, as OpenRLHF's does. torch would not take a name twice."""
+        """Ray's groups keep their name, as OpenRLHF's does. torch would not take a name twice."""
         self.engines, self.store, self.groups = engines, loopback_store(), self.groups + 1
         size, name = len(engines) * ranks + 1, "weights" if use_ray else f"weights-{self.groups}"
+        if use_ray and backend == "nccl":  # Ray keeps the name taken after its trainer has gone
+            name += f"-{os.getpid()}"
         joining = [
             engine.init_process_group.remote(
                 HOST, self.store.port, 1 + i * ranks, size, name, backend=backend, use_ray=use_ray

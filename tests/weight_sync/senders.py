@@ -97,7 +97,7 @@ def plant(where, nth, how, trace, synchronize=False):
                 raise KeyboardInterrupt
             if how == "raise":
                 raise RuntimeError("a planted fault")
-            os.kill(os.getpid(), SIGNALS[how])
+            signal.raise_signal(SIGNALS[how])  # after `os.kill`, this thread could run on for milliseconds
         return original(*arguments)
 
     setattr(owner, name, faulty)
