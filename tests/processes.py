@@ -6,6 +6,7 @@ import random
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -19,12 +20,11 @@ LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 @contextlib.contextmanager
-def python(*arguments, fds=(), **variables):
-    """A Python process whose output can be read. It does not outlive the block, nor do its children."""
+def program(*command, cwd=ROOT, fds=(), **variables):
+    """A process whose output can be read. It does not outlive the block, nor do its children."""
     environment = os.environ | {"PYTHONPATH": PATH, "PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
-    command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(
-        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, pass_fds=fds
+        list(map(str, command)), cwd=cwd, env=environment, stdout=subprocess.PIPE, text=True, pass_fds=fds
     ) as process:
         try:
             yield process
@@ -34,11 +34,15 @@ def python(*arguments, fds=(), **variables):
                     member.kill()
 
 
-def run_python(*arguments, **variables):
-    with python(*arguments, **variables) as process:
+def run_program(*command, **options):
+    with program(*command, **options) as process:
         output = process.stdout.read()
         assert process.wait() == 0, output
     return output
+
+
+python = partial(program, sys.executable)
+run_python = partial(run_program, sys.executable)
 
 
 def family(pid=None):

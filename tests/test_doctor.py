@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ import pytest
 from rollout import checkup, gpus
 
 from .clusters import live_actors
+from .manual.pages import code_of
 from .processes import PATH, ROOT, free_port, python
 from .waiting import wait_for
 
@@ -114,6 +116,20 @@ def test_a_client_hears_of_each_bad_device_and_the_good_ones_are_still_tried(clu
     visit.failure("device cpu", "cannot mix")
     assert f"rank 1    GPU-b1 of node {cluster.b}" in visit.output and "OK    gloo among 2" in visit.output
     wait_for(lambda: not live_actors())
+
+
+@pytest.mark.parametrize("line", "".join(code_of("doctor", "sh")).splitlines())
+def test_the_manual_s_commands(cluster, line):
+    for written, ours in (
+        ("ray://head:10001", cluster.client_address),
+        ("@a", f"@{cluster.a}"),
+        ("@b", f"@{cluster.b}"),
+    ):
+        line = re.sub(f"{written}(?= |$)", ours, line)
+    words = shlex.split(line, comments=True)
+    assert words[:2] == ["rollout", "doctor"] and ("--address" not in words or cluster.client_address in words)
+    visit = doctor(*words[2:], ROLLOUT_FAKE_GPUS="GPU-0,GPU-1", CUDA_VISIBLE_DEVICES="")
+    assert not visit.failures and "OK    gloo among 2" in visit.output, visit.output
 
 
 def test_a_collective_past_its_deadline_fails(cluster):

@@ -1,6 +1,7 @@
 """Loaders under tensor parallelism, the Megatron example among them."""
 
 import argparse
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from rollout import LoadError, RolloutPool
 
 from .engine.checkpoints import DEVICE, DOWN, generate
 from .engine.test_adapter_folders import adapt
+from .manual.pages import install_entry_points
 from .models import assert_matches_oracle, fixed, random_prompts, tiny_model
+from .processes import ROOT
 
 MEGATRON = "examples.megatron_loader:load"
 
@@ -58,17 +61,31 @@ def megatron_shards(model, padded_vocabulary=512):
     return shards
 
 
+def save_as_megatron(family, folder):
+    model = tiny_model(family, num_attention_heads=8, num_key_value_heads=4, head_dim=16)
+    model.config.save_pretrained(folder)
+    for rank, shard in enumerate(megatron_shards(model)):
+        (home := folder / f"mp_rank_{rank:02}").mkdir()
+        torch.save({"model": shard, "args": argparse.Namespace(), "iteration": 10}, home / "model_optim_rng.pt")
+    return model
+
+
 @pytest.mark.parametrize(("family", "size"), [("qwen2", 1), ("qwen3", 1), ("qwen2", 2)])
 def test_the_megatron_example(request, tmp_path, family, size):
-    model = tiny_model(family, num_attention_heads=8, num_key_value_heads=4, head_dim=16)
-    model.config.save_pretrained(tmp_path)
-    for rank, shard in enumerate(megatron_shards(model)):
-        (home := tmp_path / f"mp_rank_{rank:02}").mkdir()
-        torch.save({"model": shard, "args": argparse.Namespace(), "iteration": 10}, home / "model_optim_rng.pt")
+    model = save_as_megatron(family, tmp_path)
     if size == 2:
         request.getfixturevalue("local_ray")
     run = generate if size == 1 else generate_on_two_ranks
     assert_matches_oracle(model, run(tmp_path, loader=MEGATRON, loader_options={"path": tmp_path}))
+
+
+def test_a_package_names_the_megatron_example_as_the_manual_shows(tmp_path, tmp_path_factory, monkeypatch):
+    model, site = save_as_megatron("qwen2", tmp_path), tmp_path_factory.mktemp("site")
+    (site / "my_package").mkdir()
+    shutil.copy(ROOT / "examples/megatron_loader.py", site / "my_package/loading.py")
+    install_entry_points("loaders", site)
+    monkeypatch.syspath_prepend(site)
+    assert_matches_oracle(model, generate(tmp_path, loader="megatron", loader_options={"path": tmp_path}))
 
 
 def test_each_rank_merges_its_own_slices_of_an_adapter(local_ray, checkpoint, tmp_path):

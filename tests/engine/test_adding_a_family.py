@@ -1,14 +1,13 @@
 """Runs the code of docs/adding-a-family.md as a user's package."""
 
 import sys
-import tomllib
 
 import pytest
 from transformers import AutoConfig
 
 from rollout import ConfigError, Engine, Family
 
-from ..manual.pages import code_of
+from ..manual.pages import code_of, install_entry_points
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 
 PROMPTS = random_prompts(5, 70)
@@ -23,11 +22,7 @@ def package(tmp_path_factory, monkeypatch):
     """Installs the page's module with the page's entry points."""
     site = tmp_path_factory.mktemp("site")
     (site / "my_models.py").write_text("\n".join(code_of("adding-a-family")))
-    (project,) = map(tomllib.loads, code_of("adding-a-family", "toml"))
-    points = project["project"]["entry-points"]["rollout.families"] | {"renamed_llama": "renamed:family"}
-    (info := site / "my_models-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-models\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[rollout.families]\n" + "".join(f"{k} = {v}\n" for k, v in points.items()))
+    install_entry_points("adding-a-family", site, renamed_llama="renamed:family")
     monkeypatch.syspath_prepend(site)
     yield site
     sys.modules.pop("my_models", None)

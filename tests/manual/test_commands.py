@@ -1,0 +1,140 @@
+"""Runs the manual's shell commands. The benchmarks get small shapes and workloads, and no time is judged."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import ray
+import torch
+
+import rollout
+from rollout.environment import temporary_environment
+
+from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
+from ..processes import PATH, ROOT, run_program
+from .pages import PAGES, code_of, prose_of
+
+ON_GPU = torch.cuda.is_available()
+BENCHMARKS = [
+    command
+    for page in PAGES
+    for command in code_of(page, "sh") + re.findall(r"`(python [^`]+)`", prose_of(page))
+    if "benchmarks/" in command
+]
+NEEDS_CUDA = re.compile(r"--profile|alignment\.py|tilings\.py|updates\.py")
+PLACEHOLDERS = {
+    "SHAPE": "qwen2.5-1.5b",
+    "COLUMNS DEPTH": "256 256 --rows 4",
+    "EXPERTS CHOSEN HIDDEN WIDTH": "8 2 256 256 --rows 4",
+}
+SMALL = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "moe_intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+}
+REPORTS = {
+    "cpu": r"^equal lengths: transformers .* [\d.]+ times as fast$",
+    "loading": r"^[\d.]+ times as fast$",
+    "routing": r"^64 prompts per replica, one max_tokens for all: \+[\d.]+%",
+    "tilings": r"^4 rows: cuBLAS [\d.]+ us, chosen [\d.]+ us",
+    "expert_tilings": r"^4 rows, down: [\d.]+ us",
+}
+"""The last line of each script that does not print JSON."""
+RUN_ELSEWHERE = {"doctor": "test_doctor.py"}
+
+
+def script_of(command):
+    return re.search(r"benchmarks/(\w+)\.py", command)[1]
+
+
+def test_no_command_is_left_out():
+    others = {page for page in PAGES for command in code_of(page, "sh") if command not in BENCHMARKS}
+    assert others == {"README", "placement", *RUN_ELSEWHERE}
+    text = "".join(path.read_text() for path in PAGES.values())
+    assert BENCHMARKS and set(re.findall(r"^```(\w+)", text, re.MULTILINE)) == {"python", "sh", "toml"}
+
+
+def test_the_readme_s_commands_start_the_demo_and_the_tests():
+    """A dry run, since the demo has tests of its own, and these are the tests."""
+    (commands,) = code_of("README", "sh")
+    planned = run_program("bash", "-ec", commands, MAKEFLAGS="--dry-run --always-make")
+    assert re.search(r"pip install.*python examples/grpo\.py.*bin/pytest", planned, re.DOTALL)
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs a machine whose only GPUs are fake")
+def test_gpus_that_are_hidden_from_ray_can_be_named(model, folder):
+    """The Ray is a local one, since `ray start` listens on every interface."""
+    (command,) = code_of("placement", "sh")
+    name, mask = re.match(r"(\w+)=(\S+) ray start", command).groups()
+    variables = {name: mask, "ROLLOUT_FAKE_GPUS": ",".join(f"GPU-{index}" for index in range(8)), "PYTHONPATH": PATH}
+    with temporary_environment(variables):
+        rollout.start_local_ray(num_cpus=2, num_gpus=4, object_store_memory=1 << 28)
+        try:
+            given = ray.get(ray.remote(num_gpus=4)(lambda: ray.get_gpu_ids()).remote())
+            assert sorted(map(int, given)) == [0, 1, 2, 3]
+            with rollout.RolloutPool(folder, devices=[4, 7], max_model_len=32) as pool:
+                assert [worker.uuid for worker in pool.workers()] == ["GPU-4", "GPU-7"]
+                assert_matches_oracle(model, pool.generate(random_prompts(9, 4), fixed(4)))
+        finally:
+            ray.shutdown()
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """The benchmarks with short workloads, and a tiny model under the name of the one that they would download."""
+    shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
+    (tmp_path / "docs").mkdir()
+    file = tmp_path / "benchmarks/workloads.json"
+    groups = [{"prompt_len": 20, "output_lens": [3, 5]}]
+    file.write_text(json.dumps(dict.fromkeys(json.loads(file.read_text()), groups)))
+    tiny_model("llama", vocab_size=49152).save_pretrained(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    return tmp_path
+
+
+def shrink_shapes(clone):
+    for file in clone.glob("benchmarks/shapes/*/config.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | SMALL))
+
+
+def run_in(clone, command):
+    """All but the lines for vLLM, which the tests do not install."""
+    command = re.sub(r".*--engine vllm.*", "", command)
+    for placeholder, value in PLACEHOLDERS.items():
+        command = command.replace(placeholder, value)
+    variables = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "HF_HUB_OFFLINE": "1"}
+    if ON_GPU:
+        torch.cuda.empty_cache()  # the benchmarks ask for nearly the whole GPU
+    else:
+        variables["ROLLOUT_FAKE_GPUS"] = "GPU-0"
+    return run_program("bash", "-ec", command, cwd=clone, **variables)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [pytest.param(own, marks=[pytest.mark.gpu] if NEEDS_CUDA.search(own) else []) for own in BENCHMARKS],
+    ids=script_of,
+)
+def test_a_benchmark_reports_what_was_asked(clone, command):
+    if "staged" not in command:
+        shrink_shapes(clone)
+    elif torch.cuda.mem_get_info()[1] < 75 << 30:
+        pytest.skip("needs 80 GB, since a small model's samples would end before the updates do")
+    output = run_in(clone, command)
+    if (script := script_of(command)) in REPORTS:
+        assert re.search(REPORTS[script], output, re.MULTILINE), output
+        return
+    rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    reported = {word for row in rows for word in f"{row['shape']} {row.get('part') or row['workload']}".split()}
+    arguments = " ".join(re.findall(rf"(?:{script}\.py|for shape in) ([^#;\n]*)", command))
+    asked = set(re.sub(r"--(output|engine) \S+|--\S+|\$shape", "", arguments).split())
+    assert asked and asked <= reported, output
+    if "chart.py" in command:
+        assert (clone / "docs/benchmarks.png").read_bytes().startswith(b"\x89PNG")
