@@ -127,7 +127,8 @@ def test_the_manual_s_commands(cluster, line):
     ):
         line = re.sub(f"{written}(?= |$)", ours, line)
     words = shlex.split(line, comments=True)
-    assert words[:2] == ["rollout", "doctor"] and ("--address" not in words or cluster.client_address in words)
+    assert words[:2] == ["rollout", "doctor"]
+    assert "--address" not in line.replace(f"--address {cluster.client_address} ", ""), "it would dial another host"
     visit = doctor(*words[2:], ROLLOUT_FAKE_GPUS="GPU-0,GPU-1", CUDA_VISIBLE_DEVICES="")
     assert not visit.failures and "OK    gloo among 2" in visit.output, visit.output
 

@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import sys
 
 import pytest
 import torch
@@ -86,6 +87,7 @@ def test_a_package_names_the_megatron_example_as_the_manual_shows(tmp_path, tmp_
     install_entry_points("loaders", site)
     monkeypatch.syspath_prepend(site)
     assert_matches_oracle(model, generate(tmp_path, loader="megatron", loader_options={"path": tmp_path}))
+    del sys.modules["my_package.loading"], sys.modules["my_package"]
 
 
 def test_each_rank_merges_its_own_slices_of_an_adapter(local_ray, checkpoint, tmp_path):

@@ -1,5 +1,6 @@
-"""Runs the manual's shell commands. The benchmarks get small shapes and workloads, and no time is judged."""
+"""Runs the manual's shell commands. Most benchmarks get small shapes and workloads, and no time is judged."""
 
+import gc
 import json
 import os
 import re
@@ -19,12 +20,10 @@ from ..processes import PATH, ROOT, run_program
 from .pages import PAGES, code_of, prose_of
 
 ON_GPU = torch.cuda.is_available()
-BENCHMARKS = [
-    command
-    for page in PAGES
-    for command in code_of(page, "sh") + re.findall(r"`(python [^`]+)`", prose_of(page))
-    if "benchmarks/" in command
-]
+INLINE = [command for page in PAGES for command in re.findall(r"`(python [^`]+)`", prose_of(page))]
+BLOCKS = [block for page in PAGES for block in code_of(page, "sh")]
+BENCHMARKS = [command for command in BLOCKS + INLINE if "benchmarks/" in command]
+WORKLOADS = list(json.loads((ROOT / "benchmarks/workloads.json").read_text()))
 NEEDS_CUDA = re.compile(r"--profile|alignment\.py|tilings\.py|updates\.py")
 PLACEHOLDERS = {
     "SHAPE": "qwen2.5-1.5b",
@@ -48,7 +47,11 @@ REPORTS = {
     "expert_tilings": r"^4 rows, down: [\d.]+ us",
 }
 """The last line of each script that does not print JSON."""
-RUN_ELSEWHERE = {"doctor": "test_doctor.py"}
+RUN_ELSEWHERE = {
+    "sh": {"doctor": "test_doctor.py"},
+    "toml": {"adding-a-family": "engine/test_adding_a_family.py", "loaders": "test_loading_across_ranks.py"},
+    "inline": {"python -m rollout doctor": "test_doctor.py", "python examples/grpo.py --align": "test_examples.py"},
+}
 
 
 def script_of(command):
@@ -57,24 +60,33 @@ def script_of(command):
 
 def test_no_command_is_left_out():
     others = {page for page in PAGES for command in code_of(page, "sh") if command not in BENCHMARKS}
-    assert others == {"README", "placement", *RUN_ELSEWHERE}
-    text = "".join(path.read_text() for path in PAGES.values())
-    assert BENCHMARKS and set(re.findall(r"^```(\w+)", text, re.MULTILINE)) == {"python", "sh", "toml"}
+    assert BENCHMARKS and others == {"README", "placement", *RUN_ELSEWHERE["sh"]}
+    assert {page for page in PAGES if code_of(page, "toml")} == set(RUN_ELSEWHERE["toml"])
+    assert set(INLINE) - set(BENCHMARKS) == set(RUN_ELSEWHERE["inline"])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_block_is_text_or_of_a_kind_that_is_run(page):
+    openings = re.findall(r"^ *```.*", PAGES[page].read_text(), re.MULTILINE)[::2]
+    assert set(openings) <= {"```python", "```sh", "```toml", "```text"}
 
 
 def test_the_readme_s_commands_start_the_demo_and_the_tests():
     """A dry run, since the demo has tests of its own, and these are the tests."""
     (commands,) = code_of("README", "sh")
+    commands += "\n".join(re.findall(r"`(make [^`]+)`", prose_of("README")))
+    assert all(line.startswith("make ") for line in commands.splitlines())
     planned = run_program("bash", "-ec", commands, MAKEFLAGS="--dry-run --always-make")
-    assert re.search(r"pip install.*python examples/grpo\.py.*bin/pytest", planned, re.DOTALL)
+    assert re.search(r"pip install.*python examples/grpo\.py.*bin/pytest.*grpo\.py --no-update", planned, re.DOTALL)
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs a machine whose only GPUs are fake")
 def test_gpus_that_are_hidden_from_ray_can_be_named(model, folder):
     """The Ray is a local one, since `ray start` listens on every interface."""
     (command,) = code_of("placement", "sh")
-    name, mask = re.match(r"(\w+)=(\S+) ray start", command).groups()
-    variables = {name: mask, "ROLLOUT_FAKE_GPUS": ",".join(f"GPU-{index}" for index in range(8)), "PYTHONPATH": PATH}
+    mask = re.match(r"CUDA_VISIBLE_DEVICES=(\S+) ray start", command)[1]
+    fakes = ",".join(f"GPU-{index}" for index in range(8))
+    variables = {"CUDA_VISIBLE_DEVICES": mask, "ROLLOUT_FAKE_GPUS": fakes, "PYTHONPATH": PATH}
     with temporary_environment(variables):
         rollout.start_local_ray(num_cpus=2, num_gpus=4, object_store_memory=1 << 28)
         try:
@@ -92,9 +104,8 @@ def clone(tmp_path):
     """The benchmarks with short workloads, and a tiny model under the name of the one that they would download."""
     shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
     (tmp_path / "docs").mkdir()
-    file = tmp_path / "benchmarks/workloads.json"
     groups = [{"prompt_len": 20, "output_lens": [3, 5]}]
-    file.write_text(json.dumps(dict.fromkeys(json.loads(file.read_text()), groups)))
+    (tmp_path / "benchmarks/workloads.json").write_text(json.dumps(dict.fromkeys(WORKLOADS, groups)))
     tiny_model("llama", vocab_size=49152).save_pretrained(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
     return tmp_path
 
@@ -111,6 +122,7 @@ def run_in(clone, command):
         command = command.replace(placeholder, value)
     variables = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "HF_HUB_OFFLINE": "1"}
     if ON_GPU:
+        gc.collect()
         torch.cuda.empty_cache()  # the benchmarks ask for nearly the whole GPU
     else:
         variables["ROLLOUT_FAKE_GPUS"] = "GPU-0"
@@ -135,6 +147,8 @@ def test_a_benchmark_reports_what_was_asked(clone, command):
     reported = {word for row in rows for word in f"{row['shape']} {row.get('part') or row['workload']}".split()}
     arguments = " ".join(re.findall(rf"(?:{script}\.py|for shape in) ([^#;\n]*)", command))
     asked = set(re.sub(r"--(output|engine) \S+|--\S+|\$shape", "", arguments).split())
+    if script == "throughput" and "--workloads" not in command:
+        asked |= set(WORKLOADS)
     assert asked and asked <= reported, output
     if "chart.py" in command:
         assert (clone / "docs/benchmarks.png").read_bytes().startswith(b"\x89PNG")
