@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..weight_sync.settings import forward_settings
 from .checkpoint import Checkpoint
 from .config import load_config
 from .loaders import LoadContext, load_weights
@@ -48,12 +49,11 @@ def assemble(options: Options, berth: Berth) -> Assembly:
     model = choose_model(config, family, dtype, device, team)
     plan, vocab_size = model.layout, model.dimensions.vocab_size
     tokenizer = load_tokenizer(checkpoint, options)
-    token_limit = min(max(tokenizer.get_vocab().values()) + 1, vocab_size) if tokenizer else vocab_size
     eos_ids = eos_token_ids(checkpoint, config, tokenizer)
 
     team.connect()  # before the free memory is measured, since NCCL takes some
     digest = zlib.crc32(model.fingerprint.encode())
-    team.require_same("model", f"config {digest:x} in {dtype}, {token_limit} tokens and EOS {sorted(eos_ids)}")
+    team.require_same("model", f"config {digest:x} in {dtype}, {len(tokenizer or ())} tokens and EOS {sorted(eos_ids)}")
     limits = plan_limits(model.dimensions, dtype, plan.sizes(dtype), device, options, team.size, berth.host_bytes)
     pages, length = map(min, zip(*team.share("limits", (limits.pages, limits.max_length)), strict=True))
     limits = limits._replace(pages=pages, max_length=length)
@@ -70,9 +70,19 @@ def assemble(options: Options, berth: Berth) -> Assembly:
         if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
             torch.cuda.empty_cache()
         model.attach(weights.stored, length)
-        runner = Runner(model, dtype, limits, token_limit, stream)
+        runner = Runner(model, dtype, limits, stream)
     route_shape = (model.dimensions.routed_layers, model.dimensions.experts_per_token)
-    info = ModelInfo(weights.manifest, vocab_size, length, eos_ids, tokenizer, options.seed, route_shape)
+    info = ModelInfo(
+        manifest=weights.manifest,
+        settings=forward_settings(config),
+        vocab_size=vocab_size,
+        max_model_len=length,
+        context_limit=options.max_model_len or model.dimensions.context_limit,
+        eos_ids=eos_ids,
+        tokenizer=tokenizer,
+        seed=options.seed,
+        route_shape=route_shape,
+    )
     return Assembly(weights, staging, runner, info, stream)
 
 

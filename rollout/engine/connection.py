@@ -47,7 +47,7 @@ class Connection:
 
         self._address_for = address_for
         local_device = None if address_for else torch.device(first.greeting.workers[0].device)
-        self._sender = Sender(self.model.manifest, pool_id, local_device)
+        self._sender = Sender(self.model.manifest, self.model.settings, pool_id, local_device)
         self.dispatcher = Dispatcher(self.roster, rank + earlier)
 
     @property

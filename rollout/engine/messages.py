@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import RolloutError
 from ..weight_sync.manifest import Manifest
+from ..weight_sync.settings import Settings
 from .params import SamplingParams
 
 
@@ -114,8 +115,11 @@ class ModelInfo(NamedTuple):
     """What a front end must know of the model."""
 
     manifest: Manifest
+    settings: Settings
     vocab_size: int
     max_model_len: int
+    context_limit: int
+    """The length that the user chose, or else the model's. `max_model_len` is less if the KV cache holds less."""
     eos_ids: frozenset[int]
     tokenizer: Any
     seed: int | None

@@ -40,10 +40,9 @@ class Decoded(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Model, dtype: torch.dtype, limits: Limits, token_limit: int, stream: Stream) -> None:
-        """Ids from `token_limit` on are never sampled."""
+    def __init__(self, model: Model, dtype: torch.dtype, limits: Limits, stream: Stream) -> None:
         sizes, device = model.dimensions, stream.device
-        self._model, self.limits, self._token_limit, self._stream = model, limits, token_limit, stream
+        self._model, self.limits, self._stream = model, limits, stream
         self._group, self._kv_heads = sizes.heads // sizes.kv_heads, sizes.kv_heads
         self.kv_arena = Arena(limits.pages * page_bytes(sizes, dtype), device)
         self._cache = Cache.within(self.kv_arena.bytes, sizes, limits.pages, dtype)
@@ -157,7 +156,7 @@ class Runner:
         planned = (self._work, self._partial_starts, self._partials, wide)
         batch = Batch(self._seating.page_table, slots, positions, *planned)
         logits = self._model.logits(self._model.forward(tokens, self._cache, batch), self._logits[:rows])
-        draws = sample(logits, state, slots, self._token_limit, self._scores)
+        draws = sample(logits, state, slots, self._scores)
         self._model.team.copy_from_first(draws.tokens)  # ranks on unlike chips must not drift apart
         advance(state, slots, draws, self._record, self._counts)
 

@@ -17,27 +17,27 @@ from .shaping import Scores, is_shaped, shape_scores, shape_scores_reference
 from .slots import FAILED, Draws, SlotState, new_draws
 
 
-def sample(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, scores: Scores) -> Draws:
-    """Draw the next token, below `limit`, of the live sequences in `slots`.
+def sample(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, scores: Scores) -> Draws:
+    """Draw the next token of the live sequences in `slots`.
 
     `scores` is left as `shape_scores` leaves it. A row with NaN in its logits, or with every token excluded, gets
     `FAILED`.
     """
     if not backend.use_triton(logits):
-        return sample_reference(logits, state, slots, limit, scores)
+        return sample_reference(logits, state, slots, scores)
     rows, vocab = logits.shape
     blocks = cdiv(vocab, BLOCK)
     summaries = scores.table.new_empty(rows, 4, blocks)
     draws = new_draws(rows, device=logits.device)
-    shape_scores(logits, state, slots, limit, scores)
-    shared = (logits, scores, state, slots, summaries, vocab, limit)
+    shape_scores(logits, state, slots, scores)
+    shared = (logits, scores, state, slots, summaries, vocab)
     backend.launch(_summarise_blocks, (blocks, rows), *shared, BLOCK=BLOCK)
     backend.launch(_draw, (rows,), *shared, draws, blocks, BLOCK=BLOCK, BLOCKS=power_of_two(blocks), num_warps=8)
     return draws
 
 
-def sample_reference(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, scores: Scores) -> Draws:
-    shape_scores_reference(logits, state, slots, limit, scores)
+def sample_reference(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, scores: Scores) -> Draws:
+    shape_scores_reference(logits, state, slots, scores)
     rows, vocab = logits.shape
     key, position, temperature = state.key[slots, None], state.position[slots, None], state.temperature[slots, None]
     values = scores.table[:rows]
@@ -60,19 +60,17 @@ def sample_reference(logits: torch.Tensor, state: SlotState, slots: torch.Tensor
 
 
 @jit
-def _load_scores(logits, scores, row, vocab, ids, limit, temperature, shaped):
+def _load_scores(logits, scores, row, vocab, ids, temperature, shaped):
     if shaped:
         x = tl.load(scores.table + row * vocab + ids, mask=ids < vocab, other=float("-inf"))
         x = tl.where(x >= tl.load(scores.cutoffs + row), x, float("-inf"))
     else:
-        x = load_scaled(logits, ids, limit, temperature)
+        x = load_scaled(logits, ids, vocab, temperature)
     return x
 
 
 @jit
-def _summarise_blocks(
-    logits, scores, state, slots, summaries, vocab, limit, BLOCK: tl.constexpr, CHAINED: tl.constexpr
-):
+def _summarise_blocks(logits, scores, state, slots, summaries, vocab, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
     """Summarise each block twice: as the model gave it, and as it is drawn from."""
     follow(CHAINED)
     block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
@@ -83,10 +81,8 @@ def _summarise_blocks(
     ids = block * BLOCK + tl.arange(0, BLOCK)
     logits, summary = logits + row * vocab, summaries + 4 * row * blocks + block
     top, mass = summarise(load_scaled(logits, ids, vocab, temperature), summary, blocks)
-    if shaped | ((block + 1) * BLOCK > limit):
-        summarise(
-            _load_scores(logits, scores, row, vocab, ids, limit, temperature, shaped), summary + 2 * blocks, blocks
-        )
+    if shaped:
+        summarise(_load_scores(logits, scores, row, vocab, ids, temperature, shaped), summary + 2 * blocks, blocks)
     else:
         tl.store(summary + 2 * blocks, top)
         tl.store(summary + 3 * blocks, mass)
@@ -94,7 +90,7 @@ def _summarise_blocks(
 
 @jit
 def _draw(
-    logits, scores, state, slots, summaries, vocab, limit, draws, blocks,
+    logits, scores, state, slots, summaries, vocab, draws, blocks,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     follow(CHAINED)
@@ -113,7 +109,7 @@ def _draw(
     noise = gumbel(key, position, 2 * tl.arange(0, BLOCKS) + 1)
     block = tl.argmax(tl.where(greedy, tops, tops + log_masses + noise), axis=0)
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    x = _load_scores(logits, scores, row, vocab, ids, limit, temperature, is_shaped(state, slot)) - top
+    x = _load_scores(logits, scores, row, vocab, ids, temperature, is_shaped(state, slot)) - top
     token = block * BLOCK + tl.argmax(tl.where(greedy, x, x + gumbel(key, position, 2 * ids)), axis=0)
 
     drawn = tl.max(tl.where(ids == token, x, float("-inf"))) - log_mass

@@ -25,8 +25,8 @@ def new_scores(rows: int, vocab: int, device: torch.device) -> Scores:
     return Scores(*(torch.empty(shape, dtype=torch.float32, device=device) for shape in ((rows, vocab), (rows,))))
 
 
-def shape_scores(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, out: Scores) -> None:
-    """Write the scores of the rows for which `is_shaped` holds. Ids from `limit` on are always excluded."""
+def shape_scores(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: Scores) -> None:
+    """Write the scores of the rows for which `is_shaped` holds."""
     rows, vocab = logits.shape
     block = min(_BLOCK, power_of_two(vocab))
     lanes, depth = max(block // 32, 4), power_of_two(cdiv(vocab, block))
@@ -34,7 +34,7 @@ def shape_scores(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, li
         _shape_scores,
         (rows,),
         *(logits, state, slots, out, out.table.new_empty(rows, block + lanes * depth)),
-        *(vocab, limit, state.tokens.stride(0)),
+        *(vocab, state.tokens.stride(0)),
         BLOCK=block,
         LANES=lanes,
         DEPTH=depth,
@@ -44,9 +44,7 @@ def shape_scores(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, li
     )
 
 
-def shape_scores_reference(
-    logits: torch.Tensor, state: SlotState, slots: torch.Tensor, limit: int, out: Scores
-) -> None:
+def shape_scores_reference(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: Scores) -> None:
     """As `shape_scores`, but for every row."""
     temperature = state.temperature[slots, None]
     temperature = torch.where(temperature > 0, temperature, 1.0)
@@ -57,8 +55,7 @@ def shape_scores_reference(
     for row in shaped.nonzero()[:, 0].tolist():
         own = SlotState(*(field[int(slots[row])] for field in state))
         values[row] = _edit_reference(logits[row], own) / temperature[row]
-        out.cutoffs[row] = cutoff_reference(values[row, :limit], float(own.min_p), int(own.top_k), float(own.top_p))
-    values[:, limit:] = -torch.inf
+        out.cutoffs[row] = cutoff_reference(values[row], float(own.min_p), int(own.top_k), float(own.top_p))
 
 
 def _edit_reference(logits: torch.Tensor, own: SlotState) -> torch.Tensor:
@@ -106,7 +103,7 @@ def _score(x, counts, repetition, presence, frequency, temperature):
 
 @jit
 def _shape_scores(
-    logits, state, slots, out, scratch, vocab, limit, tokens_width,
+    logits, state, slots, out, scratch, vocab, tokens_width,
     BLOCK: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr,
     BIASED_IDS: tl.constexpr, STOP_IDS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -139,13 +136,13 @@ def _shape_scores(
         ids = first + tl.arange(0, BLOCK)
         x = tl.load(logits + ids, mask=ids < vocab, other=0.0).to(tl.float32)
         counts = tl.load(scores + ids, mask=ids < counted, other=0.0, cache_modifier=".cg")
-        x = tl.where(ids < limit, _score(x, counts, repetition, presence, frequency, temperature), float("-inf"))
+        x = tl.where(ids < vocab, _score(x, counts, repetition, presence, frequency, temperature), float("-inf"))
         tl.store(scores + ids, x, mask=ids < vocab)
         tops = tl.maximum(tops, x)
     tl.debug_barrier()
     moved = tl.load(logits + bias_ids).to(tl.float32) + tl.load(state.bias_values + slot * BIASED_IDS + entry)
     moved = _score(moved, bias_counts, repetition, presence, frequency, temperature)
-    tl.store(scores + bias_ids, moved, mask=biased & (bias_ids < limit))
+    tl.store(scores + bias_ids, moved, mask=biased)
     tl.debug_barrier()
     stop = tl.arange(0, STOP_IDS)
     held_back = stop < tl.where(length < tl.load(state.min_length + slot), tl.load(state.stop_count + slot), 0)

@@ -24,6 +24,7 @@ from .lines import Address, Door
 from .manifest import BadWeightError, Manifest
 from .modules import implied_group
 from .ranks import Meetings, host_for, whereabouts
+from .settings import Settings
 from .sources import Source, as_source
 from .transfer import Transfer
 from .turn import Target, Turn
@@ -70,9 +71,9 @@ Prepare = Callable[[], tuple[list[Target], str | None]]
 class Sender:
     """Sends updates to the replicas that are alive, and keeps its channels from one update to the next."""
 
-    def __init__(self, manifest: Manifest, pool_id: str, local_device: torch.device | None) -> None:
+    def __init__(self, manifest: Manifest, settings: Settings, pool_id: str, local_device: torch.device | None) -> None:
         """`local_device` is that of a replica which lives in this process."""
-        self.manifest, self.pool_id, self.local_device = manifest, pool_id, local_device
+        self.manifest, self.settings, self.pool_id, self.local_device = manifest, settings, pool_id, local_device
         self.carriers, self.busy = Carriers(), threading.Lock()
 
     @_failing()

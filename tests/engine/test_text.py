@@ -59,13 +59,17 @@ def test_a_chat_gives_exactly_the_template_s_ids(engine, tokenizer):
         engine.generate([CHAT, [{"content": "no role"}]])
 
 
-def test_ids_beyond_the_tokenizer_are_never_sampled(engine, tokenizer):
-    (output,) = engine.generate("Hello", fixed(20, n=4, temperature=5.0, logit_bias={len(tokenizer): 99}))
-    (plain,) = engine.generate("Hello", fixed(20, n=4, temperature=5.0))
-    for sample in output.outputs + plain.outputs:
-        assert max(sample.token_ids) < len(tokenizer)
-        assert sample.text == decode(tokenizer, sample.token_ids)
-        assert sample.sampler_logprobs[0] - sample.logprobs[0] == pytest.approx(0.693, abs=0.05)
+def test_ids_beyond_the_tokenizer_are_sampled_like_any_other_and_decode_to_nothing(engine, tokenizer):
+    added = len(tokenizer)
+    (forced,) = engine.generate([*tokenizer.encode("Hello"), added], fixed(3, logit_bias={added: 99}, stop="x"))[
+        0
+    ].outputs
+    assert (forced.token_ids, forced.text) == ([added] * 3, "")
+    for sample in engine.generate("Hello", fixed(20, n=4, temperature=5.0))[0].outputs:
+        known = [token for token in sample.token_ids if token < added]
+        assert 0 < len(known) < 20
+        assert sample.text == tokenizer.decode(known)
+        assert sample.sampler_logprobs == pytest.approx(sample.logprobs, abs=1e-5)
 
 
 def test_text_leaves_out_a_final_eos(engine, tokenizer):

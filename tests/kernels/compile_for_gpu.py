@@ -82,7 +82,7 @@ def call_every_op(dtype):
     experts(empty(16, 2048), *weights, choice, decoding.positions)
     compile_experts(8192, 8, *weights)
     state, slots = slot_state(4, "cpu")
-    draws = sample(empty(4, 151_936), state, slots, 151_665, new_scores(4, 151_936, "cpu"))
+    draws = sample(empty(4, 151_936), state, slots, new_scores(4, 151_936, "cpu"))
     advance(state, slots, draws, new_draws(4, 4, device="cpu"), slots)
     logprobs(empty(4, 151_936), slots[:, None], state.temperature)
 

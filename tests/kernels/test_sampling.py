@@ -8,7 +8,7 @@ from rollout.kernels.slots import FAILED, Draws, advance, advance_reference, new
 
 from .helpers import ints, slot_state
 
-VOCAB, LIMIT = 17_000, 16_950
+VOCAB = 17_000
 SETTINGS = {
     "plain": {},
     "greedy": {"temperature": 0.0},
@@ -28,7 +28,7 @@ SETTINGS = {
 
 def draw(op, logits, state, slots):
     scores = Scores(*(x.fill_(torch.nan) for x in new_scores(*logits.shape, logits.device)))
-    draws = op(logits, state, slots, LIMIT, scores)
+    draws = op(logits, state, slots, scores)
     return draws, (scores.table >= scores.cutoffs[:, None]).sum(dim=1) * state.shaped
 
 
@@ -38,7 +38,7 @@ def test_kernel_draws_what_the_reference_draws(triton_device, dtype, name):
     logits[:, [7, 9, 2100, 16_960]] = 11.0
     state, slots = slot_state(4, triton_device, history=(9, 7, 7, 2100, 7), **SETTINGS[name])
     actual, expected = draw(sample, logits, state, slots), draw(sample_reference, logits, state, slots)
-    assert 0 <= actual[0].tokens.min() <= actual[0].tokens.max() < LIMIT
+    assert 0 <= actual[0].tokens.min() <= actual[0].tokens.max() < VOCAB
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
 
 
@@ -55,7 +55,7 @@ def test_bad_logits_fail_their_own_row_only(triton_device, op, settings):
 def test_scoring_gives_the_bits_that_sampling_reported(dtype):
     logits = (3 * torch.randn(300, 151_936, device="cuda")).to(dtype)
     state, slots = slot_state(300, "cuda", temperature=0.7, top_p=0.9)
-    draws = sample(logits, state, slots, 151_000, new_scores(*logits.shape, "cuda"))
+    draws = sample(logits, state, slots, new_scores(*logits.shape, "cuda"))
     assert torch.equal(logprobs(logits, draws.tokens[:, None], state.temperature)[:, 0], draws.logprobs)
 
 

@@ -11,7 +11,7 @@ from rollout.kernels.shaping import new_scores
 
 from .helpers import slot_state
 
-VOCAB, LIMIT = 24, 22
+VOCAB = 24
 HISTORY, PROMPT_LENGTH = (3, 9, 9, 17, 5, 17, 17), 3
 CASES = {
     "plain": {},
@@ -52,7 +52,7 @@ def exact_distribution(settings):
         if count := HISTORY[PROMPT_LENGTH:].count(token):
             x[token] -= settings.get("presence_penalty", 0) + count * settings.get("frequency_penalty", 0)
     p = np.exp(x / settings.get("temperature", 1))
-    p[[*range(LIMIT, VOCAB), *settings.get("stop_ids", ())]] = 0
+    p[settings.get("stop_ids", [])] = 0
     p[p < settings.get("min_p", 0) * p.max()] = 0
     ranked = np.argsort(-p)
     p[ranked[settings.get("top_k", VOCAB) :]] = 0
@@ -72,7 +72,7 @@ def check(op, device, rows, settings):
     logits = torch.tensor(logits_row(), device=device).repeat(rows, 1)
     state, slots = slot_state(rows, device, HISTORY, PROMPT_LENGTH, **settings)
     tokens, logprobs, sampler_logprobs = (
-        x.cpu().numpy() for x in op(logits, state, slots, LIMIT, new_scores(rows, VOCAB, device))
+        x.cpu().numpy() for x in op(logits, state, slots, new_scores(rows, VOCAB, device))
     )
 
     p, counts = exact_distribution(settings), np.bincount(tokens, minlength=VOCAB)
@@ -110,6 +110,6 @@ def test_the_kernel_draws_from_the_exact_distribution_of_a_whole_vocabulary(monk
     tokens = []
     for position in range(200):
         state.position.fill_(position)
-        tokens.append(sample(logits, state, slots, len(row), scores).tokens)
+        tokens.append(sample(logits, state, slots, scores).tokens)
     counts = torch.cat(tokens).bincount(minlength=len(row)).cpu().numpy()
     assert fit(counts, row.double().softmax(0).cpu().numpy()) > 1e-3
