@@ -15,11 +15,13 @@ from ray.util.metrics import Gauge
 from .engine import stats
 from .engine.connection import Connection
 from .engine.engine import Engine
-from .engine.frontend import TIMEOUT, gather
+from .engine.frontend import TIMEOUT
+from .engine.future import gather
 from .engine.messages import WorkerInfo
 from .engine.options import Options
 from .engine.outputs import RequestOutput
 from .engine.prompts import as_batch
+from .engine.sizing import warn_of_a_small_cache
 from .engine.worker import Worker
 from .errors import PlacementError, RolloutError, WorkerDiedError
 from .journal import Journal
@@ -70,7 +72,7 @@ class RolloutActor:
         **options: Any,
     ) -> None:
         name, own = str(ray.get_runtime_context().get_actor_id()), given_by_ray()
-        self._reservation = Reservation()
+        self._reservation, self._notes = Reservation(), Journal(name)
 
         def start() -> Worker:
             if _orders:
@@ -86,7 +88,9 @@ class RolloutActor:
                         f"a RolloutActor is one replica, but was given {len(sites) * (1 + len(more))} devices "
                         f"for tensor_parallel_size={tensor_parallel_size}"
                     )
-                return _start(Orders(sites, recipe, Journal(name)), name)
+                worker = _start(Orders(sites, recipe, self._notes), name)
+                warn_of_a_small_cache(worker.model)
+                return worker
             except BaseException:
                 kill(self._reservation.holders)
                 raise
@@ -119,7 +123,7 @@ class RolloutActor:
         return await self._call("workers")
 
     async def stats(self) -> dict[str, float]:
-        await self._started()
+        await self._caught_up()
         return stats.combine([await self._call("stats")])
 
     async def _call(self, method: str, *args: Any) -> Any:
@@ -127,7 +131,8 @@ class RolloutActor:
         if not self._worker.done() or self._worker.exception():
             state = f"failed to start: {self._worker.exception()}" if self._worker.done() else "is starting"
             raise WorkerDiedError(f"a worker {state}")
-        return await asyncio.wrap_future(self._worker.result().call(method, *args))
+        worker = await self._caught_up() if method == "greet" else self._worker.result()
+        return await asyncio.wrap_future(worker.call(method, *args))
 
     async def _health(self) -> tuple[bool, str | None]:
         """Whether the replica runs, and any fault that calls for a restart."""
@@ -142,8 +147,15 @@ class RolloutActor:
     async def _started(self) -> Worker:
         return await asyncio.wrap_future(self._worker)
 
-    async def _own_engine(self) -> Engine:
+    async def _caught_up(self) -> Worker:
+        """A pool may have made an update while it could not reach this actor, and have closed since."""
         worker = await self._started()
+        if commit := await asyncio.to_thread(self._notes.recall, "commit"):
+            await asyncio.wrap_future(worker.call("hear_of", commit[1]))
+        return worker
+
+    async def _own_engine(self) -> Engine:
+        worker = await self._caught_up()
         if not hasattr(self, "_engine"):
             self._engine = Engine._around(worker)
         return self._engine
@@ -161,13 +173,14 @@ async def _run(start: Callable[[], list[Any]], kind: str, progress: bool = False
 
 def _start(orders: Orders, name: str) -> Worker:
     sites, recipe, journal = orders
+    dropped = _missed_commit(journal)
     if first_life := journal.recall(name):  # the handles count on the same limits as before
-        overrides = first_life["sizes"] | ({"loader": "empty"} if journal.recall("commit") else {})
+        overrides = first_life["sizes"] | ({"loader": "empty"} if dropped else {})
         recipe = recipe._replace(overrides=overrides, restarted=True)
     with within_start_timeout(), _backing_off(journal, f"{name}/crashes"):
         starting = in_thread(start_replica, sites, recipe)
         (worker,) = Deadline(recipe.seconds).results([starting], "the model to load")
-    if commit := journal.recall("commit"):
+    if commit := _missed_commit(journal) or dropped:
         worker.transactions.missed(*commit)
     elif first_life and worker.checksums() != first_life["checksums"]:
         logger.warning(_OTHER_WEIGHTS)
@@ -180,6 +193,11 @@ def _start(orders: Orders, name: str) -> Worker:
     worker.transactions.remember = journal.keep
     in_thread(_export_metrics, worker, sites[0].gpu)
     return worker
+
+
+def _missed_commit(journal: Journal) -> tuple[int, int] | None:
+    """The version and the epoch to take over, unless the loader's weights are still the current ones."""
+    return journal.recall("commit") or ((0, 0) if journal.recall("updating") else None)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ _NAMESPACE = "rollout"
 
 
 class Journal:
-    """Shared by the replicas of a pool."""
+    """Each actor has one, named by its id. The replicas that a pool starts also share one, and use that to restart."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -15,8 +15,9 @@ from torch import distributed as dist
 from . import joint
 from .cluster import address_for, ensure_ray, own_cluster, seal, unseal
 from .engine.connection import Connection
-from .engine.frontend import Frontend, check_group
+from .engine.frontend import Frontend, check_group, failing_together
 from .engine.options import Options
+from .engine.sizing import warn_of_a_small_cache
 from .errors import ConfigError, NotReadyError
 from .placement import Placement
 from .remote import RemoteReplica
@@ -55,7 +56,8 @@ class RolloutPool(Frontend):
             return placement, Recipe.of(Options.parse(model, options), seconds)
 
         check_group(group)
-        seconds = start_seconds(start_timeout)
+        with failing_together(lambda: group, start_timeout):
+            seconds = start_seconds(start_timeout)
         self._reset()
         try:
             if group is None:
@@ -65,6 +67,7 @@ class RolloutPool(Frontend):
                 self._open()
             else:
                 self._start_together(group, parse, seconds)
+            warn_of_a_small_cache(self._connection().model)
         except BaseException:
             self.close()
             raise
@@ -81,7 +84,7 @@ class RolloutPool(Frontend):
         pool = cls.__new__(cls)
         pool._reset()
         pool._actors = actors
-        pool._open()
+        warn_of_a_small_cache(pool._open().model)
         return pool
 
     def _reset(self) -> None:

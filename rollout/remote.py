@@ -10,6 +10,7 @@ from ray._private.worker import _connect_or_shutdown_lock
 from ray.exceptions import ActorHandleNotFoundError, RayTaskError
 
 from .errors import RolloutError, WorkerDiedError, fresh_copy
+from .journal import Journal
 
 
 class RemoteReplica:
@@ -20,6 +21,9 @@ class RemoteReplica:
 
     def call(self, method: str, *args: Any) -> Future:
         return as_future(lambda: self.actor._call.remote(method, *args))
+
+    def leave_note(self, topic: str, value: Any) -> None:
+        Journal(self.id).keep(topic, value)
 
 
 def as_future(submit: Callable[[], Any]) -> Future:

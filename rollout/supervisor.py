@@ -56,7 +56,8 @@ class Supervisor:
 
     def _release(self) -> None:
         kill([*self.actors, *self._reservation.holders])
-        self._journal.erase()
+        for journal in (self._journal, *(Journal(RemoteReplica(actor).id) for actor in self.actors)):
+            journal.erase()
 
     def _watch(self, index: int, actor: Any, sites: list[Site]) -> None:
         pause = 1

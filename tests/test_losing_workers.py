@@ -4,9 +4,11 @@ import os
 import pickle
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import ray
 import torch
 
 from rollout import NotReadyError, RolloutActor, RolloutError, RolloutPool, WorkerDiedError
@@ -165,6 +167,64 @@ def test_a_replica_that_was_left_out_of_an_update_stops_serving(local_ray, model
         assert pool.stats()["serving_replicas"] == 1
         pool.update_weights(model)
         assert pool.stats()["serving_replicas"] == 2
+
+
+@pytest.mark.parametrize("running", ["wait", "keep"])
+def test_the_requests_of_a_replica_that_dies_during_a_sleep_move_to_another(pool, model, running):
+    pool.update_weights(model)
+    expected, lost = pool.generate(PROMPTS, LONG), pids(pool)[0]
+    with pickle.loads(pickle.dumps(pool)) as copy, ThreadPoolExecutor() as threads:
+        futures = [(pool, copy)[i % 2].submit(prompt, LONG) for i, prompt in enumerate(PROMPTS)]
+        wait_for(lambda: pool.stats()["running_sequences"] == 8)
+        sleep = threads.submit(pool.sleep, running=running)
+        wait_for(lambda: sleep.done() or all(map(is_pausing, pool._actors)))
+        os.kill(lost, signal.SIGKILL)
+        sleep.result()
+        if running == "wait":
+            assert pool.stats()["waiting_sequences"] == 0
+        else:
+            wait_for_restart(pool, lost, 2)
+            pool.wake_up()
+        assert_same_samples([future.result(timeout=120) for future in futures], expected)
+    wait_for_restart(pool, lost, 2)
+    pool.wake_up()
+    pool.update_weights(model)
+
+
+def is_pausing(actor):
+    return ray.get(actor.__ray_call__.remote(lambda own: own._worker.result().core._pause is not None))
+
+
+def test_an_actor_that_ray_restarts_during_the_first_update_refuses_until_it_has_the_weights(
+    local_ray, folder, small_buckets
+):
+    def dying(victim):
+        for number, item in enumerate(new.named_parameters()):
+            if number == 12:
+                os.kill(victim, signal.SIGKILL)
+            yield item
+
+    def assert_refuses(actor):
+        with RolloutPool.from_actors([actor]) as alone, pytest.raises(NotReadyError, match="full update"):
+            alone.generate(PROMPTS)
+        with pytest.raises(NotReadyError, match="full update"):
+            ray.get(actor.generate.remote(PROMPTS))
+
+    new = tiny_model(seed=1)
+    first, second, third = actors = [RolloutActor.options(max_restarts=1).remote(folder, max_num_seqs=4) for _ in "abc"]
+    with RolloutPool.from_actors(actors[:1]) as pool, pytest.raises(WorkerDiedError):
+        pool.update_weights(dying(pids(pool)[0]))
+    assert_refuses(first)
+    with RolloutPool.from_actors(actors[1:]) as pool:  # it is down from before the update until after the close
+        os.kill(pids(pool)[0], signal.SIGKILL)
+        pool.update_weights(new)
+    assert_refuses(second)
+    with RolloutPool.from_actors(actors) as pool:
+        assert (pool.weight_version, pool.stats()["serving_replicas"]) == (1, 1)
+        pool.update_weights(new)
+    assert_matches_oracle(new, ray.get(first.generate.remote(PROMPTS, fixed(4))))
+    for actor in (first, second, third):
+        ray.kill(actor)
 
 
 def test_a_request_that_fails_by_itself_is_not_tried_again_elsewhere(pool):

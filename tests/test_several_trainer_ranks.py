@@ -1,10 +1,13 @@
 import pickle
+from array import array
 
 import pytest
 import ray
 import torch
 
 from rollout import RolloutPool
+from rollout.engine.jobs import _digest
+from rollout.engine.seeds import SeedSequence
 
 from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
 from .processes import LOOPBACK, run_python, wait_until_gone
@@ -71,3 +74,9 @@ def test_copies_in_ray_tasks_spread_over_the_replicas_and_do_not_repeat_each_oth
         with RolloutPool.from_actors(pool._actors) as one, RolloutPool.from_actors(pool._actors[::-1]) as other:
             first, second = (own.generate([[5]], fixed(8, seed=None)) for own in (one, other))
         assert tokens_of(first) != tokens_of(second)
+
+        # A copy that made no update itself draws the seeds of the present version all the same.
+        with pickle.loads(pickle.dumps(pool)) as copy:
+            expected = SeedSequence(*copy._connection().jobs._seeds._origin).take(5, _digest(array("i", [5])))
+            pool.update_weights(tiny_model(), version=5)
+            assert copy.generate([[5]], fixed(1, seed=None))[0].seed == expected

@@ -6,7 +6,6 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-import psutil
 import torch
 
 from ..errors import PlacementError
@@ -71,9 +70,7 @@ class _PinnedMemory:
     """Page-locked, until the last tensor made from it is gone. torch would round the size up to a power of two."""
 
     def __init__(self, size: int) -> None:
-        wanted, free = f"{size / 2**30:.2f} GiB of host memory for the weights", psutil.virtual_memory().available
-        if size > free:
-            raise PlacementError(f"sleeping takes {wanted}, but {free / 2**30:.2f} are free; try keep_weights=False")
+        wanted = f"{size / 2**30:.2f} GiB of host memory for the weights"
         driver = cuda_driver()
         status, address = driver.cuMemHostAlloc(size, 0)
         if status != 0:
@@ -88,7 +85,7 @@ class _PinnedMemory:
         """It always is."""
 
     def unmap(self) -> None:
-        """It is kept, since pinning takes about a second for every 2 GB."""
+        """It cannot be."""
 
 
 def _free_pinned(address: int, device: int) -> None:

@@ -3,10 +3,12 @@
 import difflib
 import math
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 MOST_SECONDS = 1e6
+_TYPO_SIMILARITY = 0.82
+"""A name that is less like ours than this most likely means something else."""
 
 
 def _plain(value: Any) -> Any:
@@ -34,6 +36,12 @@ def seconds(error: type[Exception], name: str, value: Any) -> float:
     return real(error, name, value, 0, MOST_SECONDS, above=True)
 
 
+def seed(error: type[Exception], value: Any) -> int | None:
+    """-1 stands for none, as in vLLM."""
+    number = -1 if value is None else integer(error, "seed", value, -(2**63), 2**64 - 1)
+    return None if number == -1 else number
+
+
 def boolean(error: type[Exception], name: str, value: Any) -> bool:
     if not isinstance(value := _plain(value), bool):
         raise error(f"{name} must be True or False, but is {value!r}")
@@ -47,9 +55,16 @@ def text(error: type[Exception], name: str, value: str) -> None:
         raise error(f"{name} is not valid Unicode: {cause}") from None
 
 
-def known(error: type[Exception], kind: str, names: Iterable[Any], choices: Collection[str]) -> None:
+def known(
+    error: type[Exception],
+    kind: str,
+    names: Iterable[Any],
+    choices: Collection[str],
+    hints: Mapping[str, str] | None = None,
+) -> None:
+    """`hints` says what to do in place of names that other libraries have."""
     for name in names:
         if not isinstance(name, str) or name not in choices:
-            near = difflib.get_close_matches(str(name), choices, n=1)
-            hint = f"did you mean {near[0]!r}?" if near else f"known are {', '.join(choices)}"
-            raise error(f"unknown {kind} {name!r}; {hint}")
+            near = difflib.get_close_matches(str(name), choices, n=1, cutoff=_TYPO_SIMILARITY)
+            guess = f"did you mean {near[0]!r}?" if near else f"known are {', '.join(choices)}"
+            raise error(f"unknown {kind} {name!r}; {(hints or {}).get(str(name), guess)}")

@@ -37,15 +37,17 @@ class Connection:
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
         tokenizer, earlier = answer(first.call("enrol", rank))
         length = min(link.greeting.model.max_model_len for link in links)
-        self.model = first.greeting.model._replace(tokenizer=tokenizer, max_model_len=length)
-        self.known_version = max(links, key=lambda link: link.greeting.latest_epoch).greeting.version
+        context = min(link.greeting.model.context_limit for link in links)
+        self.model = first.greeting.model._replace(tokenizer=tokenizer, max_model_len=length, context_limit=context)
         versions = {link: link.greeting.version for link in links if link.greeting.has_weights}
         self._at_odds = list(versions) if len(set(versions.values())) > 1 else []
         # Only the first life of that replica has counted all earlier handles, whose seeds this one must not repeat.
         counted = first.replica.id == pool_id and not first.greeting.restarted
-        self.jobs = Jobs(self.model, (rank, earlier if counted else secrets.randbits(64)))
+        self.jobs = Jobs(self.model, (rank, earlier if counted else secrets.randbits(64)), self.roster.weight_version)
 
         self._address_for = address_for
+        if (host := self._own_address()) is not None:
+            self.roster.open_lifeline(host)
         local_device = None if address_for else torch.device(first.greeting.workers[0].device)
         self._sender = Sender(self.model.manifest, self.model.settings, pool_id, local_device)
         self.dispatcher = Dispatcher(self.roster, rank + earlier)
@@ -79,23 +81,20 @@ class Connection:
         def prepare() -> tuple[list[Any], str | None]:
             if terms.partial and (versions := self._versions_at_odds()):
                 raise WeightSyncError(f"the replicas are on versions {versions}, so only a full update will do")
-            nodes = {info.node for info in self.workers()}
-            return self.roster.reachable(), self._address_for(nodes) if self._address_for else None
+            return self.roster.reachable(), self._own_address()
 
-        self._flush(terms.deadline)
+        self.roster.flush(terms.deadline)
         report, epoch, serving = self._sender.update(source, terms, group, prepare)
-        self.roster.committed(dict(serving), epoch)
-        self.known_version = report.version
+        self.roster.committed(dict(serving), ("commit", (report.version, epoch)), epoch)
         return report
 
     def change_state(self, name: str, args: tuple[Any, ...], group: Any, deadline: Deadline) -> None:
-        self._flush(deadline)
-        self.roster.committed(dict(change_state(name, args, self._pool_id, self.roster.reachable, group, deadline)))
+        serving = change_state(name, args, self._pool_id, self.roster, group, deadline)
+        self.roster.committed(dict(serving), ("sleep", {"keep_weights": args[0]} if name == "sleep" else None))
 
-    def _flush(self, deadline: Deadline) -> None:
-        """So that the requests made so far count as earlier ones."""
-        for link in self.roster.links:
-            link.flush(deadline.left)
+    def _own_address(self) -> str | None:
+        """At which the workers reach this process, unless they are in it."""
+        return self._address_for({info.node for info in self.workers()}) if self._address_for else None
 
     def close(self) -> None:
         if not self.forked:

@@ -4,6 +4,7 @@ Every rank of a replica runs this loop on the same commands. Before each step, r
 """
 
 import contextlib
+import ctypes
 import logging
 import queue
 import threading
@@ -23,6 +24,9 @@ logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 10
 """Rank 0 speaks at least this often, so that the others' wait for it can have a deadline."""
+_STEP_GRACE_SECONDS = 1
+_OP_SECONDS = {"cuda": 30, "cpu": STEP_TIMEOUT}
+"""How long closing waits for a single op. On a GPU, one that takes longer is stuck."""
 _ASLEEP = "the engine is asleep; call wake_up"
 
 
@@ -42,7 +46,9 @@ class Core:
         self.version, self.doubt = 0, doubt
         self.paused_for: str | None = None
         """The ticket of the transaction for which the loop stands still."""
-        self.paused_at, self._asleep = 0.0, False
+        self.paused_at = 0.0
+        self._asleep: str | None = None
+        """While it sleeps, the `running` that it fell asleep with."""
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self._in_flight: Callable[[], Scored | Decoded] | None = None
         self._pause: Pause | None = None
@@ -71,7 +77,10 @@ class Core:
     def close(self) -> bool:
         """After `Close`, wait for the loop and drop what it ran on. Says whether it has stopped."""
         if threading.current_thread() is not self._thread:
-            self._thread.join(timeout=30)
+            self._thread.join(_STEP_GRACE_SECONDS)
+            if self._busy_since:  # the process aborts if it exits while the thread is in torch
+                _raise_in(self._thread, SystemExit)
+            self._thread.join(_OP_SECONDS[self._stream.device.type])
         if self._thread.is_alive():
             return False
         if hasattr(self, "runner"):
@@ -99,8 +108,9 @@ class Core:
     def _run(self) -> None:
         try:
             with self._stream.active():
-                while self._obey_commands():
-                    self._step()
+                with contextlib.suppress(SystemExit):  # from `close`
+                    while self._obey_commands():
+                        self._step()
                 self._stream.synchronize()
             self.fail(NotReadyError("the engine has been closed"))
         except BaseException as error:
@@ -128,7 +138,7 @@ class Core:
             self.paused_for = self._pause.ticket
 
     def _holds_still(self) -> bool:
-        return self._asleep or bool(self.doubt) or (self._pause is not None and self._pause.running != "wait")
+        return bool(self._asleep or self.doubt) or (self._pause is not None and self._pause.running != "wait")
 
     def _has_work(self) -> bool:
         queued = bool(self.scheduler.running or self.scheduler.waiting)
@@ -163,7 +173,7 @@ class Core:
                 case Wake():
                     if self._asleep and self.doubt and self._ledger.open:
                         logger.warning("the requests that were kept through the sleep wait for a weight update")
-                    self._asleep = False
+                    self._asleep = None
                     self._resume(None, None)
                 case Close():
                     return False
@@ -182,7 +192,7 @@ class Core:
 
     def _sleep(self, running: str, doubt: str | None) -> None:
         """Requests that are kept stay with the scheduler, until the engine is awake and has weights."""
-        self._asleep, self.doubt = True, doubt or self.doubt
+        self._asleep, self.doubt = running, doubt or self.doubt
         self.scheduler.cache_lost()
         if running == "abort":
             self._held = dict.fromkeys(self._ledger.open)
@@ -193,8 +203,18 @@ class Core:
             return
         refusal = _ASLEEP if self._asleep else self.doubt
         for request_id in self._held:
-            if refusal:
+            sequences = self._ledger.open.get(request_id, ())
+            if self._asleep and sequences and (request := sequences[0].request).moved:
+                # It was under way before the sleep, on a replica that has been lost.
+                if self._asleep == "abort":
+                    self._ledger.end(request_id, NotReadyError(_ASLEEP) if request.scoring else None)
+            elif refusal:
                 self._ledger.end(request_id, NotReadyError(refusal))
             for sequence in self._ledger.open.get(request_id, ()):
                 self.scheduler.add(sequence)
         self._held = {}
+
+
+def _raise_in(thread: threading.Thread, kind: type[BaseException]) -> None:
+    """As soon as the thread runs Python code again, which is after its present op."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(kind))

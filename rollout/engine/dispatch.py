@@ -1,19 +1,24 @@
 """Gives jobs to replicas, and holds their futures until they are answered. What one cannot serve goes to another."""
 
 import contextlib
+import logging
 import threading
 from concurrent.futures import InvalidStateError
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..errors import NotReadyError, RolloutError, fresh_copy
+from ..errors import NotReadyError, RolloutError, WorkerDiedError, fresh_copy
+from ..interrupts import deferring_interrupts
 from .future import RequestFuture
-from .jobs import Job, require_queue_room
+from .jobs import Job
+from .limits import require_queue_room
 from .link import Link
 from .messages import Abort, Add, Command, Outcome, Request, Sample
 from .roster import Roster
 from .routing import Router
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -21,6 +26,8 @@ class _Pending:
     job: Job
     future: RequestFuture
     link: Link | None = None
+    accepted: bool = False
+    """Whether any replica that it was sent to was serving then."""
     losses: int = 0
     aborted: bool = False
 
@@ -32,7 +39,9 @@ class Dispatcher:
         self._lock = threading.RLock()
         self._next_number = 0
         self._pending: dict[int, _Pending] = {}
-        self._samples = 0
+        self.queued_samples = 0
+        self._seeded: set[int] | None = set()
+        """The random keys of the seeded requests under way, until a repeat has been warned of."""
         self._router = Router(len(roster.links))
         roster.start(self._settle, self._strand)
 
@@ -40,16 +49,17 @@ class Dispatcher:
         """Queue all jobs, or none."""
         with self._lock:
             links = self._roster.reachable()
-            require_queue_room(self._samples + sum(len(job.starts) for job in jobs))
+            require_queue_room(self.queued_samples + sum(len(job.starts) for job in jobs))
             first = self._next_number
             try:
                 futures = [self._enter(job, owner) for job in jobs]
                 # With none known to serve, the replicas decide: an update may be about to end.
                 self._send(list(range(first, self._next_number)), _serving(links) or links)
             except BaseException:  # Ctrl-C
-                for number in range(first, self._next_number):
-                    self._abort(number)
-                    self._forget(number)
+                with deferring_interrupts():
+                    for number in range(first, self._next_number):
+                        self._abort(number)
+                        self._forget(number)
                 raise
             return futures
 
@@ -64,9 +74,22 @@ class Dispatcher:
             return future
         number, self._next_number = self._next_number, self._next_number + 1
         pending = _Pending(job, RequestFuture(partial(self._abort, number), owner))
-        self._samples += len(job.starts)
+        self.queued_samples += len(job.starts)
         self._pending[number] = pending
+        self._warn_if_repeated(job)
         return pending.future
+
+    def _warn_if_repeated(self, job: Job) -> None:
+        if self._seeded is None or job.params.seed is None or not job.params.temperature:
+            return
+        if job.starts[0].key not in self._seeded:
+            return self._seeded.add(job.starts[0].key)
+        self._seeded = None
+        logger.warning(
+            "two requests under way have the same prompt and seed=%d, so their samples will be equal; "
+            "for different ones, use n, one generate call for both, different seeds, or no seed",
+            job.params.seed,
+        )
 
     def _send(self, numbers: list[int], links: list[Link]) -> None:
         in_turn = sorted(links, key=lambda link: (link.index - self._first_choice) % len(self._roster.links))
@@ -76,7 +99,9 @@ class Dispatcher:
         for number, job, place in zip(numbers, jobs, places, strict=True):
             pending, (link, commands) = self._pending[number], batches[place]
             pending.link, request_id = link, (link.id, number)
-            commands.append(Add(Request(request_id, job.prompt, job.params, job.max_length, job.starts, job.scoring)))
+            moved, pending.accepted = bool(pending.losses) and pending.accepted, pending.accepted or link.status.serving
+            request = Request(request_id, job.prompt, job.params, job.max_length, job.starts, job.scoring, moved)
+            commands.append(Add(request))
             if pending.aborted:
                 commands.append(Abort(request_id))
         for link, commands in batches.values():
@@ -92,7 +117,9 @@ class Dispatcher:
     def _forget(self, number: int) -> _Pending | None:
         with self._lock:
             if pending := self._pending.pop(number, None):
-                self._samples -= len(pending.job.starts)
+                self.queued_samples -= len(pending.job.starts)
+                if self._seeded:
+                    self._seeded.discard(pending.job.starts[0].key)
                 if pending.link:
                     self._router.release(pending.job, pending.link.index)
             return pending
@@ -119,6 +146,8 @@ class Dispatcher:
         most_losses = len(self._roster.links) + 2
         with self._lock:
             others = [other for other in _serving(self._roster.links) if other is not link]
+            if not others and isinstance(link.failure, WorkerDiedError):  # one that sleeps will keep them
+                others = [other for other in self._roster.links if not other.failure]
             moving, failed = list[int](), list[_Pending]()
             for number in filter(partial(self._is_with, link), numbers):
                 pending = self._pending[number]

@@ -1,5 +1,6 @@
 """The engine in the caller's own process."""
 
+import atexit
 import os
 import weakref
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import torch
 
 from ..errors import NotReadyError, PlacementError
+from ..interrupts import deferring_interrupts
 from .assembly import Berth
 from .connection import Connection
 from .frontend import Frontend
 from .future import RequestFuture
 from .jobs import Job
 from .options import Options
+from .sizing import warn_of_a_small_cache
 from .worker import Worker
 
 
@@ -24,7 +27,8 @@ class Engine(Frontend):
 
     def __init__(self, model: str | os.PathLike, *, device: str | torch.device = "auto", **options: Any) -> None:
         parsed, place = Options.parse(model, options), own_device(device)
-        self._hold(Worker(parsed, Berth(place)))
+        self._hold(worker := Worker(parsed, Berth(place)))
+        warn_of_a_small_cache(worker.model)
 
     @classmethod
     def _around(cls, worker: Worker) -> "Engine":
@@ -35,6 +39,7 @@ class Engine(Frontend):
     def _hold(self, worker: Worker) -> None:
         self._parts: tuple[Worker, Connection] | None = (worker, Connection([worker]))
         self._finalizer = weakref.finalize(self, _close, *self._parts)
+        atexit.register(self._finalizer)  # weakref's own hook would skip other engines after a Ctrl-C in this one
 
     def _open_connection(self) -> Connection:
         if (parts := self._parts) is None:
@@ -47,10 +52,13 @@ class Engine(Frontend):
         return super()._start(jobs)
 
     def close(self) -> None:
-        self._parts = None
-        self._finalizer()
+        with deferring_interrupts():
+            self._parts = None
+            atexit.unregister(self._finalizer)
+            self._finalizer()
 
 
+@deferring_interrupts()
 def _close(worker: Worker, connection: Connection) -> None:
     if connection.forked:
         return

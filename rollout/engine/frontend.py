@@ -1,18 +1,21 @@
 """The methods of `Engine` and `RolloutPool`, which differ only in where their replicas run."""
 
-from collections.abc import Mapping
-from concurrent import futures
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from torch import distributed as dist
-from tqdm.auto import tqdm
+from torch import nn
 
 from ..errors import ConfigError, NotReadyError, RolloutError
 from ..weight_sync.deadline import Deadline
+from ..weight_sync.manifest import BadWeightError
+from ..weight_sync.modules import implied_group
+from ..weight_sync.ranks import Meetings
 from ..weight_sync.sender import Terms, UpdateReport
 from . import checks
 from .connection import Connection
-from .future import RequestFuture
+from .future import RequestFuture, gather
 from .jobs import Job
 from .messages import WorkerInfo
 from .outputs import RequestOutput
@@ -93,11 +96,13 @@ class Frontend:
         the new weights, and `"abort"` ends them. All ranks of `group` make this call together; a DDP, DeepSpeed or
         FSDP source implies its group. `timeout` is in seconds, and covers the whole call.
         """
-        _check_running(running)
-        version = None if version is None else checks.integer(ConfigError, "version", version, -(2**62), 2**62)
-        terms = Terms(version, running, checks.boolean(ConfigError, "partial", partial), _deadline(timeout))
-        check_group(group)
-        return self._connection().update(source, terms, group)
+        with failing_together(lambda: group or (isinstance(source, nn.Module) and implied_group(source)), timeout):
+            _check_running(running)
+            version = None if version is None else checks.integer(ConfigError, "version", version, -(2**62), 2**62)
+            terms = Terms(version, running, checks.boolean(ConfigError, "partial", partial), _deadline(timeout))
+            check_group(group)
+            own = self._connection()
+        return own.update(source, terms, group)
 
     def sleep(
         self,
@@ -112,15 +117,19 @@ class Frontend:
         The weights are kept in host memory; without `keep_weights`, generating needs a full update first. With
         `running="keep"`, earlier requests go on after the sleep. The other arguments are as for `update_weights`.
         """
-        _check_running(running)
-        args = (checks.boolean(ConfigError, "keep_weights", keep_weights), running)
         check_group(group)
-        self._connection().change_state("sleep", args, group, _deadline(timeout))
+        with failing_together(lambda: group, timeout):
+            _check_running(running)
+            args = (checks.boolean(ConfigError, "keep_weights", keep_weights), running)
+            deadline, own = _deadline(timeout), self._connection()
+        own.change_state("sleep", args, group, deadline)
 
     def wake_up(self, *, group: dist.ProcessGroup | None = None, timeout: float = TIMEOUT) -> None:
         """Take the memory again. If any worker lacks it, this raises `PlacementError`, and all stay asleep."""
         check_group(group)
-        self._connection().change_state("wake_up", (), group, _deadline(timeout))
+        with failing_together(lambda: group, timeout):
+            deadline, own = _deadline(timeout), self._connection()
+        own.change_state("wake_up", (), group, deadline)
 
     def stats(self) -> dict[str, float]:
         """Counters since the start and the present load, over all replicas. docs/api.md lists them."""
@@ -145,10 +154,11 @@ class Frontend:
 
     def _start_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any) -> list[RequestFuture]:
         own = self._connection()
-        return self._start(own.jobs.for_prompts(prompts, params, template_kwargs, own.known_version))
+        return self._start(own.jobs.for_prompts(prompts, params, template_kwargs, own.dispatcher.queued_samples))
 
     def _start_scoring(self, sequences: Any, temperature: float) -> list[RequestFuture]:
-        return self._start(self._connection().jobs.for_scoring(sequences, temperature))
+        own = self._connection()
+        return self._start(own.jobs.for_scoring(sequences, temperature, own.dispatcher.queued_samples))
 
     def _start(self, jobs: list[Job]) -> list[RequestFuture]:
         own = self._connection()
@@ -169,15 +179,21 @@ def check_group(group: Any) -> None:
         raise ConfigError(f"group must be a torch process group that holds this rank, but is {group!r}")
 
 
-def gather(started: list[Any], kind: str, progress: bool = False) -> list[Any]:
-    """The futures' results. If one fails, or the wait is interrupted, the others are cancelled."""
+@contextmanager
+def failing_together(find_group: Callable[[], Any], timeout: Any) -> Iterator[None]:
+    """For what a rank checks before it meets the others. They get its error at their first meeting."""
     try:
-        ended = futures.as_completed(started)
-        for future in tqdm(ended, total=len(started), unit=kind) if progress else ended:
-            if isinstance(error := future.exception(), RolloutError):
-                raise type(error)(f"{kind} {started.index(future)}: {error}") from error.__cause__
-        return [future.result() for future in started]
-    except BaseException:
-        for future in started:
-            future.cancel()
-        raise
+        yield
+    except RolloutError as error:
+        group, seconds = None, TIMEOUT
+        with suppress(BadWeightError):
+            group = find_group()
+        with suppress(ConfigError):
+            seconds = checks.seconds(ConfigError, "timeout", timeout)
+        if not isinstance(group, dist.ProcessGroup):
+            raise
+
+        def fail(error: RolloutError = error) -> None:
+            raise error
+
+        Meetings(group, "a call with a bad argument", Deadline(seconds)).hold(fail)

@@ -1,9 +1,15 @@
 """The future that `submit` returns, which serves threads and asyncio alike."""
 
 import asyncio
+import queue
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from tqdm.auto import tqdm
+
+from ..errors import RolloutError
+from ..interrupts import deferring_interrupts
 
 Result = TypeVar("Result")
 
@@ -51,3 +57,21 @@ class RequestFuture(Future[Result]):
             self._abort()
             self.set_running_or_notify_cancel()  # what wakes `concurrent.futures.wait`
         self._abort, self._owner = lambda: None, None
+
+
+def gather(started: list[RequestFuture], kind: str, progress: bool = False) -> list[Any]:
+    """The futures' results. If one fails, or the wait is interrupted, the others are cancelled."""
+    ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    try:
+        with deferring_interrupts():  # Ctrl-C could leave a future locked
+            for future in started:
+                Future.add_done_callback(future, ended.put)  # not in the caller's event loop, which this blocks
+        for _ in tqdm(started, unit=kind) if progress else started:
+            if isinstance(error := (done := ended.get()).exception(), RolloutError):
+                raise type(error)(f"{kind} {started.index(done)}: {error}") from error.__cause__
+        return [future.result() for future in started]
+    except BaseException:
+        with deferring_interrupts():
+            for future in started:
+                future.cancel()
+        raise

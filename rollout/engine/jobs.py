@@ -1,6 +1,6 @@
-"""From a caller's arguments to checked jobs, and from the core's samples back to outputs."""
+"""From a caller's arguments to checked jobs."""
 
-import dataclasses
+import functools
 import hashlib
 import itertools
 import secrets
@@ -8,20 +8,16 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..errors import InvalidRequestError
-from . import checks
+from .limits import CandidateBudget, least_candidate_bytes, require_queue_room
 from .messages import ModelInfo, Sample, Start
+from .output_builder import OutputBuilder
 from .outputs import Completion, RequestOutput
-from .params import SamplingParams, check_temperature
-from .prompts import Encoder, as_batch
-from .stops import decode
-
-MAX_QUEUED_SAMPLES = 1 << 20
+from .params import SamplingParams, check_names, check_temperature
+from .prompts import Encoder, TooLongError, as_batch, is_sequence
+from .seeds import SeedSequence, stable_hash
 
 
 class Job(NamedTuple):
@@ -34,16 +30,6 @@ class Job(NamedTuple):
     starts: list[Start]
     scoring: bool
     finish: Callable[[list[Sample]], Any]
-
-
-def require_queue_room(samples: int) -> None:
-    if samples > MAX_QUEUED_SAMPLES:
-        raise InvalidRequestError(f"this would queue {samples} samples, and the limit is {MAX_QUEUED_SAMPLES}")
-
-
-def _hash(*parts: Any) -> int:
-    """A signed 64-bit hash that is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little", signed=True)
 
 
 def _digest(prompt: array) -> bytes:
@@ -59,71 +45,106 @@ def _naming(what: str) -> Iterator[None]:
 
 
 class Jobs:
-    def __init__(self, model: ModelInfo, handle: tuple[int, int]) -> None:
+    def __init__(self, model: ModelInfo, handle: tuple[int, int], version: Callable[[], int]) -> None:
         """`handle` tells this front end from the others in a way that is the same in every run."""
-        self._model = model
-        self._encoder = Encoder(model.tokenizer, model.vocab_size)
-        self._origin = (secrets.randbits(64) if model.seed is None else model.seed, handle)
-        self._unseeded = itertools.count()
+        self._model, self._version = model, version
+        self._encoder = Encoder(model.tokenizer, model.vocab_size, model.max_model_len)
+        self._builder = OutputBuilder(model)
+        self._seeds = None if model.seed is None else SeedSequence(model.seed, handle)
 
-    def for_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any, version: int) -> list[Job]:
-        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise InvalidRequestError(f"there are {len(prompts)} prompts, but {len(each)} sets of sampling parameters")
-        checked = []
+    def for_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any, queued: int) -> list[Job]:
+        """`queued` is the number of samples that the handle has under way."""
+        each = self._params_for(len(prompts), params)
+        require_queue_room(queued + sum(own.n for own in each))
         encoded: dict[int, tuple[array, bytes]] = {}  # trainers repeat a prompt once per sample
+        least = CandidateBudget()
         for i, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             with _naming(f"prompt {i}"):
                 if id(prompt) not in encoded:
-                    tokens = self._encoder.encode(prompt, template_kwargs)
-                    self._require_room(len(tokens))
-                    encoded[id(prompt)] = tokens, _digest(tokens)
-                checked.append((*encoded[id(prompt)], self._check_params(own)))
-        require_queue_room(sum(own.n for *_, own in checked))
+                    encoded[id(prompt)] = (tokens := self._encode(prompt, template_kwargs)), _digest(tokens)
+                length = len(encoded[id(prompt)][0])
+                self._require_room(length)
+                room = self._max_length(length, own) - length
+            least.spend(least_candidate_bytes(own, room, self._model.vocab_size))
 
-        jobs = []
+        jobs, budget, version = [], CandidateBudget(), functools.cache(self._version)
         taken: Counter[tuple[bytes, int]] = Counter()
-        for tokens, digest, own in checked:
-            seed = _hash(self._origin, version, next(self._unseeded)) % 2**63 if own.seed is None else own.seed
+        for prompt, own in zip(prompts, each, strict=True):
+            tokens, digest = encoded[id(prompt)]
+            if (seed := own.seed) is None:
+                seed = self._seeds.take(version(), digest) if self._seeds else secrets.randbits(63)
             first = taken[digest, seed]
             taken[digest, seed] += own.n
             blanks = [Completion(index, [], [], [], [], "abort", None, None) for index in range(first, first + own.n)]
-            jobs.append(self._job(tokens, digest, own, seed, blanks))
+            jobs.append(self._job(tokens, digest, own, seed, blanks, budget))
         return jobs
 
     def for_resuming(self, output: Any) -> Job:
         if not isinstance(output, RequestOutput):
             raise InvalidRequestError(f"resume takes a RequestOutput, not a {type(output).__name__}")
         with _naming("the output to resume"):
-            tokens, params = self._encoder.encode(output.prompt_token_ids), self._check_params(output.params)
+            tokens, params = self._encode(output.prompt_token_ids), self._check_params(output.params)
             for completion in output.outputs:
                 if completion.finish_reason == "abort":
                     self._require_room(len(tokens) + len(completion.token_ids))
                     if len(completion.token_ids) >= (params.max_tokens or self._model.max_model_len):
                         raise InvalidRequestError(f"sample {completion.index} already has max_tokens tokens")
-            return self._job(tokens, _digest(tokens), params, output.seed, list(output.outputs))
+            return self._job(tokens, _digest(tokens), params, output.seed, list(output.outputs), CandidateBudget())
 
-    def for_scoring(self, sequences: Any, temperature: Any) -> list[Job]:
-        params = SamplingParams(temperature=check_temperature(temperature))
+    def for_scoring(self, sequences: Any, temperature: Any, queued: int) -> list[Job]:
+        params, batch = SamplingParams(temperature=check_temperature(temperature)), as_batch(sequences)
+        require_queue_room(queued + len(batch))
         jobs = []
-        for i, sequence in enumerate(as_batch(sequences)):
+        for i, sequence in enumerate(batch):
             with _naming(f"sequence {i}"):
-                tokens = self._encoder.encode(sequence, {"add_generation_prompt": False})
+                tokens = self._encode(sequence, {"add_generation_prompt": False})
                 if len(tokens) > self._model.max_model_len:
-                    raise InvalidRequestError(
-                        f"it has {len(tokens)} tokens, and the limit is {self._model.max_model_len}"
-                    )
+                    raise InvalidRequestError(f"it has {len(tokens)} tokens, and the limit is {self._limit}")
             starts = [Start(0, array("i"))] if len(tokens) > 1 else []
             jobs.append(Job(tokens, _digest(tokens), params, len(tokens), starts, True, _scores))
         return jobs
 
+    @property
+    def _limit(self) -> str:
+        limit = f"max_model_len={self._model.max_model_len}"
+        if self._model.max_model_len == self._model.context_limit:
+            return limit
+        return f"{limit}, which is all that the KV cache holds; raise kv_cache_bytes or gpu_memory_utilization"
+
+    def _encode(self, prompt: Any, template_kwargs: Any = None) -> array:
+        try:
+            return self._encoder.encode(prompt, template_kwargs)
+        except TooLongError as error:
+            raise InvalidRequestError(f"{error}, and the limit is {self._limit}") from None
+
     def _require_room(self, length: int) -> None:
-        if length >= (limit := self._model.max_model_len):
-            raise InvalidRequestError(f"its {length} tokens leave no room for a new one under max_model_len={limit}")
+        if length >= self._model.max_model_len:
+            raise InvalidRequestError(f"its {length} tokens leave no room for a new one under {self._limit}")
+
+    def _max_length(self, prompt_length: int, params: SamplingParams) -> int:
+        """The model's context, or one that the user chose, cuts what a request asks for. A small cache must not."""
+        limit = self._model.max_model_len
+        name, asked = ("max_tokens", params.max_tokens) if params.max_tokens else ("min_tokens", params.min_tokens)
+        if min(prompt_length + asked, self._model.context_limit) > limit:
+            raise InvalidRequestError(f"its {prompt_length} tokens and {name}={asked} do not fit in {self._limit}")
+        return min(prompt_length + (params.max_tokens or limit), limit)
+
+    def _params_for(self, prompts: int, params: Any) -> list[SamplingParams]:
+        if not is_sequence(params):
+            with _naming("prompt 0"):
+                return [self._check_params(params)] * prompts if prompts else []
+        given: list[Any] = list(itertools.islice(params, None if hasattr(params, "__len__") else prompts))
+        each: list[SamplingParams] = []
+        if len(given) != prompts:
+            raise InvalidRequestError(f"there are {prompts} prompts, but {len(given)} sets of sampling parameters")
+        for i, own in enumerate(given):
+            with _naming(f"prompt {i}"):
+                each.append(each[-1] if i and own is given[i - 1] else self._check_params(own))
+        return each
 
     def _check_params(self, params: Any) -> SamplingParams:
         if params is None or isinstance(params, Mapping):
-            checks.known(InvalidRequestError, "sampling parameter", params or {}, SamplingParams.__dataclass_fields__)
+            check_names(params or {})
             params = SamplingParams(**(params or {}))
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError(f"params must be SamplingParams or a mapping, not a {type(params).__name__}")
@@ -141,52 +162,27 @@ class Jobs:
             raise InvalidRequestError("stop strings need a tokenizer, and the model has none")
         return params
 
-    def _job(self, prompt: array, digest: bytes, params: SamplingParams, seed: int, so_far: list[Completion]) -> Job:
+    def _job(
+        self,
+        prompt: array,
+        digest: bytes,
+        params: SamplingParams,
+        seed: int,
+        so_far: list[Completion],
+        budget: CandidateBudget,
+    ) -> Job:
         starts = [
-            Start(_hash(int(seed), digest, int(completion.index)), self._encoder.check_ids(completion.token_ids))
+            Start(stable_hash(int(seed), digest, int(completion.index)), self._encoder.check_ids(completion.token_ids))
             for completion in so_far
             if completion.finish_reason == "abort"
         ]
-        limit = self._model.max_model_len
-        max_length = min(len(prompt) + (params.max_tokens or limit), limit)
-        return Job(
-            prompt, digest, params, max_length, starts, False, partial(self._output, prompt, params, seed, so_far)
-        )
 
-    def _output(
-        self, prompt: array, params: SamplingParams, seed: int, so_far: list[Completion], samples: list[Sample]
-    ) -> RequestOutput:
-        new = iter(samples)
-        outputs = [
-            self._extend(old, next(new), params) if old.finish_reason == "abort" else dataclasses.replace(old)
-            for old in so_far
-        ]
-        return RequestOutput(prompt.tolist(), params, seed, outputs)
+        def finish(samples: list[Sample]) -> RequestOutput:
+            budget.spend(sum(sample.candidate_bytes for sample in samples))
+            return self._builder.output(prompt, params, seed, so_far, samples)
 
-    def _extend(self, old: Completion, sample: Sample, params: SamplingParams) -> Completion:
-        ids = [*old.token_ids, *sample.tokens]
-        shown = ids[:-1] if ids and ids[-1] in self._model.eos_ids else ids
-        top = [dict(zip(tokens.tolist(), values.tolist(), strict=True)) for tokens, values in sample.top]
-        return Completion(
-            index=old.index,
-            token_ids=ids,
-            logprobs=[*old.logprobs, *sample.logprobs],
-            sampler_logprobs=[*old.sampler_logprobs, *sample.sampler_logprobs],
-            weight_versions=[*old.weight_versions, *sample.versions],
-            finish_reason=sample.finish_reason,
-            stop_reason=sample.stop_reason,
-            text=None if self._model.tokenizer is None else decode(self._model.tokenizer, shown),
-            top_logprobs=(old.top_logprobs or []) + top if params.top_logprobs else None,
-            kept_ids=(old.kept_ids or []) + [kept.tolist() for kept in sample.kept] if params.return_kept_ids else None,
-            routed_experts=self._routes(old, sample) if params.return_routed_experts else None,
-        )
-
-    def _routes(self, old: Completion, sample: Sample) -> np.ndarray:
-        """Old tokens keep the routes that they were sampled with."""
-        routes = np.array(sample.routes, dtype=np.int16).reshape(-1, *self._model.route_shape)
-        if old.routed_experts is None:
-            return routes
-        return np.concatenate([old.routed_experts, routes[len(old.routed_experts) :]])
+        max_length = self._max_length(len(prompt), params) if starts else len(prompt)
+        return Job(prompt, digest, params, max_length, starts, False, finish)
 
 
 def _scores(samples: list[Sample]) -> list[float]:

@@ -1,25 +1,31 @@
 """The requests that the core owes an answer: turns results into samples, and ends each request exactly once."""
 
 from array import array
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from ..errors import RolloutError
 from ..kernels.slots import FAILED
+from . import limits
+from .detokenizer import Detokenizer, TextStream
+from .extras import Extra
 from .messages import Outcome, Request
 from .runner import Decoded, Scored
 from .scheduler import Scheduler, Sequence
-from .stops import find_stop
+from .stops import StopChecker
 
 _NOT_FINITE = "the model gave NaN or infinite logits"
 
 
 class Ledger:
     def __init__(self, scheduler: Scheduler, tokenizer: Any, eos_ids: frozenset[int]) -> None:
-        self._scheduler, self._tokenizer, self._eos_ids = scheduler, tokenizer, eos_ids
+        self._scheduler, self._eos_ids = scheduler, eos_ids
+        self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
         self.open: dict[tuple[str, int], list[Sequence]] = {}
         self._unfinished: dict[tuple[str, int], int] = {}
+        self._candidate_bytes: Counter[tuple[str, int]] = Counter()
         self._outcomes: list[Outcome] = []
         self.generated_tokens = self.finished_requests = 0
 
@@ -35,7 +41,7 @@ class Ledger:
         """Answer a request with an error, or with its samples as they are. Does nothing if it has been answered."""
         if (sequences := self.open.pop(request_id, None)) is None:
             return
-        del self._unfinished[request_id]
+        del self._unfinished[request_id], self._candidate_bytes[request_id]
         for sequence in sequences:
             self._scheduler.remove(sequence)
             sequence.sample.finish_reason = sequence.sample.finish_reason or "abort"
@@ -57,6 +63,9 @@ class Ledger:
             self._record_scores(result)
         else:
             self._record_tokens(result, array("q", [version]))
+            while result.extras and self._candidate_bytes.total() > limits.MAX_CANDIDATE_BYTES:
+                ((largest, _),) = self._candidate_bytes.most_common(1)
+                self.end(largest, limits.too_many_candidates("a replica's requests, of which this is the largest,"))
 
     def _record_scores(self, result: Scored) -> None:
         for (seat, start, stop), values in result.spans:
@@ -89,11 +98,7 @@ class Ledger:
             sample.sampler_logprobs.extend(sampler_logprobs[:count])
             sample.versions.extend(version * count)
             if extra := result.extras.get(row):
-                sample.top += extra.top[:count]
-                sample.kept += extra.kept[:count]
-                if (routes := extra.routes) is not None:
-                    sample.routes.frombytes(routes[: len(sequence.tokens) - 1 - sample.routed_tokens].tobytes())
-                    sample.routed_tokens = len(sequence.tokens) - 1
+                self._record_extra(sequence, extra, count)
             self.generated_tokens += count
             self._scheduler.recorded(seat)
 
@@ -107,18 +112,33 @@ class Ledger:
             elif len(sequence.tokens) == request.max_length:
                 self._finish(sequence, "length")
 
+    def _record_extra(self, sequence: Sequence, extra: Extra, count: int) -> None:
+        sample, top, kept = sequence.sample, extra.top[:count], extra.kept[:count]
+        sample.top += top
+        sample.kept += kept
+        size = limits.candidate_bytes(len(top) * sequence.request.params.top_logprobs, sum(map(len, kept)))
+        sample.candidate_bytes += size
+        self._candidate_bytes[sequence.request.id] += size
+        if (routes := extra.routes) is not None:
+            sample.routes.frombytes(routes[: len(sequence.tokens) - 1 - sample.routed_tokens].tobytes())
+            sample.routed_tokens = len(sequence.tokens) - 1
+
     def _cut_at_stop_string(self, sequence: Sequence, before: int) -> str | None:
-        first, params = len(sequence.request.prompt), sequence.request.params
-        found = find_stop(self._tokenizer, params.stop, sequence.tokens, first, max(before, first + params.min_tokens))
-        if found is None:
-            return None
-        del sequence.tokens[found[0] :]
-        return found[1]
+        prompt, params, unseen = sequence.request.prompt, sequence.request.params, before
+        if sequence.stop_checker is None:  # a resumed sample has tokens already
+            assert self._detokenizer
+            sequence.stop_checker, unseen = StopChecker(TextStream(self._detokenizer, prompt), params.stop), len(prompt)
+        for at in range(unseen, len(sequence.tokens)):
+            stop = sequence.stop_checker.step(sequence.tokens[at])
+            if stop is not None and at >= max(before, len(prompt) + params.min_tokens):
+                del sequence.tokens[at + 1 :]
+                return stop
+        return None
 
     def _finish(self, sequence: Sequence, reason: str, stop_reason: int | str | None = None) -> None:
         sequence.sample.finish_reason, sequence.sample.stop_reason = reason, stop_reason
         self._scheduler.remove(sequence)
-        sequence.tokens = sequence.request.prompt
+        sequence.tokens, sequence.stop_checker = sequence.request.prompt, None
         self._unfinished[sequence.request.id] -= 1
         if not self._unfinished[sequence.request.id]:
             self.end(sequence.request.id)

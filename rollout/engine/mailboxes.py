@@ -1,6 +1,7 @@
 """What a replica owes to each of its front ends."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,6 +15,7 @@ class _Box:
     """Of the open requests, by their numbers."""
     load: int = 0
     outcomes: list[Outcome] = field(default_factory=list)
+    collected_at: float = field(default_factory=time.monotonic)
 
 
 class Mailboxes:
@@ -51,8 +53,13 @@ class Mailboxes:
         with self._changed:
             self._changed.wait_for(lambda: self._box(link_id).outcomes or has_news(), patience)
             box = self._box(link_id)
-            outcomes, box.outcomes = box.outcomes, []
+            outcomes, box.outcomes, box.collected_at = box.outcomes, [], time.monotonic()
             return outcomes
+
+    def await_silence(self, link_id: str, seconds: float) -> None:
+        """Returns once the link has collected nothing for this long, or has been closed."""
+        while (box := self._boxes.get(link_id)) and time.monotonic() < box.collected_at + seconds:
+            time.sleep(1)
 
     def loads(self) -> dict[str, int]:
         with self._changed:

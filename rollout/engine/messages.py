@@ -30,6 +30,8 @@ class Request(NamedTuple):
     starts: list[Start]
     scoring: bool = False
     """Asks for the logprobs of the prompt, and for no new tokens."""
+    moved: bool = False
+    """Whether it comes from a replica that was serving when it got the request, and has been lost since."""
 
 
 def cost(request: Any) -> int:
@@ -47,6 +49,8 @@ class Sample:
     versions: array = field(default_factory=lambda: array("q"))
     top: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     kept: list[np.ndarray] = field(default_factory=list)
+    candidate_bytes: int = 0
+    """What `top` and `kept` will take in the caller."""
     routes: array = field(default_factory=lambda: array("h"))
     """The experts of the first `routed_tokens` tokens, the prompt's included."""
     routed_tokens: int = 0

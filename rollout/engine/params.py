@@ -1,7 +1,7 @@
 """How to sample."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +16,26 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 256
 MIN_TEMPERATURE = 1e-20
+
+_HINTS = {
+    "logprobs": "a completion always has them, as one float per token; top_logprobs=k adds the likeliest tokens",
+    "prompt_logprobs": "score(sequences) gives the logprobs of a prompt",
+    "logprob_token_ids": "it is not supported; score(sequences) gives the logprobs of tokens that you choose",
+    "truncate_prompt_tokens": "it is not supported; pass the token ids that are to be kept",
+    **dict.fromkeys(
+        ("allowed_token_ids", "bad_words", "bad_words_ids", "suppress_tokens"),
+        "it is not supported; logit_bias can favour single tokens, or ban them with -inf",
+    ),
+    **dict.fromkeys(
+        ("skip_special_tokens", "include_stop_str_in_output"),
+        "text always has special tokens and the stop string; decode token_ids for another form",
+    ),
+    **dict.fromkeys(
+        ("structured_outputs", "guided_decoding", "logits_processors", "encoder_repetition_penalty"),
+        "it is not supported",
+    ),
+}
+"""For fields of vLLM and transformers that have no counterpart of a similar name."""
 
 _integer = partial(checks.integer, InvalidRequestError)
 _real = partial(checks.real, InvalidRequestError)
@@ -49,7 +69,7 @@ class SamplingParams:
     return_routed_experts: bool = False
 
     def __new__(cls, *_: Any, **fields: Any) -> "SamplingParams":
-        checks.known(InvalidRequestError, "sampling parameter", fields, cls.__dataclass_fields__)
+        check_names(fields, cls.__dataclass_fields__)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -72,7 +92,7 @@ class SamplingParams:
                 for token in _entries("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS)
             ),
             "ignore_eos": _boolean("ignore_eos", self.ignore_eos),
-            "seed": None if self.seed is None else _integer("seed", self.seed, -(2**63), 2**64 - 1),
+            "seed": checks.seed(InvalidRequestError, self.seed),
             "top_logprobs": _integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             "return_kept_ids": _boolean("return_kept_ids", self.return_kept_ids),
             "return_routed_experts": _boolean("return_routed_experts", self.return_routed_experts),
@@ -80,6 +100,10 @@ class SamplingParams:
         self.__dict__.update(checked)
         if self.return_kept_ids and not truncates(self):
             raise InvalidRequestError("return_kept_ids needs top_k, top_p or min_p: without them every id is kept")
+
+
+def check_names(names: Iterable[Any], fields: Collection[str] = SamplingParams.__dataclass_fields__) -> None:
+    checks.known(InvalidRequestError, "sampling parameter", names, fields, _HINTS)
 
 
 def truncates(params: SamplingParams) -> bool:

@@ -80,8 +80,8 @@ class Participant:
             return self._core.paused_at
 
     def find_host_memory(self, ticket: str) -> None:
-        with self._step(ticket):
-            self._residence.find_host_memory()
+        with self._step(ticket) as (part, _):
+            self._residence.find_host_memory(part.deadline.left)
 
     def fall_asleep(self, ticket: str, keep_weights: bool) -> None:
         with self._step(ticket):

@@ -2,6 +2,7 @@
 
 import torch
 
+from ..host_memory import taking_host_memory
 from .arena import Arena
 from .mapper import Weights
 from .stream import Stream
@@ -15,6 +16,8 @@ class Residence:
         self._live, self._staging, self._stream = live, staging, stream
         self._working = [*working, *([staging.arena] if staging else [])]
         self._host: Arena | None = None
+        self._keeps_host = False
+        """Pinning takes about a second for every 2 GB, so memory that a sleep has used is kept for the next."""
         self._asleep = False
         self._resident = True
         """Whether the weights are those on the device. If not, its memory for them is mapped only for a purpose."""
@@ -47,13 +50,17 @@ class Residence:
         self._settle()
         return written and self._resident and not self.stages
 
-    def find_host_memory(self) -> None:
-        if self._resident and not self._host:  # pinning it takes seconds, so it is kept
-            self._host = Arena(len(self._live.arena.bytes), torch.device("cpu"), pinned_for=self._stream.device)
+    def find_host_memory(self, seconds: float) -> None:
+        if self._resident and not self._host:
+            with taking_host_memory(size := len(self._live.arena.bytes), seconds):
+                self._host = Arena(size, torch.device("cpu"), pinned_for=self._stream.device)
+                if self._stream.device.type == "cpu":  # pages that are not pinned count only once they are touched
+                    self._host.bytes.zero_()
 
     def fall_asleep(self, keep_weights: bool) -> None:
         if keep_weights and self._resident and self._host:
             self._copy(self._host, self._live.arena)
+            self._keeps_host = self._stream.device.type == "cuda"
         for arena in self._working:  # while that copy runs
             arena.unmap()
         self._saved = keep_weights and (self._resident or self._saved)
@@ -83,8 +90,8 @@ class Residence:
     def _settle(self) -> None:
         """Give back all that the state does not call for."""
         self._stream.synchronize()
-        if self._host and not self._saved:
-            self._host.unmap()
+        if not (self._saved or self._keeps_host):
+            self._host = None
         if self._asleep:
             for arena in self._working + ([] if self._resident else [self._live.arena]):
                 arena.unmap()

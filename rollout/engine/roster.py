@@ -4,13 +4,16 @@ import logging
 import threading
 import uuid
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from ..errors import RolloutError, WorkerDiedError, fresh_copy
-from ..weight_sync.deadline import in_thread
+from ..weight_sync.deadline import Deadline, in_thread
 from ..weight_sync.turn import Replica
-from .link import Link, answer
+from .lifeline import Lifeline
+from .link import ANSWER_SECONDS, Link, answer
 from .messages import Outcome
 
 logger = logging.getLogger(__name__)
@@ -26,6 +29,12 @@ class Roster:
         """The latest link to each replica."""
         self.epoch = max(link.greeting.latest_epoch for link in self.reachable())
         self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lifeline: Lifeline | None = None
+
+    def open_lifeline(self, host: str) -> None:
+        """Lets replicas in other processes, which reach this one at `host`, notice its death."""
+        self._lifeline = Lifeline(host)
+        self._announce_lifeline(self.reachable())
 
     def start(self, settle: Callable[[Link, Outcome], None], strand: Callable[[Link], None]) -> None:
         """`settle` is given every outcome, and `strand` every link that fails."""
@@ -52,10 +61,24 @@ class Roster:
             raise fresh_copy(failure)
         return answers
 
-    def committed(self, serving: dict[str, bool], epoch: int = 0) -> None:
-        """Note at once what the replicas with these ids will say with their next answers."""
+    def weight_version(self) -> int:
+        """Asks the replica with the latest commit, since another handle may just have made an update."""
+        for link in sorted(self.reachable(), key=lambda link: -link.status.epoch):
+            with suppress(WorkerDiedError):
+                return answer(link.call("weight_version"))
+        raise WorkerDiedError("no replica answers")
+
+    def flush(self, deadline: Deadline) -> None:
+        """So that the requests made so far count as earlier ones."""
         for link in self.links:
-            if link.replica.id in serving and not link.failure:
+            link.flush(deadline.left)
+
+    def committed(self, serving: dict[str, bool], note: tuple[str, Any], epoch: int = 0) -> None:
+        """Note at once what the replicas with these ids will say with their next answers. The others get the `note`."""
+        for link in self.links:
+            if link.replica.id not in serving:
+                link.replica.leave_note(*note)
+            elif not link.failure:
                 link.note(link.status._replace(serving=serving[link.replica.id], epoch=epoch or link.status.epoch))
                 self.on_answer(link, [])
 
@@ -81,7 +104,13 @@ class Roster:
             link.status = link.status._replace(serving=False)
         for link in reachable:
             link.fail(error)
+        if self._lifeline:
+            self._lifeline.close()
         return [link.replica.call("leave", link.id) for link in reachable]
+
+    def _announce_lifeline(self, links: list[Link]) -> None:
+        if self._lifeline:
+            futures.wait([link.call("watch_client", link.id, self._lifeline.address) for link in links], ANSWER_SECONDS)
 
     def _reconnect(self, lost: Link) -> None:
         while not self._closed.wait(_RETRY_SECONDS):
@@ -89,6 +118,7 @@ class Roster:
                 lost.failure = link.failure  # it may say why a restart fails
                 continue
             lost.replica.call("drop_requests", lost.id)  # if it was only silent, it still has them
+            self._announce_lifeline([link])
             with self._lock:
                 if self._closed.is_set():
                     lost.replica.call("leave", link.id)

@@ -13,6 +13,7 @@ from ..kernels.backend import cdiv
 from ..kernels.paging import CHUNK, PAGE
 from .messages import Request, Sample
 from .pages import Holding, PagePool
+from .stops import StopChecker
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +25,7 @@ class Sequence:
     stop_ids: frozenset[int]
     sample: Sample = field(default_factory=Sample)
     seat: "Seat | None" = None
+    stop_checker: StopChecker | None = None
 
 
 @dataclass(slots=True, eq=False)

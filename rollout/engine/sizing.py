@@ -8,6 +8,7 @@ import torch
 from ..errors import ConfigError, PlacementError
 from ..kernels.backend import cdiv
 from ..kernels.paging import CHUNK, PAGE
+from .messages import ModelInfo
 from .models.base import Dimensions
 from .options import Options
 from .scheduler import Limits
@@ -79,6 +80,16 @@ def plan_limits(
         )
     logger.info("the KV cache holds %d tokens", pages * PAGE)
     return limits._replace(pages=pages, max_length=min(length, pages * PAGE))
+
+
+def warn_of_a_small_cache(model: ModelInfo) -> None:
+    if model.max_model_len < model.context_limit:
+        logger.warning(
+            "the KV cache lowers max_model_len from the model's %d tokens to %d; a request whose max_tokens does not "
+            "fit is refused. Raise kv_cache_bytes or gpu_memory_utilization, or set max_model_len to accept the limit",
+            model.context_limit,
+            model.max_model_len,
+        )
 
 
 def _spare_host_bytes(needed: int, purpose: str, share: int | None) -> int:

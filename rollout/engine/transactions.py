@@ -29,6 +29,7 @@ _DROPPED = "the engine has slept with keep_weights=False; it serves again after 
 @dataclass
 class _Transaction:
     ticket: str
+    link_id: str
     deadline: Deadline
     expiry: threading.Timer
     running: str | None = None
@@ -52,7 +53,8 @@ class Transactions:
         self._ranks, self._residence, self._post, self._fail = ranks, residence, post, fail
         self._turn = threading.Condition()
         self._current: _Transaction | None = None
-        self._cancelled: deque[str] = deque(maxlen=256)
+        self._cancelled: deque[str] = deque(maxlen=4096)
+        """Tickets, and the ids of links whose clients are gone."""
         self.remember: Callable[[str, Any], None] = lambda topic, value: None
         """Keeps what a restart must know."""
         # The core learns of these a moment later, with the command that resumes it.
@@ -78,16 +80,18 @@ class Transactions:
         self.version, self.latest_epoch = version, epoch
         self._doubt(reason)
 
-    def claim(self, ticket: str, seconds: float) -> Claim:
+    def claim(self, ticket: str, link_id: str, seconds: float) -> Claim:
+        def cancelled() -> bool:
+            return ticket in self._cancelled or link_id in self._cancelled
+
         deadline = Deadline(seconds)
         with self._turn:
-            free = self._turn.wait_for(lambda: self._current is None or ticket in self._cancelled, seconds)
-            if not free or ticket in self._cancelled:
+            if not self._turn.wait_for(lambda: self._current is None or cancelled(), seconds) or cancelled():
                 raise StepError("timed out waiting for another update or sleep to end")
             receivers = self._ask_ranks("enter", ticket, deadline.left)
             expiry = threading.Timer(deadline.left + 1, self.cancel, [ticket])
             expiry.daemon = True
-            self._current = _Transaction(ticket, deadline, expiry)
+            self._current = _Transaction(ticket, link_id, deadline, expiry)
             expiry.start()
             return Claim(
                 self.version, self.epoch, self.latest_epoch, self.has_weights, self._residence.stages, receivers
@@ -110,6 +114,8 @@ class Transactions:
         with self._turn:
             current = self._transaction(ticket)
             current.running = summonses[0].running
+            if not self.epoch:  # after a commit, no restart serves the loader's weights anyway
+                self.remember("updating", True)
             if not self._residence.stages:
                 self._begin_pause(current)
         calls = [rank.call("receive", ticket, own) for rank, own in zip(self._ranks, summonses, strict=True)]
@@ -174,10 +180,19 @@ class Transactions:
             try:
                 torn = any(self._ask_ranks("abandon", ticket))
                 self.has_weights = self.has_weights and not torn
+                if self.has_weights and not self.epoch:
+                    self.remember("updating", False)
                 self._end(current, Resume(doubt=_TORN if torn else self._note_if_behind()))
             except RolloutError as error:
                 self._release(current)
                 self._fail(WorkerDiedError(f"a replica could not leave a failed update or sleep: {error}"))
+
+    def cancel_claims(self, link_id: str) -> None:
+        with self._turn:
+            self._cancelled.append(link_id)
+            self._turn.notify_all()
+            if (current := self._current) and current.link_id == link_id:
+                self.cancel(current.ticket)
 
     def close(self) -> None:
         if current := self._current:

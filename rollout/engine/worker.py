@@ -18,6 +18,7 @@ from ..weight_sync.turn import Replica
 from .assembly import Berth, assemble
 from .core import Core
 from .ledger import Ledger
+from .lifeline import await_death, connect_lifeline
 from .link import answer, front_end_of
 from .mailboxes import Mailboxes
 from .messages import Close, Command, Greeting, Outcome, Status, WorkerInfo
@@ -30,12 +31,14 @@ from .team import STEP_TIMEOUT
 from .transactions import Transactions
 
 _EMPTY = "the engine has no weights yet (loader='empty'); call update_weights"
+_SILENCE_SECONDS = 600
+"""After which a client counts as dead, if there is no lifeline to tell."""
 
 
 class Worker:
     def __init__(self, options: Options, berth: Berth, followers: Sequence[Replica] = ()) -> None:
         """`followers` are the other ranks, if this is rank 0. They must be starting at the same time."""
-        self.weights, staging, runner, self._model, self.stream = assemble(options, berth)
+        self.weights, staging, runner, self.model, self.stream = assemble(options, berth)
         self.stream.give_way()
         self.id, self._berth, self._followers = uuid.uuid4().hex, berth, followers
         node, gpu = berth.node or socket.gethostname(), berth.gpu or gpu_uuid(berth.device)
@@ -45,7 +48,7 @@ class Worker:
         self._posting = threading.RLock()
         self._mail = Mailboxes()
         scheduler = Scheduler(runner.limits)
-        ledger = Ledger(scheduler, self._model.tokenizer, self._model.eos_ids)
+        ledger = Ledger(scheduler, self.model.tokenizer, self.model.eos_ids)
         doubt = _EMPTY if options.loader == "empty" else None
         self.core = Core(scheduler, runner, ledger, self.stream, berth.team, self._mail.deliver, doubt)
         aside = Stream(berth.device)
@@ -58,9 +61,12 @@ class Worker:
         owner = next(part for part in (self, self.transactions, self._participant) if hasattr(part, method))
         return in_thread(getattr(owner, method), *args)
 
+    def leave_note(self, topic: str, value: Any) -> None:
+        """A worker that is reached in its own process misses nothing, and never comes back."""
+
     def greet(self, link_id: str) -> Greeting:
         self.check_alive()
-        model, workers = self._model._replace(tokenizer=None), self.workers()
+        model, workers = self.model._replace(tokenizer=None), self.workers()
         self._mail.open(link_id)
         state, status = self.transactions, self._status(link_id)
         return Greeting(
@@ -71,7 +77,17 @@ class Worker:
         """The tokenizer, and how many handles of this trainer rank came before."""
         with self._posting:
             self._enrolled[trainer_rank] += 1
-            return self._model.tokenizer, self._enrolled[trainer_rank] - 1
+            return self.model.tokenizer, self._enrolled[trainer_rank] - 1
+
+    def watch_client(self, link_id: str, address: tuple[str, int]) -> None:
+        """From now on, the death of the process with this lifeline frees all that the link holds."""
+
+        def watch() -> None:
+            await_death(lifeline) if lifeline else self._mail.await_silence(link_id, _SILENCE_SECONDS)
+            self.leave(link_id)
+
+        lifeline = connect_lifeline(address)
+        in_thread(watch)
 
     def post(self, link_id: str, commands: list[Command], epoch: int) -> None:
         self.transactions.hear_of(epoch)
@@ -90,7 +106,8 @@ class Worker:
         return self._mail.take(link_id, patience, has_news), self._status(link_id)
 
     def leave(self, link_id: str) -> None:
-        """The link's front end has been closed."""
+        """The link's front end has been closed, or has died."""
+        self.transactions.cancel_claims(link_id)
         with self._posting:
             self._departed.append(front_end_of(link_id))
             self.drop_requests(link_id)
@@ -113,6 +130,9 @@ class Worker:
     def workers(self) -> list[WorkerInfo]:
         return [self._info, *(answer(follower.call("workers"))[0] for follower in self._followers)]
 
+    def weight_version(self) -> int:
+        return self.transactions.version
+
     def stats(self) -> dict[str, float]:
         self.check_alive()
         state = self.transactions
@@ -122,7 +142,7 @@ class Worker:
 
     def sizes(self) -> dict[str, int]:
         """The options that would give another worker the same cache."""
-        return {"kv_cache_bytes": len(self.core.runner.kv_arena.bytes), "max_model_len": self._model.max_model_len}
+        return {"kv_cache_bytes": len(self.core.runner.kv_arena.bytes)}
 
     def check_alive(self) -> None:
         self.core.check_alive()

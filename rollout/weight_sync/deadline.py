@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
+from ..interrupts import deferring_interrupts
+
 _TORCH_THREAD = "rollout-torch"
 _TORCH_LAG_SECONDS = 1
 _EXIT_SECONDS = _TORCH_LAG_SECONDS + 2
@@ -38,6 +40,7 @@ def in_torch_thread(function: Callable[..., Any], *args: Any) -> Future:
 
 
 @atexit.register
+@deferring_interrupts()
 def _await_torch_threads() -> None:
     """A thread that comes back from C++ while Python is shutting down aborts the process."""
     deadline = Deadline(_EXIT_SECONDS)

@@ -1,7 +1,6 @@
 """The caller's side of a transaction: it claims the replicas, and goes on without those that die."""
 
 import uuid
-from collections.abc import Iterable
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
@@ -34,10 +33,14 @@ class Replica(Protocol):
     def call(self, method: str, *args: Any) -> Future:
         """Start a method of `Worker`, `Transactions` or `Participant`. Calls may run at once and in any order."""
 
+    def leave_note(self, topic: str, value: Any) -> None:
+        """Record a change that it took no part in, where it will look when it is back."""
+
 
 class Target(Protocol):
     """A link to a replica, whose calls fail once it is taken for lost."""
 
+    id: str
     index: int
     replica: Replica
 
@@ -56,15 +59,16 @@ class Turn:
         while waiting:
             # Whoever holds the first replica gets the others, so two callers cannot each hold some.
             batch, waiting = (waiting, []) if self.claims else (waiting[:1], waiting[1:])
+            calls = {target: target.call("claim", self.ticket, target.id, self.deadline.left) for target in batch}
             try:
-                self.claims |= self._ask(batch, "another update or sleep to end", "claim", self.deadline.left)
+                self.claims |= self._answers(calls, "another update or sleep to end")
             except WorkerDiedError:
                 if not self.claims and not waiting:
                     raise
 
     def ask(self, what: str, method: str, *args: Any) -> dict[Target, Any]:
         """The answers of the claimed replicas that are still alive. Raises if none is."""
-        return self._ask(self.claims, what, method, *args)
+        return self._answers({target: target.call(method, self.ticket, *args) for target in self.claims}, what)
 
     def commit(self, method: str, *args: Any) -> dict[Target, Any]:
         """Like `ask`, but a commit cannot be taken back, so it gets a moment more."""
@@ -80,8 +84,8 @@ class Turn:
         tried, self._tried = self._tried, []
         futures.wait(self.dismiss(tried), timeout=2)
 
-    def _ask(self, targets: Iterable[Target], what: str, method: str, *args: Any) -> dict[Target, Any]:
-        calls, answers = {target: target.call(method, self.ticket, *args) for target in targets}, {}
+    def _answers(self, calls: dict[Target, Future], what: str) -> dict[Target, Any]:
+        answers = {}
         for left, (target, call) in zip(reversed(range(len(calls))), calls.items(), strict=True):
             try:
                 (answers[target],) = self.deadline.results([call], what)

@@ -1,3 +1,5 @@
+import collections
+import itertools
 import json
 import math
 
@@ -28,6 +30,9 @@ BAD_PROMPTS = [
     (torch.ones(3, dtype=torch.bool), "position 0 holds True"),
     ([[1, 2]], r"position 0 holds \[1, 2\]"),
     ([1] * 1024, "1024 tokens .* max_model_len=1024"),
+    (range(10**12), "at least 1000000000000 tokens.* max_model_len=1024"),
+    (itertools.repeat(5), "at least 1025 tokens"),
+    ({5, 6}, "not a set"),
     (None, "not a NoneType"),
     (b"ab", "not a bytes"),
     ({"prompt_token_ids": [1]}, "not a dict"),
@@ -59,6 +64,10 @@ BAD_PARAMS = [
     ({"return_kept_ids": True}, "needs top_k"),
     ({"ignore_eos": "no"}, "ignore_eos"),
     ({"temprature": 1}, "'temprature'; did you mean 'temperature'"),
+    ({"allowed_token_ids": [5]}, "'allowed_token_ids'; it is not supported; logit_bias"),
+    ({"prompt_logprobs": 0}, r"'prompt_logprobs'; score\(sequences\)"),
+    ({"logprobs": 5}, "'logprobs'; a completion always has them"),
+    ({"pad_token_id": 0}, "'pad_token_id'; known are n, "),
     (0.7, "not a float"),
 ]
 
@@ -91,11 +100,13 @@ def test_ids_may_come_in_any_container(engine):
         torch.tensor(ids),
         tuple(map(tuple, ids)),
         map(np.array, ids),
+        map(iter, ids),
+        [collections.deque(x) for x in ids],
         [list(torch.tensor(x)) for x in ids],
     ]
     for prompts in forms:
         assert tokens_of(engine.generate(prompts, fixed(np.int64(4), temperature=torch.tensor(1.0)))) == expected
-    for single in (ids[0], np.array(ids[0]), torch.tensor(ids[0])):
+    for single in (ids[0], np.array(ids[0]), torch.tensor(ids[0]), iter(ids[0])):
         assert tokens_of(engine.generate(single, fixed(4))) == expected[:1]
     assert engine.generate([]) == []
 
@@ -149,12 +160,27 @@ def test_a_config_saved_by_a_windows_editor_is_read(folder, tmp_path):
         assert engine.max_model_len == 1024
 
 
-def test_the_context_limit_shrinks_to_the_cache_and_clips_max_tokens(model, folder):
+def test_a_small_cache_says_so_and_cuts_no_request_short(model, folder, caplog):
     with Engine(folder, device="cpu", kv_cache_bytes=cache_bytes(model.config, 64)) as engine:
         assert engine.max_model_len == 64
+        assert "lowers max_model_len from the model's 1024 tokens to 64" in caplog.text
+        for name, tokens in (("max_tokens", 55), ("max_tokens", 10**6), ("min_tokens", 55)):
+            with pytest.raises(InvalidRequestError, match=f"10 tokens and {name}={tokens} do not fit .* KV cache"):
+                engine.generate(random_prompts(10), {name: tokens})
+        outputs = engine.generate(random_prompts(10, 63), [fixed(54), fixed(None)])
+        assert [len(tokens) for (tokens,) in tokens_of(outputs)] == [54, 1]
+        outputs[0].params, outputs[0].outputs[0].finish_reason = fixed(400), "abort"
+        with pytest.raises(InvalidRequestError, match="KV cache"):
+            engine.resume(outputs[0])
+
+
+@pytest.mark.parametrize("options", [{"max_model_len": 64}, {"config": {"max_position_embeddings": 64}}])
+def test_the_user_s_or_the_model_s_own_context_clips_max_tokens(model, folder, caplog, options):
+    with Engine(folder, device="cpu", kv_cache_bytes=cache_bytes(model.config, 64), **options) as engine:
         outputs = engine.generate(random_prompts(10, 63), fixed(10**6, n=2))
     assert [len(tokens) for group in tokens_of(outputs) for tokens in group] == [54, 54, 1, 1]
     assert {completion.finish_reason for output in outputs for completion in output.outputs} == {"length"}
+    assert "KV cache" not in caplog.text
 
 
 def test_nan_logits_fail_that_request_alone(checkpoint, device, several_steps):
@@ -192,7 +218,34 @@ def test_nan_does_not_reach_the_tokens_before_it_or_their_cached_pages(checkpoin
 def test_too_many_samples_are_refused_at_once(engine):
     with pytest.raises(InvalidRequestError, match="1064960 samples, and the limit is 1048576"):
         engine.generate([[5]] * 65, fixed(1, n=16_384))
+    for call in (engine.generate, engine.score):  # none of these prompts is looked at
+        with pytest.raises(InvalidRequestError, match="2000000 samples, and the limit is 1048576"):
+            call([None] * 2_000_000)
+        with pytest.raises(InvalidRequestError, match="the limit is 1048576"):
+            call(itertools.repeat(None))
+    with pytest.raises(InvalidRequestError, match="1200000 samples"):
+        engine.generate([None] * 600_000, {"n": 2})
     assert engine.stats()["waiting_sequences"] == 0
+
+
+def test_results_that_would_be_too_large_are_refused_at_once(engine):
+    for params in ({"top_logprobs": 300}, {"top_k": 300, "return_kept_ids": True, "ignore_eos": True}):
+        with pytest.raises(InvalidRequestError, match="top_logprobs and kept_ids of this call .* 4 GiB"):
+            engine.generate([[5], [6]], {"n": 4096, "max_tokens": 1000} | params)
+    assert engine.stats()["generated_tokens"] == 0
+
+
+def test_results_that_turn_out_too_large_fail_alone(model, engine, monkeypatch):
+    monkeypatch.setattr("rollout.engine.limits.MAX_CANDIDATE_BYTES", 100_000)
+    wide = {"top_p": 0.999, "temperature": 100.0, "return_kept_ids": True}  # about 2,500 bytes a token
+    large, small = engine.submit([5], fixed(900, n=2, **wide)), engine.submit([6], fixed(5, **wide))
+    with pytest.raises(InvalidRequestError, match="of which this is the largest"):
+        large.result()
+    assert_matches_oracle(model, [small.result()])
+    assert engine.stats()["generated_tokens"] < 100
+    monkeypatch.setattr("rollout.engine.limits.MAX_CANDIDATE_BYTES", 200_000)
+    with pytest.raises(InvalidRequestError, match="kept_ids of this call"):
+        engine.generate([[5]] * 200, fixed(1, **wide))
 
 
 def test_a_closed_engine_refuses_and_fails_what_was_under_way(engine):

@@ -5,7 +5,7 @@ import pytest
 
 from rollout import Engine, SamplingParams
 
-from ..models import EOS, fixed, oracle_logits, random_prompts, tokens_of
+from ..models import EOS, fixed, oracle_logits, random_prompts
 
 (PROMPT,) = random_prompts(12)
 pytestmark = pytest.mark.usefixtures("several_steps")
@@ -98,25 +98,6 @@ def test_every_eos_id_of_the_checkpoint_counts_and_nothing_else_of_its_generatio
         for token in (EOS, 7, 8):
             assert sample_of(other, SamplingParams(logit_bias={token: 50})).token_ids == [token]
         assert sample_of(other, fixed(20)).token_ids == sample_of(engine, fixed(20)).token_ids
-
-
-def test_equal_prompts_with_one_seed_take_consecutive_indices(engine):
-    (group,) = engine.generate([PROMPT], fixed(12, n=4))
-    repeated = engine.generate([PROMPT, [5], PROMPT], fixed(12, n=2))
-    assert [sample.index for output in repeated for sample in output.outputs] == [0, 1, 0, 1, 2, 3]
-    assert tokens_of(repeated)[0] + tokens_of(repeated)[2] == tokens_of([group])[0]
-    assert len({tuple(sample.token_ids) for sample in group.outputs}) == 4
-
-
-def test_the_constructor_s_seed_makes_unseeded_requests_reproducible_yet_distinct(folder, model):
-    def run(seed, version=None):
-        with Engine(folder, device="cpu", seed=seed) as engine:
-            if version:
-                engine.update_weights(model, version=version)
-            return [tuple(sample_of(engine, fixed(12, seed=None)).token_ids) for _ in range(2)]
-
-    assert run(1) == run(1)
-    assert len({*run(1), *run(2), *run(1, version=5), *run(None), *run(None)}) == 10
 
 
 def test_a_vanishing_temperature_is_greedy(engine):

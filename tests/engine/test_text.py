@@ -1,14 +1,12 @@
 """Text in and text out, with a real tokenizer on a tiny model whose head has more rows than it has tokens."""
 
-from array import array
+import collections
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from rollout import Engine, InvalidRequestError, SamplingParams
-from rollout.engine.stops import decode, find_stop
+from rollout.engine.prompts import Encoder
 
 from ..models import SMOL, fixed, tiny_model
 
@@ -76,12 +74,12 @@ def test_text_leaves_out_a_final_eos(engine, tokenizer):
     params = SamplingParams(min_tokens=3, logit_bias={tokenizer.eos_token_id: 99})
     (sample,) = engine.generate("Hello", params)[0].outputs
     assert sample.token_ids[3:] == [tokenizer.eos_token_id]
-    assert sample.text == decode(tokenizer, sample.token_ids[:3])
+    assert sample.text == tokenizer.decode(sample.token_ids[:3])
 
 
 def test_a_stop_string_may_span_tokens_and_end_inside_one(engine, tokenizer):
     (free,) = engine.generate("Hello", fixed(30))[0].outputs
-    pieces = [decode(tokenizer, [token]) for token in free.token_ids]
+    pieces = [tokenizer.decode([token]) for token in free.token_ids]
     for last in [at for at in range(5, 14) if len(pieces[at]) > 2]:
         stop = pieces[last - 2][-1:] + pieces[last - 1] + pieces[last][:2]
         (sample,) = engine.generate("Hello", fixed(30, stop=["never there", stop]))[0].outputs
@@ -94,17 +92,60 @@ def test_a_stop_string_may_span_tokens_and_end_inside_one(engine, tokenizer):
 
 def test_a_stop_string_is_found_across_a_resume(engine, tokenizer):
     (output,) = engine.generate("Hello", fixed(4))
-    stop = decode(tokenizer, output.outputs[0].token_ids[1:])
+    stop = tokenizer.decode(output.outputs[0].token_ids[1:])
     (cut,) = engine.generate("Hello", fixed(2))
     cut.params, cut.outputs[0].finish_reason = fixed(30, stop=stop), "abort"
     (sample,) = engine.resume(cut).result().outputs
     assert (sample.token_ids, sample.stop_reason) == (output.outputs[0].token_ids, stop)
 
 
-@settings(deadline=None, derandomize=True, max_examples=300)
-@given(st.text("ab 好🙂\n", min_size=1, max_size=30), st.text("ab 好🙂\n", min_size=1, max_size=3), st.integers(1, 4))
-def test_looking_at_the_end_alone_finds_what_decoding_everything_finds(tokenizer, text, stop, steps):
-    ids = array("i", tokenizer.encode(text, add_special_tokens=False))
-    expected = next(((n, stop) for n in range(1, len(ids) + 1) if stop in decode(tokenizer, ids[:n])), None)
-    found = (find_stop(tokenizer, [stop], ids[: new + steps], 0, new) for new in range(0, len(ids), steps))
-    assert next(filter(None, found), None) == expected
+@pytest.mark.parametrize("chat", [False, True], ids=["text", "chat"])
+@pytest.mark.parametrize("megabytes", [10, 40])
+def test_text_that_cannot_fit_is_refused_without_being_tokenised(engine, monkeypatch, megabytes, chat):
+    def counting(tokenizer, text, **options):
+        lengths.append(len(text))
+        return original(tokenizer, text, **options)
+
+    kind, lengths, text = type(engine.tokenizer), [], "many words " * (megabytes * 10**6 // 11)
+    original = kind._encode_plus
+    monkeypatch.setattr(kind, "_encode_plus", counting)
+    for call in (engine.generate, engine.score):
+        with pytest.raises(InvalidRequestError, match=r"0: .* \d{7,} characters.* max_model_len=1024"):
+            call([[{"role": "user", "content": text}] if chat else text])
+    assert sum(lengths) <= 1 << 17
+
+
+def test_a_long_text_that_fits_is_encoded_whole(engine, tokenizer):
+    text = "a" + " " * 300 * 80
+    text += "-" * (70_000 - len(text))
+    assert Encoder(tokenizer, len(tokenizer), 16_000).encode(text).tolist() == tokenizer.encode(text)
+    unused = [{"role": "user", "content": "Hi", "notes": "many words " * 100_000}]
+    expected = tokenizer.apply_chat_template(unused, add_generation_prompt=True)["input_ids"]
+    assert engine.generate(unused, fixed(1))[0].prompt_token_ids == expected
+
+
+def test_prompts_come_from_whatever_a_data_set_yields(engine, tokenizer):
+    datasets = pytest.importorskip("datasets")
+    columns = {"text": ["Hello", "你好"], "ids": [[5, 6, 7], [8, 9]], "chat": [CHAT, CHAT[1:]]}
+    data = datasets.Dataset.from_dict(columns)
+    for name, prompts in columns.items():
+        expected = [output.prompt_token_ids for output in engine.generate(prompts, fixed(1))]
+        formatted = [data.with_format(kind)[:][name] for kind in ("numpy", "torch", "pandas", "arrow")]
+        for batch in (data[name], *formatted, data.to_iterable_dataset()[name], collections.deque(prompts)):
+            assert [output.prompt_token_ids for output in engine.generate(batch, fixed(1))] == expected
+            assert engine.submit(next(iter(batch)), fixed(1)).result().prompt_token_ids == expected[0]
+    for table in (data, data.to_pandas(), data.data.table):
+        with pytest.raises(InvalidRequestError, match="a whole table; pass its column"):
+            engine.generate(table)
+
+
+def test_the_keys_that_arrow_adds_to_messages_change_nothing(engine):
+    arrow = pytest.importorskip("pyarrow")
+    template = "{% for m in messages %}{{ m.content }}{% if 'tool_calls' in m %}{{ m.tool_calls | tojson }}{% endif %}"
+    arguments = {"chat_template_kwargs": {"chat_template": template + "{% endfor %}"}}
+    chat = [{"role": "user", "content": "Add"}, {"role": "assistant", "content": "", "tool_calls": [{"a": [1, None]}]}]
+    expected, column = engine.generate(chat, fixed(1), **arguments), arrow.array([chat])
+    assert engine.generate(column, fixed(1), **arguments) == expected
+    chat[1]["tool_calls"] = [{"a": [1, 2]}]
+    column = arrow.array([chat]).to_pandas()
+    assert engine.generate(column, fixed(1), **arguments) == engine.generate(chat, fixed(1), **arguments)

@@ -42,6 +42,8 @@ def assert_refused(trainer, engine, message, error=ConfigError):
         ({"generation_kwargs": {"max_tokens": 4, "max_new_tokens": 5}}, "both 'max_new_tokens' and 'max_tokens'"),
         ({"generation_kwargs": {"temperature": 0.5}}, "temperature 0.5, but the trainer's logprobs use 1.0"),
         ({"generation_kwargs": {"do_sample": False}}, "temperature 0.0"),
+        ({"max_completion_length": 64}, "completions of 64 tokens .* the engine holds 64"),
+        ({"generation_kwargs": {"max_new_tokens": 99}}, "completions of 99 tokens"),
         ({"top_p": 1.5}, "top_p must be"),
         ({"vllm_structured_outputs_regex": "a+"}, "vllm_structured_outputs_regex"),
         ({"use_transformers_continuous_batching": True}, "use_transformers_continuous_batching"),

@@ -8,7 +8,7 @@ import pytest
 import ray
 import torch
 
-from rollout import NotReadyError, RolloutPool, Shard, WeightSyncError
+from rollout import ConfigError, NotReadyError, RolloutPool, Shard, WeightSyncError
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from . import senders
@@ -125,3 +125,24 @@ def test_the_ranks_sleep_and_wake_together_or_not_at_all(trainer, pool):
         pool.generate(PROMPTS)
     assert trainer.each(senders.call, [(sealed, "wake_up")] * 2) == [None, None]
     assert_matches_oracle(NEW, pool.generate(PROMPTS, fixed(4)))
+
+
+@pytest.mark.parametrize(
+    ("method", "good", "bad"),
+    [
+        ("update_weights", {"version": 1}, {"version": 1.0}),
+        ("update_weights", {}, {"running": "later"}),
+        ("update_weights", {}, {"timeout": None}),
+        ("sleep", {}, {"keep_weights": 1}),
+        ("wake_up", {}, {"timeout": -1}),
+    ],
+)
+def test_a_bad_argument_on_one_rank_is_an_error_on_all_at_once(trainer, pool, method, good, bad):
+    arguments = (pickle.dumps(pool), method, *([WEIGHTS] if method == "update_weights" else []))
+    calls = [
+        rank.run.remote(senders.call, *arguments, **own) for rank, own in zip(trainer.ranks, (good, bad), strict=True)
+    ]
+    first, second = ray.get(calls, timeout=120)
+    assert isinstance(first, ConfigError) and str(first) == str(second)
+    assert next(iter(bad)) in str(first) and "on trainer rank 1" in str(first)
+    assert [report.transport for report in update(trainer, pool, SPLITS["shards"])] == [trainer.transport] * 2

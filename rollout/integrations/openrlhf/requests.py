@@ -1,12 +1,15 @@
 """vLLM's prompts and sampling parameters as ours, and the text that its callers expect."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ...engine import checks, params
-from ...engine.frontend import Frontend, gather
+from ...engine.detokenizer import Detokenizer
+from ...engine.frontend import Frontend
+from ...engine.future import gather
 from ...engine.outputs import Completion, RequestOutput
 from ...engine.prompts import as_batch
 from ...errors import InvalidRequestError
@@ -39,23 +42,25 @@ class Batch:
             self._settings = [_settings(own, seed) for own in sampling_params]
         else:
             self._settings = [_settings(sampling_params, seed)] * len(prompts)
-        self._tokenizer = engine.tokenizer
+        self._engine = engine
         self._futures = engine._start_prompts(prompts, [own.params for own in self._settings], None)
 
     def results(self) -> list[RequestOutput]:
         outputs = gather(self._futures, "prompt")
         for output, settings in zip(outputs, self._settings, strict=True):
             for completion in output.outputs:
-                completion.text = self._text(completion, settings)
+                completion.text = self._text(output.prompt_token_ids, completion, settings)
         return outputs
 
-    def _text(self, completion: Completion, settings: _Settings) -> str | None:
+    @functools.cached_property
+    def _without_special_tokens(self) -> Detokenizer:
+        return Detokenizer(self._engine.tokenizer, skip_special_tokens=True)
+
+    def _text(self, prompt: list[int], completion: Completion, settings: _Settings) -> str | None:
         if (text := completion.text) is None:
             return None
         if settings.skip_special_tokens:
-            text = self._tokenizer.decode(
-                completion.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
+            text = self._without_special_tokens.text(prompt, completion.token_ids)
         if isinstance(stop := completion.stop_reason, str) and not settings.include_stop_str_in_output:
             before, found, _ = text.rpartition(stop)
             return before if found else text
@@ -92,6 +97,6 @@ def _translate(fields: Mapping[str, Any]) -> _Settings:
     given = {name: value for name, value in fields.items() if value is not None and name not in _WITHOUT_EFFECT}
     if "logprobs" in given:
         raise InvalidRequestError("leave logprobs out: a completion always has them, as one float per token")
-    checks.known(InvalidRequestError, "sampling parameter", given, [*_OURS, *_ABOUT_TEXT])
+    params.check_names(given, [*_OURS, *_ABOUT_TEXT])
     skip, include = given.pop("skip_special_tokens", True), given.pop("include_stop_str_in_output", False)
     return _Settings(params.SamplingParams(**given), skip, include)

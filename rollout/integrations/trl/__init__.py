@@ -15,7 +15,7 @@ from ...errors import ConfigError
 from ...weight_sync.deadline import Deadline
 from ...weight_sync.ranks import Meetings
 from .backend import Backend
-from .refusals import check_correction, check_engine, check_release, check_settings
+from .refusals import check_correction, check_engine, check_length, check_release, check_settings
 from .sampling import sampling_params
 
 __all__ = ["attach"]
@@ -37,7 +37,8 @@ def attach(trainer: Any, engine: Frontend) -> None:
         check_release(trl.__version__, trainer)
         check_settings(trainer)
         check_engine(engine, trainer.processing_class)
-        check_correction(trainer.args, sampling_params(trainer))
+        check_length(params := sampling_params(trainer), engine)
+        check_correction(trainer.args, params)
 
     try:
         Meetings(group, "attach", Deadline(timeout)).hold(check)

@@ -65,6 +65,14 @@ def check_engine(engine: Any, tokenizer: Any) -> None:
         )
 
 
+def check_length(params: SamplingParams, engine: Frontend) -> None:
+    if (length := params.max_tokens or params.min_tokens) >= engine.max_model_len:
+        raise ConfigError(
+            f"the trainer asks for completions of {length} tokens (max_completion_length), but the engine holds "
+            f"{engine.max_model_len} with the prompt; lower that, or give the engine a larger max_model_len or KV cache"
+        )
+
+
 def check_correction(args: Any, params: SamplingParams) -> None:
     shaped = truncates(params) or penalises(params) or params.logit_bias
     if args.vllm_importance_sampling_correction and shaped and not params.return_kept_ids:
