@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,13 @@ logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+VERL_SHARD = re.compile(r"model_world_size_(?!1_)\d+_rank_\d+\.pt")
+MERGE_RANKS = (
+    "merge the ranks' files first, for verl with "
+    "`python -m verl.model_merger merge --backend fsdp --local_dir FOLDER --target_dir MERGED`, and load the result"
+)
+MAX_NESTING = 64
+"""Far beyond any real file, and far below the depth at which copying or pickling a config overflows the stack."""
 
 
 class Checkpoint:
@@ -88,6 +96,13 @@ class Checkpoint:
         path = self.file(name) or (self.lender.file(name) if self.lender else None)
         return read_json(path) if path else None
 
+    def verl_shard(self) -> Path | None:
+        """One of verl's per-rank files, if this is their folder, the one above it, or the one with their config."""
+        folder = Path(self.name)
+        places = [folder, folder / "actor", *([folder.parent] if folder.name == "huggingface" else [])]
+        files = (path for place in places for path in sorted(place.glob("model_world_size_*")))
+        return next((path for path in files if VERL_SHARD.fullmatch(path.name)), None)
+
 
 def require_content(path: Path) -> None:
     with path.open("rb") as file:
@@ -99,8 +114,24 @@ def read_json(path: Path) -> dict[str, Any]:
     require_content(path)
     try:
         content = json.loads(path.read_bytes())  # from bytes, so that a BOM or UTF-16 is recognised
+    except RecursionError:
+        raise _too_deep(path) from None
     except ValueError as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}") from error
+        raise ConfigError(f"{path} is not valid JSON: {error}; correct it, or download it again") from error
     if not isinstance(content, dict):
-        raise ConfigError(f"{path} does not hold a JSON object")
+        raise ConfigError(f"{path} does not hold a JSON object; correct it, or download it again")
+    require_shallow(content, path)
     return content
+
+
+def require_shallow(content: Any, source: Path | str) -> None:
+    level = [content]
+    for _ in range(MAX_NESTING):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        if not (level := list({id(x): x for x in children if isinstance(x, dict | list | tuple)}.values())):
+            return
+    raise _too_deep(source)
+
+
+def _too_deep(source: Path | str) -> ConfigError:
+    return ConfigError(f"{source} is nested too deep, beyond {MAX_NESTING} levels; correct it, or download it again")

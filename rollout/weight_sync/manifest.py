@@ -16,6 +16,13 @@ WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """What torch's wrappers call the module inside them. DDP and DeepSpeed say `module`."""
 _WRAPPERS = re.compile(rf"(^|(?<=\.))(module|{'|'.join(WRAPPED)})\.")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_STALE_BUFFER = re.compile(
+    r"(^|\.)((\w+_)?inv_freq(_\w+)?|_?(cos|sin)(_k)?_cached?|(cos_sin|rope)_cache|max_seq_len_cached|freqs_cis"
+    r"|(rotary_emb|rope)\.(cos|sin|freqs)|position_ids|token_type_ids|(causal|attention|attn)_mask|masked_bias"
+    r"|(self_)?(attn|attention)\.(bias|mask))$"
+)
+"""Tables and masks that follow from the config, and that older code saved with the weights."""
+_SCORING_HEAD = re.compile(r"(^|\.)(score|classifier|(v|value|reward)_head)\.")
 
 
 class BadWeightError(Exception):
@@ -58,14 +65,23 @@ class Manifest:
         """The piece, and the shape of a tensor of that name."""
         name, renames = _WRAPPERS.sub("", str(given)), iter(self.renames)
         while not (found := self._whole(name) or self._one_expert(name)):
-            if name.endswith("rotary_emb.inv_freq") or any(re.search(pattern, name) for pattern in self.ignored):
+            if any(re.search(pattern, name) for pattern in self.ignored):
                 return None
             if (rename := next(renames, None)) is None:
-                near = difflib.get_close_matches(_WRAPPERS.sub("", str(given)), self.shapes, n=1)
-                hint = f" (nearest: {near[0]!r})" if near else ""
-                raise BadWeightError(f"the model has no weight {given!r}{hint}")
+                if _STALE_BUFFER.search(str(given)):
+                    return None
+                raise BadWeightError(f"the model has no weight {given!r}{self._hint(str(given))}")
             name = re.sub(*rename, name)
         return found
+
+    def _hint(self, unknown: str) -> str:
+        if _SCORING_HEAD.search(unknown):
+            return (
+                ", which is the head of a reward model, a critic or a classifier; the engine runs only causal "
+                "language models, so give it the policy, and run this model in transformers"
+            )
+        near = difflib.get_close_matches(_WRAPPERS.sub("", unknown), self.shapes, n=1)
+        return f" (nearest: {near[0]!r})" if near else ""
 
     def _whole(self, name: str) -> tuple[Piece, tuple[int, ...]] | None:
         shape = self.shapes.get(self.first_name(name))
@@ -112,7 +128,10 @@ def require_equal(alias: str, manifest: Manifest, tensor: torch.Tensor, twin: to
     """`tensor` and `twin` are the same slice of a tied weight, under its two names."""
     same_view = (tensor.data_ptr(), tensor.stride(), tensor.dtype) == (twin.data_ptr(), twin.stride(), twin.dtype)
     if not same_view and not torch.equal(tensor.to(twin), twin):
-        raise BadWeightError(f"{alias} differs from {manifest.tied[alias]}, but the config ties them")
+        raise BadWeightError(
+            f"{alias} differs from {manifest.tied[alias]}, but the config ties them; "
+            "to use both, start the engine with config={'tie_word_embeddings': False}"
+        )
 
 
 def require_finite(named: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype) -> None:

@@ -1,5 +1,7 @@
 """What the tests of loaders share."""
 
+from pathlib import Path
+
 import torch
 
 from rollout import Engine
@@ -15,6 +17,16 @@ def generate(folder, device=DEVICE, **options):
     sizes = {"max_num_seqs": 2, "max_model_len": 64, "kv_cache_bytes": 1 << 24}
     with Engine(folder, device=device, dtype="float32", **sizes, **options) as engine:
         return engine.generate(random_prompts(20), fixed(6))
+
+
+class Payload:
+    """Creates a file when it is unpickled freely."""
+
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return Path.touch, (self.marker,)
 
 
 def cut_short(path):

@@ -13,7 +13,7 @@ from rollout import ConfigError, Engine, LoadError
 
 from ..models import SMOL, assert_matches_oracle, tiny_model
 from ..processes import run_python
-from .checkpoints import DOWN, NORM, POINTER, cut_short, generate
+from .checkpoints import DOWN, NORM, POINTER, Payload, cut_short, generate
 
 EMBEDDING = "model.embed_tokens.weight"
 SHARD = "model-00002-of-00003.safetensors"
@@ -185,7 +185,10 @@ def quantised(*suffixes):
         (lambda s: s | {DOWN: torch.empty(0)}, f"{DOWN} is empty, as ZeRO-3's placeholders are"),
         (lambda s: s | {DOWN: s[DOWN].to(torch.float8_e4m3fn)}, "float8_e4m3fn; quantised"),
         (lambda s: s | {DOWN: s[DOWN][:5]}, rf"{DOWN} has shape \(5, 160\)"),
-        (lambda s: s | {"score.weight": torch.ones(1, 96)}, "no weight 'score.weight'"),
+        (
+            lambda s: s | {"score.weight": torch.ones(1, 96)},
+            "no weight 'score.weight', .* reward model.* give it the policy",
+        ),
         (lambda s: {DOWN.replace("weight", "base_layer.weight"): s[DOWN]}, "adapter unmerged"),
         (quantised("qweight", "qzeros", "scales"), "quantised with GPTQ or AWQ"),
         (quantised("weight", "weight.absmax"), "quantised with bitsandbytes"),
@@ -195,6 +198,62 @@ def quantised(*suffixes):
 def test_a_file_with_the_wrong_content_is_named(state, home, change, message):
     save(change(state), home / "policy.pt")
     with pytest.raises(LoadError, match=f"policy.pt.*{message}"):
+        generate(home)
+
+
+def test_a_stored_head_that_the_config_ties_comes_with_advice_that_works(state, home):
+    untied = tiny_model(tie_word_embeddings=False)
+    save(untied.state_dict(), home / "model.safetensors")
+    with pytest.raises(LoadError, match="lm_head.weight differs .* config={'tie_word_embeddings': False}"):
+        generate(home)
+    assert_matches_oracle(untied, generate(home, config={"tie_word_embeddings": False}))
+
+
+@pytest.mark.parametrize("family", ["auto", "transformers"])
+def test_buffers_that_older_code_saved_are_passed_over(model, state, home, family):
+    tables = "cos_cached sin_cached _cos_cached _sin_k_cached inv_freq original_inv_freq"
+    names = [f"model.layers.0.self_attn.rotary_emb.{name}" for name in tables.split()]
+    names += ["model.rotary_emb.cos_cached", "model.rope.inv_freq", "model.rotary_emb_local.inv_freq", "freqs_cis"]
+    masks = ["model.position_ids", "model.causal_mask", "model.layers.1.self_attn.masked_bias", "model.h.0.attn.bias"]
+    stale = {name: torch.ones(4, 6) for name in names} | {name: torch.ones(4, dtype=torch.int64) for name in masks}
+    save(state | stale, home / "model.safetensors")
+    assert_matches_oracle(model, generate(home, family=family))
+    save(state | {"model.layers.0.self_attn.o_proj.bias": torch.ones(96)}, home / "model.safetensors")
+    with pytest.raises(LoadError, match="no weight .*o_proj.bias"):
+        generate(home, family=family)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "policy.pt", "adapter_model.bin"])
+def test_a_torch_file_runs_no_code(folder, home, name, zipped):
+    torch.save({NORM: (payload := Payload(home / "ran"))}, home / name, _use_new_zipfile_serialization=zipped)
+    settings = {"peft_type": "LORA", "base_model_name_or_path": str(folder)}
+    (home / "adapter_config.json").write_text(json.dumps(settings))
+    with pytest.raises(LoadError, match=f"{name}: .*weights_only refuses"):
+        generate(home)
+    assert not payload.marker.exists()
+
+
+def test_an_index_or_a_tag_cannot_lead_out_of_the_folder(state, home):
+    save(state, outside := home.parent / "other.safetensors")
+    for place in (str(outside), "../other.safetensors", 3):
+        (home / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(state, place)}))
+        with pytest.raises(LoadError, match="index.json in .* no path inside the checkpoint's folder"):
+            generate(home)
+    (home / "model.safetensors.index.json").unlink()
+    (home / "latest").write_text("..")
+    with pytest.raises(LoadError, match="latest names '..', which is no path inside"):
+        generate(home)
+
+
+@pytest.mark.parametrize("depth", [100, 100_000])
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "model.safetensors.index.json", "adapter_config.json"]
+)
+def test_json_that_is_nested_too_deep_is_named(state, home, name, depth):
+    save(state, home / ("adapter_model.safetensors" if "adapter" in name else "model.safetensors"))
+    (home / name).write_text('{"model_type": "qwen2", "x": ' + "[" * depth + "]" * depth + "}")
+    with pytest.raises((ConfigError, LoadError), match=f"/{name} is nested too deep"):
         generate(home)
 
 

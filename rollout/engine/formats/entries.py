@@ -50,6 +50,15 @@ def reading(path: Path) -> Iterator[None]:
         raise BadWeightError(f"cannot read {path}: {describe(error)}") from error
 
 
+def require_inside(name: str, source: str) -> None:
+    """`source` is the file that gives the `name` of another. Links may lead anywhere, as the hub's cache needs."""
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise BadWeightError(
+            f"{source} names {name!r:.200}, which is no path inside the checkpoint's folder; "
+            "move or link the files into the folder, and name them from there"
+        )
+
+
 def entries(path: Path, readers: Mapping[str, Callable[[], torch.Tensor]]) -> list[Entry]:
     """Without the prefixes of trainers' wrappers, and without TRL's value head."""
     for method, pattern in _QUANTISED.items():

@@ -12,10 +12,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ...weight_sync.manifest import BadWeightError
-from ..checkpoint import require_content
+from ..checkpoint import MERGE_RANKS, require_content
 from .entries import Entry, entries, model_state, reading
+from .pickles import load_tensors
 
 _DAMAGED = "it is cut short or damaged"
+_ONE_RANK = f"it holds one rank's shards of an FSDP model; {MERGE_RANKS}"
 
 
 def read_files(files: Mapping[Path, list[str] | None]) -> Iterator[Entry]:
@@ -51,17 +53,29 @@ def _open_safetensors(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
     return {name: partial(stored.get_tensor, name) for name in stored.offset_keys()}
 
 
-def _open_pickle(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+def load_pickle(path: Path) -> Any:
+    """DeepSpeed's files hold its own objects and the trainer's beside the tensors, and those are passed over."""
+    zipped = zipfile.is_zipfile(path)
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        if zipped and path.name.endswith(("_model_states.pt", "_optim_states.pt")):
+            return load_tensors(path)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
+        if re.search(r"DTensor|ShardedTensor|torch\.distributed\.", str(error)):
+            raise BadWeightError(_ONE_RANK) from error
         if refused := re.search(r"GLOBAL (\S+)", str(error)):
             raise BadWeightError(
                 f"it holds a {refused[1]}, which weights_only refuses; save the state dict alone, "
                 "or read the file in a loader of your own if you trust it"
             ) from error
         raise BadWeightError(f"{_DAMAGED}, or torch.save did not write it") from error
-    return {name: tensor.detach for name, tensor in model_state(dict(_tensors_in(content, ()))).items()}
+
+
+def _open_pickle(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+    state = model_state(dict(_tensors_in(load_pickle(path), ())))
+    if any(hasattr(tensor, "placements") for tensor in state.values()):
+        raise BadWeightError(_ONE_RANK)
+    return {name: tensor.detach for name, tensor in state.items()}
 
 
 def _tensors_in(content: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], torch.Tensor]]:

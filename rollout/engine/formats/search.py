@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ...weight_sync.manifest import BadWeightError
-from ..checkpoint import ADAPTER_FILES, Checkpoint
+from ..checkpoint import ADAPTER_FILES, MERGE_RANKS, VERL_SHARD, Checkpoint
 from .dcp import read_dcp
-from .entries import Entry
+from .entries import Entry, require_inside
 from .files import read_files
 from .zero import read_zero
 
@@ -20,7 +20,7 @@ _STANDARD = [
 ]
 """The names that transformers writes, best first."""
 _WEIGHTS = re.compile(r".+\.(safetensors|bin|pt|pth|ckpt)(\.index\.json)?")
-_STRAY = re.compile(r"\.|optim|(lr_)?scheduler|scaler|sampler|rng_state|random_states|training_args|trainer_state")
+_STRAY = re.compile(r"\.|optim|(lr_)?scheduler|scaler|sampler|(rng|extra|trainer)_state|random_states|training_args")
 _ZERO, _DCP = re.compile(r"[^.].*_(model|optim)_states\.pt"), re.compile(r"\.metadata|[^.].*\.distcp")
 
 
@@ -30,6 +30,9 @@ def find_weights(home: Checkpoint) -> str:
     standard = next(filter(None, (_one_per_set(filter(pattern.fullmatch, names)) for pattern in _STANDARD)), [])
     adapter = [name for name in ADAPTER_FILES if name in names][:1]
     found = [*adapter, *standard] or _other_weights(home, names)
+    only_verls = all(VERL_SHARD.fullmatch(name) or name == "data.pt" for name in found)  # its data loader's state
+    if only_verls and (shard := home.verl_shard()):
+        raise _unmerged(shard)
     if len(found) > 1:
         raise BadWeightError(
             f"{home.name} holds several sets of weights: {', '.join(found)}; "
@@ -47,6 +50,8 @@ def read_weights(home: Checkpoint, name: str) -> Iterator[Entry]:
     """`name` is of a kind that `find_weights` gives."""
     if home.is_folder and (folder := Path(home.name, name).resolve()).is_dir():
         return read_dcp(folder) if any(_DCP.fullmatch(path.name) for path in folder.iterdir()) else read_zero(folder)
+    if VERL_SHARD.fullmatch(name):
+        raise _unmerged(Path(home.name, name))
     files: dict[str, list[str] | None] = {name: None}
     if name.endswith(".index.json"):
         files = dict(_index(home, name))
@@ -65,6 +70,10 @@ def read_weights(home: Checkpoint, name: str) -> Iterator[Entry]:
     return read_files({path: files[file] for file, path in paths.items() if path})
 
 
+def _unmerged(shard: Path) -> BadWeightError:
+    return BadWeightError(f"{shard} is one of verl's per-rank FSDP files; {MERGE_RANKS}")
+
+
 def _index(home: Checkpoint, name: str) -> dict[str, list[str]]:
     """The tensors of each shard."""
     places = (home.json(name) or {}).get("weight_map")
@@ -72,6 +81,7 @@ def _index(home: Checkpoint, name: str) -> dict[str, list[str]]:
         raise BadWeightError(f"{name} in {home.name} has no weight_map")
     shards: dict[str, list[str]] = {}
     for tensor, file in places.items():
+        require_inside(file, f"{name} in {home.name}")
         shards.setdefault(str(Path(name).parent / file), []).append(tensor)
     return shards
 
@@ -109,7 +119,8 @@ def _folders(home: Checkpoint, names: list[str]) -> list[str]:
     if not home.is_folder:
         return []
     if latest := home.file("latest"):
-        if not Path(home.name, tag := latest.read_text().strip()).is_dir():
+        require_inside(tag := latest.read_text().strip(), str(latest))
+        if not Path(home.name, tag).is_dir():
             raise BadWeightError(f"{latest} names the folder {tag!r}, which is not there")
         return [tag]
     return [name for name in names if not _STRAY.match(name) and _is_written_by_ranks(Path(home.name, name))]

@@ -11,7 +11,6 @@ from ...weight_sync.boxes import Box
 from ..mapper import Layout, Part
 from .skeleton import Skeleton, UnsupportedError
 
-_OLD_MASKS = r"\.(attn|attention)\.(masked_)?bias$"
 _EXPERT = re.compile(r"experts\.\*\.(\w+)\.weight")
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
@@ -33,7 +32,7 @@ def unsplit_layout(skeleton: Skeleton, dtype: torch.dtype) -> Layout:
     spare = [rf"\b(?:{pattern})" for pattern in sorted(model._keys_to_ignore_on_load_unexpected or ())]
     renames = [rename for step in get_model_conversion_mapping(model) for rename in _renames(step, list(stored))]
     renames.append(("^", f"{model.base_model_prefix}."))
-    return Layout(stored, frozenset(), tied, tuple(renames), (*computed, *spare, _OLD_MASKS))
+    return Layout(stored, frozenset(), tied, tuple(renames), (*computed, *spare))
 
 
 def _renames(step: Any, names: list[str]) -> Iterator[tuple[str, str]]:
