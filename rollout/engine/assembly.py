@@ -8,6 +8,7 @@ import torch
 from ..weight_sync.settings import forward_settings
 from .checkpoint import Checkpoint
 from .config import load_config
+from .eos import eos_token_ids
 from .loaders import LoadContext, load_weights
 from .mapper import Weights
 from .messages import ModelInfo
@@ -17,7 +18,7 @@ from .runner import Runner
 from .sizing import plan_limits
 from .stream import Stream
 from .team import Team
-from .tokenizer import eos_token_ids, load_tokenizer
+from .tokenizer import load_tokenizer
 
 
 class Berth(NamedTuple):
@@ -49,7 +50,7 @@ def assemble(options: Options, berth: Berth) -> Assembly:
     model = choose_model(config, family, dtype, device, team)
     plan, vocab_size = model.layout, model.dimensions.vocab_size
     tokenizer = load_tokenizer(checkpoint, options)
-    eos_ids = eos_token_ids(checkpoint, config, tokenizer)
+    eos_ids = eos_token_ids(checkpoint, options.config, tokenizer, vocab_size)
 
     team.connect()  # before the free memory is measured, since NCCL takes some
     digest = zlib.crc32(model.fingerprint.encode())

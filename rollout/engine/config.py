@@ -1,48 +1,113 @@
 """A model's transformers config, as stored or as the caller gave it."""
 
 import copy
+import numbers
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig
+import transformers
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from ..errors import ConfigError
 from . import checks
-from .checkpoint import Checkpoint, read_json
-from .models.family import find_family
+from .checkpoint import MERGE_RANKS, Checkpoint, read_json, require_shallow
+from .models.family import NEEDS_REMOTE_CODE, find_family
 
 _ROPE = ("rope_theta", "rope_scaling", "rope_parameters")
 _UNSCALED = {"rope_theta", "partial_rotary_factor"}
+_SPECIAL_FLOATS = [{"__float__": name} for name in ("Infinity", "-Infinity", "NaN")]
+"""As transformers writes them, since JSON has none."""
 
 
 def load_config(checkpoint: Checkpoint, given: Any) -> PreTrainedConfig:
     """`given` may be a config, the place of one, a whole config as a mapping, or a mapping of overrides."""
     if isinstance(given, PreTrainedConfig):
         return given
-    if isinstance(given, str) and os.path.isfile(given):
-        values = read_json(Path(given))
-    elif isinstance(given, Mapping) and "model_type" in given:
-        values = dict(given)
-    elif isinstance(given, str | Mapping | None):
-        home = Checkpoint(given) if isinstance(given, str) else checkpoint
-        if (stored := home.json("config.json")) is None:
-            raise ConfigError(f"found no config.json for {home.name!r}")
-        values = _overridden(stored, dict(given)) if isinstance(given, Mapping) else stored
-    else:
-        raise ConfigError(f"config must be a transformers config, a path or a mapping, not a {type(given).__name__}")
+    values = given_values(given)
+    _check_token_ids(values, f"the config {given!r}" if isinstance(given, str) else "the config option")
+    if not (isinstance(given, str) or "model_type" in values):
+        stored = _stored(checkpoint)
+        _check_token_ids(stored, f"config.json of {checkpoint.name!r}")
+        values = _overridden(stored, values) if values else stored
     return _build(values)
 
 
-def _build(values: dict[str, Any]) -> PreTrainedConfig:
+def given_values(given: Any) -> dict[str, Any]:
+    """The fields that the `config` option states, unless it is a config object."""
+    if isinstance(given, str):
+        return read_json(Path(given)) if os.path.isfile(given) else _stored(Checkpoint(given))
+    if not isinstance(given, Mapping | None):
+        raise ConfigError(f"config must be a transformers config, a path or a mapping, not a {type(given).__name__}")
+    require_shallow(values := dict(given or {}), "the config option")
+    return values
+
+
+def text_parts(values: Mapping[str, Any]) -> list[Any]:
+    """A config's fields, and those of the text model inside it."""
+    inner = (values.get(name) for name in ("text_config", "decoder", "generator"))
+    return [values, *(part for part in inner if isinstance(part, Mapping | PreTrainedConfig))]
+
+
+def token_ids(value: Any, name: str, source: str) -> list[int]:
+    """A field that holds no id, one or several."""
+    ids = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    if not all(isinstance(token, numbers.Integral) and not isinstance(token, bool) for token in ids):
+        raise ConfigError(
+            f"{name} in {source} must be an integer or a list of integers, but is {value!r:.80}; "
+            "write the token's id there as a plain number, without quotes"
+        )
+    return list(map(int, ids))
+
+
+def _check_token_ids(values: Mapping[str, Any], source: str) -> None:
+    for part in text_parts(values):
+        for name in ("bos_token_id", "eos_token_id", "pad_token_id") if isinstance(part, Mapping) else ():
+            token_ids(part.get(name), name, source)
+
+
+def _stored(home: Checkpoint) -> dict[str, Any]:
+    if (stored := home.json("config.json")) is None:
+        shard = home.verl_shard()
+        cause = f": {shard} is one of verl's per-rank FSDP files; {MERGE_RANKS}" if shard else ""
+        raise ConfigError(f"found no config.json for {home.name!r}{cause}")
+    return stored
+
+
+def _with_special_floats(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_special_floats, value))
+    if not isinstance(value, dict):
+        return value
+    if value in _SPECIAL_FLOATS:
+        return float(value["__float__"])
+    return {key: _with_special_floats(each) for key, each in value.items()}
+
+
+def _require_known_type(values: dict[str, Any]) -> None:
+    kind = str(values.get("model_type"))
+    find_family(kind)  # its package may register the config's class
+    if kind in CONFIG_MAPPING:
+        return
+    if values.get("auto_map"):
+        raise ConfigError(f"model_type {kind!r} is not supported: {NEEDS_REMOTE_CODE}")
     if "model_type" not in values:
         raise ConfigError("the model's config has no model_type")
-    find_family(str(values["model_type"]))  # its package may register the config's class
+    raise ConfigError(
+        f"transformers {transformers.__version__} does not know model_type {kind!r:.80}; "
+        "check its spelling, or upgrade transformers"
+    )
+
+
+def _build(values: dict[str, Any]) -> PreTrainedConfig:
+    _require_known_type(values)
     try:
-        config = AutoConfig.for_model(**copy.deepcopy(values))
+        config = AutoConfig.for_model(**copy.deepcopy(_with_special_floats(values)))
     except Exception as error:
-        raise ConfigError(f"cannot use the model's config: {error!s:.300}") from error
+        raise ConfigError(
+            f"cannot use the model's config: {error!s:.300}; correct config.json, or the config option"
+        ) from error
     # RoPE has an old spelling and a new one. Given both, transformers silently drops one, base included.
     used = (getattr(config, "rope_parameters", None) or {}).get("rope_theta")
     for stated in (values.get("rope_theta"), (values.get("rope_parameters") or {}).get("rope_theta")):

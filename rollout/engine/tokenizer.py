@@ -1,19 +1,18 @@
-"""A model's tokenizer, and the ids that end a sample."""
+"""A model's tokenizer."""
 
 import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+import transformers
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..errors import ConfigError
-from .checkpoint import Checkpoint, require_content
+from .checkpoint import Checkpoint, read_json
 from .options import Options
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+from .tokenizer_files import REMEDY, SETTINGS, VOCABULARIES, check_encodings, check_files, files_in_use
 
 
 def load_tokenizer(checkpoint: Checkpoint, options: Options) -> PreTrainedTokenizerBase | None:
@@ -29,13 +28,35 @@ def load_tokenizer(checkpoint: Checkpoint, options: Options) -> PreTrainedTokeni
         if options.tokenizer:
             raise ConfigError(f"found no tokenizer files in {home.name!r}")
         return None
+    settings = read_json(path) if (path := home.file(SETTINGS)) else {}
+    if config_path := home.file("config.json"):
+        read_json(config_path)  # transformers reads it for the tokenizer, whatever the config option says
+    if not (options.trust_remote_code and "auto_map" in settings):  # remote code has formats of its own
+        check_files(home)
     try:
         with _in_plain_utf8(home) as place:
+            config, _ = PreTrainedConfig.get_config_dict(place, revision=home.revision)
+            _require_tokenizer_class(settings.get("tokenizer_class") or config.get("tokenizer_class"))
             return AutoTokenizer.from_pretrained(
                 place, revision=home.revision, trust_remote_code=options.trust_remote_code
             )
     except Exception as error:
-        raise ConfigError(f"cannot load the tokenizer of {home.name!r}: {error}") from error
+        check_encodings(home)
+        files = ", ".join([*files_in_use(home), *(["config.json"] if config_path else [])])
+        raise ConfigError(
+            f"cannot load the tokenizer of {home.name!r} from {files}: {type(error).__name__}: {error!s:.1000}; "
+            f"if a file is at fault, {REMEDY}"
+        ) from error
+
+
+def _require_tokenizer_class(name: object) -> None:
+    """transformers would hand the folder to any class of that name, and without `trust_remote_code=False`."""
+    while isinstance(name, str) and name.endswith("Fast") and not hasattr(transformers, name):
+        name = name.removesuffix("Fast")
+    kind = getattr(transformers, str(name), PreTrainedTokenizerBase)
+    lacks_a_package = getattr(type(kind), "is_dummy", False)
+    if not (lacks_a_package or (isinstance(kind, type) and issubclass(kind, PreTrainedTokenizerBase))):
+        raise ValueError(f"tokenizer_class is {name!r}, which is no tokenizer")
 
 
 @contextmanager
@@ -56,15 +77,4 @@ def _in_plain_utf8(home: Checkpoint) -> Iterator[str]:
 
 
 def _has_tokenizer(home: Checkpoint) -> bool:
-    if path := next(filter(None, map(home.file, _TOKENIZER_FILES)), None):
-        require_content(path)
-    return path is not None
-
-
-def eos_token_ids(checkpoint: Checkpoint, config: PreTrainedConfig, tokenizer: Any) -> frozenset[int]:
-    """Every id that the config, the generation config or the tokenizer calls EOS."""
-    generation = checkpoint.json("generation_config.json") or {}
-    text = config.get_text_config()
-    found = (generation.get("eos_token_id"), *(getattr(x, "eos_token_id", None) for x in (config, text, tokenizer)))
-    ids = (token for entry in found for token in (entry if isinstance(entry, list | tuple) else [entry]))
-    return frozenset(token for token in ids if token is not None and 0 <= token < text.vocab_size)
+    return any(map(home.file, VOCABULARIES))

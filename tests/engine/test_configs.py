@@ -4,8 +4,11 @@ import json
 import shutil
 
 import pytest
+from transformers import AutoConfig, PreTrainedConfig
 
 from rollout import ConfigError, Engine
+from rollout.engine.checkpoint import Checkpoint
+from rollout.engine.config import load_config
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 
@@ -55,3 +58,47 @@ def test_a_field_may_be_overridden_by_either_of_its_names(checkpoint, name):
     with Engine(checkpoint("qwen3_moe")[1], device="cpu", loader="empty", config={name: 5}) as engine:
         engine.update_weights(model := tiny_model("qwen3_moe", num_experts=5))
         assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))
+
+
+def test_special_floats_are_read_by_every_route(tmp_path):
+    AutoConfig.for_model("nemotron_h", time_step_limit=(0.0, float("inf"))).save_pretrained(tmp_path)
+    values = json.loads((tmp_path / "config.json").read_text())
+    assert values["time_step_limit"][1] == {"__float__": "Infinity"}
+    override = {"time_step_limit": values["time_step_limit"]}
+    for given in (None, str(tmp_path), str(tmp_path / "config.json"), values, override, {"vocab_size": 64}):
+        assert list(load_config(Checkpoint(str(tmp_path)), given).time_step_limit) == [0.0, float("inf")]
+    with pytest.raises(ConfigError, match="'nemotron_h' is not supported: it has layers of type"):
+        Engine(tmp_path, device="cpu")
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_model_that_needs_remote_code_is_named_and_not_run(tmp_path, trusted):
+    (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    values = {"auto_map": {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(values | {"model_type": "custom"}))
+    for config in (None, {"vocab_size": 5}, PreTrainedConfig(**values)):
+        with pytest.raises(ConfigError, match="needs remote code .* or add a family"):
+            Engine(tmp_path, device="cpu", config=config, trust_remote_code=trusted)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("family", ["auto", "transformers"])
+@pytest.mark.parametrize("prefix", ["", "_"])
+def test_code_that_a_known_model_s_config_names_is_not_used(checkpoint, tmp_path, family, prefix):
+    model, folder = checkpoint("mixtral")
+    path = shutil.copytree(folder, tmp_path / "copy") / "config.json"
+    (path.parent / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    added = {f"{prefix}{kind}_implementation": "absent/kernel" for kind in ("attn", "experts")}
+    added["auto_map"] = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | added))
+    with Engine(path.parent, device="cpu", family=family) as engine:
+        assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_unknown_type_and_endless_nesting_are_named(folder):
+    with pytest.raises(ConfigError, match="does not know model_type 'qwen9'; .* upgrade transformers"):
+        Engine(folder, device="cpu", config={"model_type": "qwen9"})
+    (endless := []).extend([endless, endless])
+    with pytest.raises(ConfigError, match="the config option is nested too deep"):
+        Engine(folder, device="cpu", config={"architectures": endless})

@@ -197,6 +197,7 @@ def test_the_process_is_left_as_it_was_found(saved, monkeypatch):
     ("kind", "settings", "cause"),
     [
         ("qwen3_next", {}, "linear_attention"),
+        ("rwkv", {}, "mixes tokens outside attention"),
         ("bloom", {}, "does not use transformers' attention interface"),
         ("gpt_oss", {}, "sinks"),
         ("llama4_text", {}, "chunked"),

@@ -10,6 +10,10 @@ from ...errors import ConfigError
 from ..plugins import Plugins
 
 _PLUGINS = Plugins("rollout.families")
+NEEDS_REMOTE_CODE = (
+    "it needs remote code (its config has auto_map), which the engine never runs for a model, even with "
+    "trust_remote_code=True; use a release of the model or of transformers that needs none, or add a family for it"
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from .family import NEEDS_REMOTE_CODE
 from .rotary import context_limit
 
 _NAME = "rollout_engine"
@@ -109,7 +110,11 @@ def _causal_model(config: Any) -> tuple[Any, Any]:
     if config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if getattr(config, "auto_map", None):
+            raise UnsupportedError(NEEDS_REMOTE_CODE)
         raise UnsupportedError("transformers has no causal language model of that type")
+    if config.model_type == "rwkv":  # on a GPU, building it downloads and imports a kernel
+        raise UnsupportedError("it mixes tokens outside attention")
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if kind.config_class is config.sub_configs.get("text_config"):
         config = config.text_config
