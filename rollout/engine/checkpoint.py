@@ -74,6 +74,8 @@ class Checkpoint:
         """Where a file of the model is, after downloading it if need be; None if the model has no such file."""
         if self.is_folder:
             path = Path(self.name, name)
+            if path.is_symlink() and not path.exists():
+                raise ConfigError(f"{path} is a link to a file that is gone; download it again, or copy with `cp -L`")
             return path if path.is_file() else None
         if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1 or os.path.exists(self.name):
             raise ConfigError(f"model {self.name!r} is not a folder")

@@ -234,6 +234,13 @@ def test_a_torch_file_runs_no_code(folder, home, name, zipped):
     assert not payload.marker.exists()
 
 
+def test_torch_s_switch_that_forbids_other_unpicklers_is_named(state, home, monkeypatch):
+    save({"module": state}, home / "mp_rank_00_model_states.pt")
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
+    with pytest.raises(LoadError, match="TORCH_FORCE_WEIGHTS_ONLY_LOAD .* unset it"):
+        generate(home)
+
+
 def test_an_index_or_a_tag_cannot_lead_out_of_the_folder(state, home):
     save(state, outside := home.parent / "other.safetensors")
     for place in (str(outside), "../other.safetensors", 3):

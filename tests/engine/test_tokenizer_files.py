@@ -96,6 +96,11 @@ def test_merges_that_do_not_suit_the_vocabulary_are_named(home, merges):
         start(home)
 
 
+def test_a_link_that_was_copied_without_its_target_is_named(home):
+    (home / "tokenizer.json").symlink_to("../../blobs/absent")
+    assert_named(home, "tokenizer.json")
+
+
 def test_a_broken_sentencepiece_model_is_named(home):
     (home / "vocab.json").unlink()
     (home / "tokenizer.model").write_bytes(b"\x00not a model")

@@ -128,7 +128,8 @@ def test_damage_is_named(saved, folder, tmp_path, place, file, damage, message):
 @pytest.mark.parametrize("form", ["pickle", "zip", "legacy"])
 def test_no_file_runs_code(saved, folder, tmp_path, place, file, form):
     copy, payload = shutil.copytree(saved / place, tmp_path / place), Payload(tmp_path / "ran")
-    if (path := next(copy.glob(file))) and form == "pickle":
+    path = next(copy.glob(file))
+    if form == "pickle":
         path.write_bytes(pickle.dumps(payload, 2))
     else:
         with path.open("wb") as stream:

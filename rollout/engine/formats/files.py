@@ -61,6 +61,8 @@ def load_pickle(path: Path) -> Any:
             return load_tensors(path)
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
+        if "explicit pickle_module" in str(error):
+            raise BadWeightError("TORCH_FORCE_WEIGHTS_ONLY_LOAD keeps ZeRO's files from loading; unset it") from error
         if re.search(r"DTensor|ShardedTensor|torch\.distributed\.", str(error)):
             raise BadWeightError(_ONE_RANK) from error
         if refused := re.search(r"GLOBAL (\S+)", str(error)):
