@@ -45,10 +45,11 @@ def test_the_ranks_share_one_pool_with_a_worker_each(seen):
 def test_all_ranks_get_the_same_error(seen):
     assert seen[0]["errors"] == seen[1]["errors"]
     kinds, texts = zip(*seen[0]["errors"], strict=True)
-    assert kinds == ("ConfigError", "PlacementError", "ConfigError")
+    assert kinds == ("ConfigError", "PlacementError", "ConfigError", "ConfigError")
     assert "max_num_seqs" in texts[0] and "trainer rank 1" in texts[0]
     assert "99 does not exist" in texts[1]
     assert "devices=[0]" in texts[2] and "devices=[1]" in texts[2]
+    assert "start_timeout" in texts[3] and "trainer rank 1" in texts[3]
 
 
 def test_they_generate_at_once_without_repeating_each_other_even_while_rank_0_closes(seen, model):

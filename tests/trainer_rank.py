@@ -18,7 +18,7 @@ folder, results = sys.argv[1:]
 dist.init_process_group("gloo", store=dist.FileStore(f"{results}/store", 2), rank=int(os.environ["RANK"]), world_size=2)
 rank, world, prompts = dist.get_rank(), dist.group.WORLD, random_prompts(40, 7)
 seen = {"errors": []}
-for wrong in ({"max_num_seqs": 1 - rank}, {"devices": [99]}, {"devices": [rank]}):
+for wrong in ({"max_num_seqs": 1 - rank}, {"devices": [99]}, {"devices": [rank]}, {"start_timeout": 600 - 601 * rank}):
     try:
         RolloutPool(folder, group=world, **wrong)
     except RolloutError as error:

@@ -15,6 +15,14 @@ DTYPES = {
     **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
     **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
 }
+_HINTS = {
+    "load_format": "it is called 'loader' here",
+    "hf_overrides": "it is called 'config' here",
+    "max_num_batched_tokens": "it is called 'max_prefill_tokens' here",
+    "kv_cache_memory_bytes": "it is called 'kv_cache_bytes' here",
+    "kv_cache_dtype": "the KV cache always has the model's dtype",
+}
+"""For options of vLLM."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +48,7 @@ class Options:
 
     @classmethod
     def parse(cls, model: Any, given: Mapping[str, Any]) -> "Options":
-        checks.known(ConfigError, "option", given, cls.__dataclass_fields__)
+        checks.known(ConfigError, "option", given, cls.__dataclass_fields__, _HINTS)
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise ConfigError(f"model must be a hub name or a folder, but is {model!r:.80}")
         values = {name: value for name, value in given.items() if value is not None}
@@ -49,12 +57,12 @@ class Options:
             ("max_num_seqs", 1, 16_384),
             ("max_prefill_tokens", 1, 65_536),
             ("kv_cache_bytes", 1, 2**63 - 1),
-            ("seed", -(2**63), 2**64 - 1),
         ):
             if name in values:
                 value = values[name]
                 number = int(value) if isinstance(value, float) and value.is_integer() else value  # such as 8e9
                 values[name] = checks.integer(ConfigError, name, number, low, high)
+        values["seed"] = checks.seed(ConfigError, values.get("seed"))
         if (name := "gpu_memory_utilization") in values:
             values[name] = checks.real(ConfigError, name, values[name], 0, 1, above=True)
         for name in ("config", "tokenizer"):

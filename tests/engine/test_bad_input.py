@@ -118,6 +118,7 @@ def test_ids_may_come_in_any_container(engine):
         ({"device": "gpu"}, PlacementError, "'gpu'"),
         ({"dtype": "int8"}, ConfigError, "dtype 'int8'"),
         ({"max_model_length": 5}, ConfigError, "did you mean 'max_model_len'"),
+        ({"kv_cache_dtype": "fp8"}, ConfigError, "'kv_cache_dtype'; the KV cache always has the model's dtype"),
         ({"max_model_len": 2048}, ConfigError, "context of 1024 tokens.* max_position_embeddings"),
         ({"max_model_len": 512, "kv_cache_bytes": 20_000}, ConfigError, "holds 16 tokens.* 512"),
         ({"max_num_seqs": 0}, ConfigError, "max_num_seqs"),

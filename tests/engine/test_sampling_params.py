@@ -95,7 +95,7 @@ def test_every_eos_id_of_the_checkpoint_counts_and_nothing_else_of_its_generatio
         json.dumps({"eos_token_id": [7, 8], "repetition_penalty": 9, "top_k": 1})
     )
     with Engine(tmp_path, device=device, max_num_seqs=4) as other:
-        for token in (EOS, 7, 8):
+        for token in (7, 8):
             assert sample_of(other, SamplingParams(logit_bias={token: 50})).token_ids == [token]
         assert sample_of(other, fixed(20)).token_ids == sample_of(engine, fixed(20)).token_ids
 

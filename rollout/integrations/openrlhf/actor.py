@@ -71,7 +71,8 @@ class LLMRayActor:
     ) -> None:
         options = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
         own, group = given_by_ray(), ray.util.get_current_placement_group()
-        self._timeout, self._seed, self._reservation = timeout, options.get("seed"), Reservation()
+        self._timeout, self._reservation = timeout, Reservation()
+        self._seed = None if options.get("seed") == -1 else options.get("seed")
         self._batches: defaultdict[int, deque[Batch]] = defaultdict(deque)
         self._calls: Counter[int] = Counter()
 
