@@ -31,7 +31,7 @@ def _groups(module: Any) -> Iterator[Any]:
         yield from filter(None, [module.process_group, vars(module).get("_inter_node_pg")])
     if "DeepSpeedEngine" in kinds:
         yield getattr(module, "seq_data_parallel_group", None) or dist.group.WORLD
-    for parameter in (*module._parameters.values(), *(entry.sharded_param for entry in fsdp2_entries(module))):
+    for parameter in (*module._parameters.values(), *(shards for _, shards in fsdp2_entries(module))):
         if hasattr(parameter, "ds_process_group"):
             yield parameter.ds_process_group
         elif hasattr(parameter, "device_mesh"):

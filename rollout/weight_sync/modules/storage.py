@@ -16,15 +16,17 @@ from torch import nn
 
 from ..boxes import Box
 from ..manifest import BadWeightError
+from .placements import locate, regions
 
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """One parameter. `local` is this rank's part, which starts at `offsets` in the parameter or in its flat form."""
+    """One parameter. `local` is this rank's part."""
 
     shape: tuple[int, ...]
     local: torch.Tensor
-    offsets: tuple[int, ...] = ()
+    regions: tuple[tuple[Box, Box], ...] = ()
+    """Where each rectangle of `local` lies in the parameter, or in its flat form, and where in `local`."""
     groups: tuple[dist.ProcessGroup, ...] = ()
     """Those that it is split over. With none, `local` is all of it."""
     device: torch.device | None = None
@@ -41,9 +43,10 @@ class Stored:
             target, wanted = block.view(-1), Box((start * math.prod(self.shape[1:]),), (block.numel(),))
         else:
             target, wanted = block, Box((start, *[0] * (block.ndim - 1)), tuple(block.shape))
-        own = Box(self.offsets, tuple(self.local.shape))
-        if (both := own.overlap(wanted)).size:
-            target[both.within(wanted)].copy_(self.local[both.within(own)])
+        whole = Box.whole(self.local.shape)
+        for own, place in self.regions:
+            if (both := own.overlap(wanted)).size:
+                target[both.within(wanted)].copy_(self.local[place.within(whole)][both.within(own)])
         # Each byte is zero on all ranks but one, so the sum is exact, and takes one call however uneven the shards.
         for group in self.groups:
             dist.all_reduce(block.view(torch.uint8), group=group)
@@ -67,35 +70,41 @@ class Storage:
         """The module's own parameters, without its children's."""
         managed = self._managed.get(module, {})
         others = {name: p for name, p in module._parameters.items() if name not in (*managed, "_flat_param")}
-        return managed | {name: self._stored(p, p.device) for name, p in others.items() if p is not None}
+        return managed | {name: self.stored(p, p.device) for name, p in others.items() if p is not None}
 
     def _fsdp2(self, module: nn.Module) -> Iterator[tuple[nn.Module, str, Stored]]:
-        for entry in fsdp2_entries(module):
-            # After a forward pass the module may hold a gathered copy, which is rounded and can be out of date.
-            info, stored = entry._module_info, self._stored(entry.sharded_param, entry.device)
+        for entry, parameter in fsdp2_entries(module):
+            info, group = entry._module_info, getattr(entry.mesh_info, "shard_process_group", None)
+            stored = self.stored(parameter, entry.device, group)
             yield info.module, info.param_name, stored
             for owner, name in zip(info.shared_modules, info.shared_param_names, strict=True):
                 yield owner, name, stored
 
-    def _stored(self, parameter: Any, device: torch.device) -> Stored:
+    def stored(self, parameter: Any, device: torch.device, fsdp_group: dist.ProcessGroup | None = None) -> Stored:
         if id(parameter) not in self._seen:
             if hasattr(parameter, "ds_tensor"):
                 stored = _zero3(parameter)
             elif hasattr(parameter, "placements"):
-                stored = _dtensor(parameter, device)
+                stored = _dtensor(parameter, device, fsdp_group)
             else:
                 stored = Stored(tuple(parameter.shape), parameter.detach())
             self._seen[id(parameter)] = stored
         return self._seen[id(parameter)]
 
 
-def fsdp2_entries(module: Any) -> list[Any]:
-    """FSDP2's records of the parameters that this module's unit manages."""
+def fsdp2_entries(module: Any) -> Iterator[tuple[Any, Any]]:
+    """FSDP2's record of each parameter that this module's unit manages, and the shards that it will next gather."""
     if not hasattr(type(module), "_get_fsdp_state"):
-        return []
+        return
     state = module._get_fsdp_state()
     units = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [entry for unit in units if unit for entry in unit.fsdp_params]
+    for unit in filter(None, units):
+        # Until its first gather, a unit has not noticed that a loader replaced the module's parameters.
+        # From then on the module may hold a gathered copy, which is rounded and can be out of date.
+        is_new = unit.is_sharded and not unit._reset_sharded_params
+        for entry in unit.fsdp_params:
+            info = entry._module_info
+            yield entry, getattr(info.module, info.param_name) if is_new else entry.sharded_param
 
 
 def _fsdp1(module: nn.Module) -> Iterator[tuple[nn.Module, str, Stored]]:
@@ -133,14 +142,11 @@ def _in_flat_buffer(
     """A parameter that begins at `start` in a buffer of which each rank holds an equally long `shard`."""
     ahead = (group.rank() * len(shard) if group else 0) - start
     local = shard[max(-ahead, 0) : max(math.prod(shape) - ahead, 0)]
-    return Stored(tuple(shape), local, (max(ahead, 0),), (group,) if group and group.size() > 1 else (), device)
+    region = Box((max(ahead, 0),), (len(local),)), Box.whole(local.shape)
+    return Stored(tuple(shape), local, (region,), (group,) if group and group.size() > 1 else (), device)
 
 
-def _dtensor(parameter: Any, device: torch.device) -> Stored:
-    mesh, placements = parameter.device_mesh, parameter.placements
-    if any(placement.is_partial() for placement in placements):
-        raise BadWeightError(f"a DTensor parameter placed as {placements} is not supported")
-    split = [axis for axis, placement in enumerate(placements) if not placement.is_replicate() and mesh.size(axis) > 1]
-    offsets = tuple(parameter.__create_chunk_list__()[0].offsets)
-    local = parameter.detach().to_local()
-    return Stored(tuple(parameter.shape), local, offsets, tuple(map(mesh.get_group, split)), device)
+def _dtensor(parameter: Any, device: torch.device, fsdp_group: dist.ProcessGroup | None) -> Stored:
+    dtensor = parameter.detach()
+    runs, groups = locate(dtensor, fsdp_group)
+    return Stored(tuple(dtensor.shape), dtensor.to_local(), tuple(regions(runs)), tuple(groups), device)
