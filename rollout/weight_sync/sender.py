@@ -126,7 +126,8 @@ class _Update:
         self._held, self._streaming, self._committed = ExitStack(), False, False
 
     def check(self, weights: Any) -> _Offer:
-        self._source = source = as_source(weights, self._manifest, self._terms.partial, alone=not self._group)
+        settings, partial = self._sender.settings, self._terms.partial
+        self._source = source = as_source(weights, self._manifest, settings, partial, alone=not self._group)
         where = whereabouts(self._group) if self._group else None
         return _Offer(self._sender.pool_id, source.module_names, source.complete, source.pieces, where)
 

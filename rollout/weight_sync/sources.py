@@ -12,6 +12,7 @@ from .buckets import BUCKET_BYTES
 from .coverage import Coverage, require_covered
 from .manifest import BadWeightError, Manifest, require_equal, require_finite
 from .modules import ModuleWeights
+from .settings import Settings
 
 _DICT_ITEMS: Any = type({}.items())
 
@@ -82,21 +83,19 @@ class _Gathered(Source):
         self._stream.close()
 
 
-def _from_module(module: torch.nn.Module, manifest: Manifest, partial: bool) -> Source:
-    found = ModuleWeights(module, manifest)
-    if not partial:
-        require_covered(manifest, found.pieces)
+def _from_module(module: torch.nn.Module, manifest: Manifest, settings: Settings, partial: bool) -> Source:
+    found = ModuleWeights(module, manifest, settings, partial)
     source = _Gathered(found, manifest) if found.plain is None else _Listed(found.plain, manifest)
     names = " ".join(piece.name for piece in found.pieces)
     source.complete, source.pieces, source.module_names = True, None, zlib.crc32(names.encode())
     return source
 
 
-def as_source(weights: Any, manifest: Manifest, partial: bool, alone: bool) -> Source:
+def as_source(weights: Any, manifest: Manifest, settings: Settings, partial: bool, alone: bool) -> Source:
     """`alone` says that no other rank adds to it."""
     if isinstance(weights, torch.nn.Module):
         try:
-            return _from_module(weights, manifest, partial)
+            return _from_module(weights, manifest, settings, partial)
         except BadWeightError as error:
             wrappers = [name for name, _ in weights.named_modules() if name.endswith("_fsdp_wrapped_module")]
             if wrappers and not all(name.startswith(wrappers[0]) for name in wrappers):

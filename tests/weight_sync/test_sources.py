@@ -148,6 +148,7 @@ def test_nan_in_one_ranks_shard_fails_both_ranks_before_any_byte_moves(on_two_ra
         ("lora-fsdp1-orig", "merged", "without merge_adapter"),
         ("fsdp1", "unwrapped", "pass that module"),
         ("plain", "stages", "pass named_parameters()"),
+        *((name, "other maths", "rms_norm_eps=0.5") for name in ("compiled-ddp", "lora-zero3", "value-fsdp1", "fsdp2")),
     ],
 )
 def test_a_call_that_would_send_other_weights_is_refused(on_two_ranks, folders, name, how, message):

@@ -151,6 +151,10 @@ def update_wrongly(name, how, folder):
     try:
         if how == "unwrapped":
             engine.update_weights(module.module, group=dist.group.WORLD)
+        elif how == "other maths":
+            if dist.get_rank() == 1:
+                next(m for m in module.modules() if type(m).__name__ == "LlamaModel").config.rms_norm_eps = 0.5
+            engine.update_weights(module)
         elif how == "stages":
             module.model.layers[dist.get_rank()] = nn.Identity()
             engine.update_weights(module, group=dist.group.WORLD, partial=True)

@@ -1,5 +1,6 @@
 """The weights that a module's forward pass amounts to, once wrappers are seen through and adapters applied."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -94,6 +95,10 @@ def under(prefix: str, weights: dict[str, Weight]) -> dict[str, Weight]:
     return {path.removeprefix(prefix): weight for path, weight in weights.items() if path.startswith(prefix)}
 
 
+def unwrapped(path: str) -> str:
+    return ".".join(step for step in path.split(".") if step not in ("module", *WRAPPED))
+
+
 def _is_quantised(parameter: Any) -> bool:
     """These two libraries' parameters can report an ordinary dtype."""
     return type(parameter).__module__.startswith(("bitsandbytes.", "torchao."))
@@ -121,6 +126,11 @@ def _with_lora(layer: Any, found: dict[str, Weight], is_embedding: bool) -> dict
         if feature := _unusual_feature(layer, name):
             raise BadWeightError(f"the adapter {name!r} uses {feature}, but only plain LoRA can be merged")
         a, b = (found[path.format(factor, name)].base for factor in "AB")
+        if a.shape[-1] * b.shape[0] != math.prod(base.shape[-2:]) or a.shape[0] != b.shape[-1]:
+            raise BadWeightError(
+                f"the adapter {name!r} has factors of shapes {a.shape} and {b.shape}, which do not make a weight "
+                f"of shape {base.shape}; if they are split among ranks, they must be DTensors"
+            )
         lora = Lora(sign * layer.scaling[name], a, b, transposed, experts)
         own[target] = Weight(base, (*own[target].adapters, lora))
     return own

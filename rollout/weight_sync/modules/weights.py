@@ -6,18 +6,32 @@ from collections.abc import Generator
 import torch
 from torch import nn
 
-from ..manifest import WRAPPED, BadWeightError, Manifest, Shard
-from .layers import Weight, under, weights_of
-from .storage import Storage, Stored
+from ..coverage import require_covered
+from ..manifest import BadWeightError, Manifest, Shard
+from ..settings import Settings
+from .configs import requiring_same_maths, settings_of
+from .layers import Weight, under, unwrapped, weights_of
+from .storage import Storage
 
 
 class ModuleWeights:
     """The policy's weights by their Hugging Face names, for one update. Only `stream` makes collective calls."""
 
-    def __init__(self, module: nn.Module, manifest: Manifest) -> None:
-        self._weights = _policy(weights_of(module, Storage(module)), _buffers(module), manifest)
-        for name, weight in self._weights.items():
-            manifest.identify((name, torch.empty(weight.base.shape, dtype=weight.base.local.dtype, device="meta")))
+    def __init__(
+        self, module: nn.Module, manifest: Manifest, settings: Settings | None = None, partial: bool = False
+    ) -> None:
+        """`settings` are the engine's, which the policy's config must agree with."""
+        storage = Storage(module)
+        weights = weights_of(module, storage)
+        path, parts = _find_policy(weights, manifest), set(map(_part, (*manifest.shapes, *manifest.tied)))
+        # A value head may have been added beside the model's own parts.
+        self._weights = {name: weight for name, weight in under(path, weights).items() if _part(name) in parts}
+        self._weights |= _learnt_buffers(module, path, storage, manifest)
+        with requiring_same_maths(settings_of(module, path, parts), settings):
+            for name, weight in self._weights.items():
+                manifest.identify((name, torch.empty(weight.base.shape, dtype=weight.base.local.dtype, device="meta")))
+            if not partial:
+                require_covered(manifest, filter(None, map(manifest.locate, self._weights)))
         for alias, name in manifest.tied.items():
             both = alias in self._weights and name in self._weights
             if both and not _same(self._weights.pop(alias), self._weights[name]):
@@ -57,8 +71,8 @@ class ModuleWeights:
                 yield name, block if height >= rows else Shard(block, (start, *[0] * len(others)))
 
 
-def _policy(weights: dict[str, Weight], buffers: dict[str, torch.Tensor], manifest: Manifest) -> dict[str, Weight]:
-    """What lies under the path with the most of the model's names, less what was added beside the model's own parts."""
+def _find_policy(weights: dict[str, Weight], manifest: Manifest) -> str:
+    """The path with the most of the model's names under it."""
     known = manifest.shapes.keys() | manifest.tied.keys()
     matches: dict[str, dict[str, Weight]] = {}
     for path, weight in weights.items():
@@ -76,18 +90,14 @@ def _policy(weights: dict[str, Weight], buffers: dict[str, torch.Tensor], manife
     parts, own = set(map(_part, known)), set(map(_part, under(best, weights)))
     if "score" in own and not parts <= own:
         raise BadWeightError("the module has a `score` head and no language head; pass the policy, not the critic")
-    # Some models keep learnt state in buffers, such as the bias that balances a router.
-    state = {name: buffers.get(_unwrapped(best) + name) for name in manifest.shapes}
-    learnt = {name: Weight(Stored(tuple(x.shape), x.detach())) for name, x in state.items() if x is not None}
-    return {name: weight for name, weight in under(best, weights).items() if _part(name) in parts} | learnt
+    return best
 
 
-def _buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    return {_unwrapped(path): buffer for path, buffer in module.named_buffers(remove_duplicate=False)}
-
-
-def _unwrapped(path: str) -> str:
-    return ".".join(step for step in path.split(".") if step not in ("module", *WRAPPED))
+def _learnt_buffers(module: nn.Module, path: str, storage: Storage, manifest: Manifest) -> dict[str, Weight]:
+    """Some models keep learnt state in buffers, such as the bias that balances a router."""
+    buffers = {unwrapped(name): buffer for name, buffer in module.named_buffers(remove_duplicate=False)}
+    state = {name: buffers.get(unwrapped(path) + name) for name in manifest.shapes}
+    return {name: Weight(storage.stored(x, x.device)) for name, x in state.items() if x is not None}
 
 
 def _part(name: str) -> str:
@@ -95,10 +105,14 @@ def _part(name: str) -> str:
 
 
 def _same(one: Weight, other: Weight) -> bool:
-    """Split weights cannot be compared without a collective call, so they must be the same parameters."""
+    """As far as this rank can tell without a collective call, so split weights must be split alike."""
     if one == other:
         return True
-    if one.is_split or other.is_split or [a.scale for a in one.adapters] != [a.scale for a in other.adapters]:
+    if one.is_split or other.is_split:
+        ours, theirs = one.base, other.base
+        alike = (ours.regions, ours.groups, one.adapters) == (theirs.regions, theirs.groups, other.adapters)
+        return alike and torch.equal(ours.local.to(theirs.local), theirs.local)
+    if [a.scale for a in one.adapters] != [a.scale for a in other.adapters]:
         return False
-    ours, theirs = ([w.base.gather(), *(f for lora in w.adapters for f in lora.factors())] for w in (one, other))
-    return all(torch.equal(a.to(b), b) for a, b in zip(ours, theirs, strict=True))
+    values = ([w.base.gather(), *(f for lora in w.adapters for f in lora.factors())] for w in (one, other))
+    return all(torch.equal(a.to(b), b) for a, b in zip(*values, strict=True))
