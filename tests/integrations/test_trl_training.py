@@ -212,9 +212,10 @@ def test_the_importance_ratio_is_one_whatever_shapes_the_distribution(attached, 
 
 @pytest.mark.parametrize("corrected", [True, False])
 def test_the_correction_reaches_the_loss_of_an_engine_that_computes_differently(folder, tmp_path, corrected):
-    with RecordingEngine(folder, device="cpu", config={"rms_norm_eps": 1.0}) as engine:
+    with RecordingEngine(folder, device="cpu") as engine:
         bounds = {"vllm_importance_sampling_clip_min": 0.999999, "vllm_importance_sampling_clip_max": 1.000001}
         trainer = new_trainer(engine, tmp_path, max_steps=1, vllm_importance_sampling_correction=corrected, **bounds)
+        trainer.model.model.norm.variance_epsilon = 100.0  # a difference that no config shows
         attach(trainer, engine)
         trainer.train()
     assert trainer.batches[0].error > 0.1
