@@ -202,6 +202,11 @@ def test_an_actor_serves_alone_or_in_a_pool_and_its_death_is_an_error(local_ray,
         pool.update_weights(new)
     assert_matches_oracle(new, ray.get(actor.generate.remote(PROMPTS, fixed(4))))
 
+    other = RolloutActor.remote(folder, config={"rope_theta": 100.0})
+    with pytest.raises(ConfigError, match=r"replica . has rope_parameters.rope_theta=.*, but replica . has"):
+        RolloutPool.from_actors([actor, other])
+    ray.kill(other)
+
     cancelled = actor.generate.remote([[5]], fixed(1000, n=4096))
     wait_for(lambda: ray.get(actor.stats.remote())["running_sequences"])
     ray.cancel(cancelled)

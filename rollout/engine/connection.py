@@ -13,6 +13,7 @@ from torch import distributed as dist
 from ..errors import ConfigError, NotReadyError, WeightSyncError
 from ..weight_sync.deadline import Deadline
 from ..weight_sync.sender import Sender, Terms, UpdateReport
+from ..weight_sync.settings import first_difference
 from ..weight_sync.turn import Replica
 from . import stats
 from .dispatch import Dispatcher
@@ -34,6 +35,9 @@ class Connection:
         for link in links:
             if link.greeting.model.manifest != first.greeting.model.manifest:
                 raise ConfigError(f"replica {link.index} has another model or dtype than replica {first.index}")
+            if difference := first_difference(link.greeting.model.settings, first.greeting.model.settings):
+                field, own, other = difference
+                raise ConfigError(f"replica {link.index} has {field}={own!r}, but replica {first.index} has {other!r}")
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
         tokenizer, earlier = answer(first.call("enrol", rank))
         length = min(link.greeting.model.max_model_len for link in links)
