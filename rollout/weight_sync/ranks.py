@@ -63,11 +63,11 @@ class Meetings:
             raise
         finally:
             self._abandoned = not exchange.done()
-        if len(set(calls := [report["call"] for report in reports])) > 1:
-            raise errors.ConfigError(f"the trainer's ranks must make the same call, but are in {calls}")
-        for rank, report in enumerate(reports):
+        for rank, report in enumerate(reports):  # first, since a rank with a bad argument cannot describe its call
             if "error" in report:
                 raise error_from_rank(rank, report["error"], report["message"]) from failure
+        if len(set(calls := [report["call"] for report in reports])) > 1:
+            raise errors.ConfigError(f"the trainer's ranks must make the same call, but are in {calls}")
         return [report["value"] for report in reports]
 
     def _exchange(self, group: dist.ProcessGroup, own: dict[str, Any]) -> list[dict[str, Any]]:
