@@ -286,10 +286,10 @@ def _decode(
             so_far, query, position, keys, values, pages, head, start, stop,
             SCALE, CAP, WINDOW, KV_HEADS, DIM, KEYS, PAGE, WIDE,
         )  # fmt: skip
-        if start < stop:
-            tl.store(partial[:, None] + dims, weighted, mask=inside)
-            tl.store(partial + DIM, top, mask=real)
-            tl.store(partial + DIM + 1, total, mask=real)
+        # With an `if` in place of these masks, Triton 3.6 cannot compile the wide kernel for sm_100 or sm_103.
+        tl.store(partial[:, None] + dims, weighted, mask=inside & (start < stop))
+        tl.store(partial + DIM, top, mask=real & (start < stop))
+        tl.store(partial + DIM + 1, total, mask=real & (start < stop))
 
 
 @jit

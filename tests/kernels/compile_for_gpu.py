@@ -27,8 +27,12 @@ CHIPS = {
     80: backend.Chip(108, 166_912, hopper=False),
     89: backend.Chip(128, 101_376, hopper=False),
     90: backend.H100,
+    100: backend.Chip(148, 232_448, hopper=True),
+    103: backend.Chip(160, 232_448, hopper=True),
     120: backend.Chip(170, 101_376, hopper=True),
 }
+TENSOR_MEMORY_COLUMNS = 512
+"""Where sm_100 and sm_103 keep the sums of their products. Triton checks it only when it loads a kernel."""
 
 
 class AbsentGpu:
@@ -51,6 +55,7 @@ def check_instead_of_launching(kernel, grid, *args, **meta):
     assert compiled.asm["cubin"]
     assert "tf32" not in compiled.asm["ptx"], f"{compiled.name} rounds fp32 operands"
     assert compiled.metadata.shared <= backend.chip(None).shared_memory, (compiled.name, meta)
+    assert (compiled.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, (compiled.name, meta)
     print(compiled.name, compiled.metadata.shared)
 
 

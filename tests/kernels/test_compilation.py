@@ -10,7 +10,15 @@ from ..processes import ROOT
 
 @pytest.mark.parametrize(
     ("capability", "precision"),
-    [(90, "bfloat16"), (90, "float32"), (80, "bfloat16"), (89, "float16"), (120, "bfloat16")],
+    [
+        (90, "bfloat16"),
+        (90, "float32"),
+        (80, "bfloat16"),
+        (89, "float16"),
+        (100, "bfloat16"),
+        (103, "bfloat16"),
+        (120, "bfloat16"),
+    ],
 )
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability, precision):
     pytest.importorskip("triton")
