@@ -13,7 +13,7 @@ from torch import distributed as dist
 
 from ..environment import temporary_environment
 from .deadline import Deadline, in_torch_thread
-from .network import LOOPBACK, ONE_NODE, own_address_towards
+from .network import ONE_NODE, bare, own_address_towards
 
 # By default NCCL's watchdog ends the whole process when a peer fails. A group reads these as it is built.
 _SURVIVE_FAILURES = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
@@ -74,7 +74,7 @@ class Channel:
 
     def _find_store(self, deadline: Deadline) -> dist.Store:
         name, _, host, port, *_ = self.invitation
-        store = dist.TCPStore(host or LOOPBACK, port, is_master=False, timeout=deadline.torch_timeout)
+        store = dist.TCPStore(bare(host), port, is_master=False, timeout=deadline.torch_timeout)
         return dist.PrefixStore(name, store)
 
     def connect(self, deadline: Deadline, watch: Callable[[], None]) -> None:
@@ -156,4 +156,4 @@ def _gloo_device(host: str, port: int) -> Any:
     """Loopback on one node. Else the interface that the user has named, or the one that leads to the store."""
     if host != ONE_NODE and (interfaces := os.environ.get("GLOO_SOCKET_IFNAME")):
         return dist.ProcessGroupGloo.create_device(interface=interfaces.split(",")[0])
-    return dist.ProcessGroupGloo.create_device(hostname=own_address_towards(host or LOOPBACK, port))
+    return dist.ProcessGroupGloo.create_device(hostname=own_address_towards(host, port))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .deadline import Deadline
-from .network import LOOPBACK, listen
+from .network import bare, listen
 
 _GLANCE_SECONDS = 0.05
 _CONNECT_SECONDS = 20
@@ -137,8 +137,8 @@ def _first_bytes(caller: socket.socket, count: int, seconds: float) -> bytes:
 def dial(address: Address, number: int, deadline: Deadline) -> socket.socket:
     host, port, token = address
     try:
-        connected = socket.create_connection((host or LOOPBACK, port), min(deadline.left + 1, _CONNECT_SECONDS))
+        connected = socket.create_connection((bare(host), port), min(deadline.left + 1, _CONNECT_SECONDS))
     except OSError as error:
-        raise ConnectionError(f"cannot reach the sending trainer rank at {host or LOOPBACK}:{port}: {error}") from error
+        raise ConnectionError(f"cannot reach the sending trainer rank at {bare(host)}:{port}: {error}") from error
     connected.sendall(token.encode() + number.to_bytes(_NUMBER_BYTES))
     return connected

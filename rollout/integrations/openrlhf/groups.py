@@ -11,6 +11,7 @@ from torch import distributed as dist
 
 from ...weight_sync.channels import Channel, Invitation
 from ...weight_sync.deadline import Deadline, in_torch_thread
+from ...weight_sync.network import bare
 
 _CLOSE_SECONDS = 5
 
@@ -20,7 +21,7 @@ class TorchGroup(Channel):
 
     def _find_store(self, deadline: Deadline) -> dist.Store:
         name, transport, host, port, _, size = self.invitation
-        store: dist.Store = dist.TCPStore(host, port, size, is_master=False, timeout=deadline.torch_timeout)
+        store: dist.Store = dist.TCPStore(bare(host), port, size, is_master=False, timeout=deadline.torch_timeout)
         for prefix in (name, f"{name}/", "cuda/" if transport == "nccl" else "cpu/"):  # the trainer's, then torch's
             store = dist.PrefixStore(prefix, store)
         return store
