@@ -94,18 +94,20 @@ class Meetings:
         self._next = meeting + 1
         keys, verdict = [f"{meeting}/{rank}" for rank in range(group.size())], [f"{meeting}/absent"]
         store.set(keys[group.rank()], json.dumps(own))
-        grace.poll(lambda: store.check(keys) or store.check(verdict) or grace.left < 0.5, "the other ranks")
+        store.append(f"{meeting}/present", f"{group.rank()} ")
+        if _absent(store, meeting, group.size()):  # the last to come closes the meeting, so the others watch one key
+            grace.poll(lambda: store.check(verdict) or grace.left < 0.5, "the other ranks")
 
-        absent = _close(store, meeting, None if store.check(verdict) else _absent(store, keys))
+        absent = _close(store, meeting, None if store.check(verdict) else _absent(store, meeting, group.size()))
         if absent is None:
             store.delete_key(keys[group.rank()])
             return None
         if absent:
             raise TimeoutError(f"timed out waiting for trainer ranks {absent}, {self._advice}")
-        reports = [json.loads(store.get(key)) for key in keys]
+        reports = list(map(json.loads, store.multi_get(keys)))
         # Everybody came to this meeting, so nobody still reads the last one.
-        store.delete_key(f"{meeting - 1}/{group.rank()}")
-        store.delete_key(f"{meeting - 1}/absent")
+        for name in (group.rank(), "present", "absent"):
+            store.delete_key(f"{meeting - 1}/{name}")
         return reports
 
 
@@ -113,8 +115,9 @@ def _open_meeting(store: dist.Store) -> int:
     return int(store.compare_set("meeting", "", "0"))
 
 
-def _absent(store: dist.Store, keys: list[str]) -> list[int]:
-    return [] if store.check(keys) else [rank for rank, key in enumerate(keys) if not store.check([key])]
+def _absent(store: dist.Store, meeting: int, size: int) -> list[int]:
+    present = store.compare_set(f"{meeting}/present", "", "")  # `get` would wait if the key had been deleted
+    return sorted(set(range(size)).difference(map(int, present.split())))
 
 
 def _close(store: dist.Store, meeting: int, absent: list[int] | None) -> list[int] | None:
