@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from ..errors import PlacementError, WorkerDiedError
 from ..kernels.backend import cdiv
+from ..weight_sync import nccl
 from ..weight_sync.channels import Channel, Invitation, advice, library_version
 from ..weight_sync.deadline import Deadline, in_torch_thread
 
@@ -78,6 +79,8 @@ class ParallelTeam(Team):
         channel = self._host
         try:
             channel.reach_store(Deadline(seconds))
+            if self._data.invitation.transport == "nccl":
+                self._require_same_cumem()
             self.require_same("library", library_version(self._data.invitation.transport))
             deadline = Deadline(seconds)
             for channel in (self._host, self._data):
@@ -90,6 +93,11 @@ class ParallelTeam(Team):
             cause = f"{type(error).__name__}: {error}".strip()
             raise PlacementError(f"{transport} failed among {self.size} ranks: {cause}\n{advice(transport)}") from error
 
+    def _require_same_cumem(self) -> None:
+        values = self.share(nccl.CUMEM, nccl.setting(nccl.CUMEM))
+        if conflict := nccl.cumem_conflict({f"rank {rank}": value for rank, value in enumerate(values)}):
+            raise PlacementError(conflict)
+
     def _try_collectives(self) -> None:
         own = torch.full((1, 1), self.rank + 1.0, device=self._data.device)
         found = [*self.join_columns(own, own.new_empty(1, self.size))[0].tolist(), self.sum(own).item()]
@@ -100,7 +108,7 @@ class ParallelTeam(Team):
         store, keys = self._host.store, [f"{topic}/{rank}" for rank in range(self.size)]
         store.set(keys[self.rank], json.dumps(value))
         self._start.poll(lambda: store.check(keys), f"the other ranks ({topic})", self._check_open)
-        return [json.loads(store.get(key)) for key in keys]
+        return list(map(json.loads, store.multi_get(keys)))
 
     def announce(self, count: int) -> int:
         message = torch.tensor([count], device="cpu")

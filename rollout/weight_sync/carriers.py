@@ -6,6 +6,8 @@ import uuid
 import torch
 
 from .channels import Channel, Invitation
+from .failures import StepError
+from .nccl import cumem_conflict
 from .network import open_store
 from .transports import Endpoint, Receiver, choose_transports
 from .turn import Claim, Target
@@ -28,6 +30,7 @@ class Carriers:
         chosen = self.choose(claims, device)
         if not self._will_do(_receivers(claims), chosen, device):
             self.close()
+            _require_same_cumem(Endpoint.of(device), _receivers(claims), chosen)
             own = {}
             for transport in sorted(set(chosen) - {"ipc"}):
                 store, size = open_store(host), chosen.count(transport) + 1
@@ -52,6 +55,13 @@ class Carriers:
             and not any(channel.aborted for channel in self.channels)
             and all(channel.device in (device, torch.device("cpu")) for channel in self.channels)
         )
+
+
+def _require_same_cumem(sender: Endpoint, receivers: list[Receiver], chosen: list[str]) -> None:
+    members = [to.endpoint for to, transport in zip(receivers, chosen, strict=True) if transport == "nccl"]
+    values = {"the trainer": sender.cumem} | {f"the worker on {member.gpu}": member.cumem for member in members}
+    if conflict := cumem_conflict(values):
+        raise StepError(conflict)
 
 
 def _receivers(claims: dict[Target, Claim]) -> list[Receiver]:

@@ -2,21 +2,27 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
+from . import nccl
 
-class Endpoint(NamedTuple):
-    """What decides how a process can be reached."""
+
+@dataclass(frozen=True)
+class Endpoint:
+    """What decides how a process can be reached. Two are equal if NCCL takes them for the same GPU."""
 
     gpu: str | None
     nccl_host: str | None
     """NCCL takes two processes with different `NCCL_HOSTID`s to be on different hosts, even on one GPU."""
+    cumem: str | None = field(default=None, compare=False)
+    """Its `NCCL_CUMEM_ENABLE`."""
 
     @classmethod
     def of(cls, device: torch.device) -> "Endpoint":
-        return cls(gpu_uuid(device), os.environ.get("NCCL_HOSTID"))
+        return cls(gpu_uuid(device), os.environ.get("NCCL_HOSTID"), nccl.setting(nccl.CUMEM))
 
 
 def gpu_uuid(device: torch.device) -> str | None:
