@@ -12,6 +12,7 @@ import ray
 import torch
 
 from . import gpus
+from .gpus import Gpu, Unusable
 from .weight_sync.channels import library_version, on_wsl
 
 _GIB = 1 << 30
@@ -28,7 +29,7 @@ class Finding(NamedTuple):
 
 
 class Facts(NamedTuple):
-    gpus: list[str]
+    gpus: list[Gpu]
     fake: bool
     driver: str | None
     versions: dict[str, str | None]
@@ -36,6 +37,11 @@ class Facts(NamedTuple):
     """The size and the free space."""
     wsl: bool
     settings: dict[str, str]
+    nvml_error: str | None = None
+
+    @property
+    def usable_gpus(self) -> list[str]:
+        return [gpu for gpu in self.gpus if not isinstance(gpu, Unusable)]
 
 
 def _installed(distribution: str) -> str | None:
@@ -61,21 +67,23 @@ def own_versions() -> dict[str, str | None]:
 def own_facts() -> Facts:
     """CUDA is not touched."""
     shm = shutil.disk_usage("/dev/shm") if os.path.isdir("/dev/shm") else None
+    found, nvml_error = gpus.inventory()
     return Facts(
-        gpus=gpus.list_gpus(),
+        gpus=found,
         fake=bool(os.environ.get("ROLLOUT_FAKE_GPUS")),
         driver=gpus.driver_version(),
         versions=own_versions(),
         shm=(shm.total, shm.free) if shm else None,
         wsl=on_wsl(),
         settings={name: os.environ[name] for name in sorted(os.environ) if name.startswith(("NCCL_", "GLOO_"))},
+        nvml_error=nvml_error,
     )
 
 
 def describe(facts: Facts) -> dict[str, str]:
     note = " (fake: computes on the CPU)" if facts.fake else ""
     return {
-        **({f"GPU {index}": uuid + note for index, uuid in enumerate(facts.gpus)} or {"GPUs": "none"}),
+        **({f"GPU {index}": f"{uuid}{note}" for index, uuid in enumerate(facts.gpus)} or {"GPUs": "none"}),
         "driver": facts.driver or "none",
         "versions": ", ".join(f"{name} {version or 'none'}" for name, version in facts.versions.items()),
         "/dev/shm": f"{facts.shm[0] / _GIB:.2f} GiB, {facts.shm[1] / _GIB:.2f} GiB free" if facts.shm else "none",
@@ -85,8 +93,20 @@ def describe(facts: Facts) -> dict[str, str]:
 
 
 def judge(facts: Facts, counted_by_ray: float) -> Iterator[Finding]:
-    real, versions = 0 if facts.fake else len(facts.gpus), facts.versions
-    if counted_by_ray > len(facts.gpus):
+    real, versions = 0 if facts.fake else len(facts.usable_gpus), facts.versions
+    for index, gpu in enumerate(facts.gpus):
+        if isinstance(gpu, Unusable):
+            yield Finding(
+                f"GPU {index} cannot be used: {gpu}",
+                "run nvidia-smi there, and look for Xid errors in dmesg; until it is repaired, leave the GPU out of "
+                "CUDA_VISIBLE_DEVICES where Ray starts",
+            )
+    if facts.nvml_error:
+        yield Finding(
+            f"no GPU can be used, since NVML fails: {facts.nvml_error}",
+            "run nvidia-smi there; after a driver update, reboot; restart a container that has lost its GPUs",
+        )
+    elif counted_by_ray > len(facts.gpus):
         yield Finding(
             f"Ray counts {counted_by_ray:g} GPUs, but the driver has {len(facts.gpus)}",
             "run nvidia-smi there; give a container its GPUs (--gpus all); restart Ray with the right --num-gpus",

@@ -118,7 +118,7 @@ class Doctor:
         if named:
             sites = self._resolve([name for names in named for name in names.split(",")])
         else:
-            every = [Device(gpu, node) for node, facts in nodes.items() for gpu in facts.gpus]
+            every = [Device(gpu, node) for node, facts in nodes.items() for gpu in facts.usable_gpus]
             sites = self._plan(every * 2 if len(every) == 1 and self._may_repeat else every)
         ranks, on_gpus = self._start(sites)
         if len(ranks) < 2 and nodes:

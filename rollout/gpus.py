@@ -5,8 +5,8 @@ With `ROLLOUT_FAKE_GPUS` set to a list of UUIDs, a node has those instead, and t
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 import pynvml
 
@@ -16,36 +16,67 @@ if TYPE_CHECKING:
     import torch
 
 
+class Unusable(NamedTuple):
+    """Stands for a GPU that NVML counts but cannot open, so that the others keep their numbers."""
+
+    error: str
+
+    def __str__(self) -> str:
+        return f"NVML cannot open it: {self.error}"
+
+
+Gpu = str | Unusable
+"""A UUID, if it has one."""
+
+
 def _fakes() -> list[str]:
     return list(filter(None, os.environ.get("ROLLOUT_FAKE_GPUS", "").split(",")))
 
 
 @contextmanager
 def _driver() -> Iterator[bool]:
-    """Says whether there is one."""
+    """Says whether there is one. One that is there but fails raises NVML's error."""
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
+    except pynvml.NVMLError as error:
+        if error.value not in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+            raise
         yield False
         return
     try:
         yield True
     finally:
-        pynvml.nvmlShutdown()
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
 
 
-def list_gpus() -> list[str]:
+def list_gpus() -> list[Gpu]:
     """This node's GPU UUIDs as `nvidia-smi` numbers them, whatever `CUDA_VISIBLE_DEVICES` says. CUDA is not touched."""
     if fakes := _fakes():
         return fakes
     with _driver() as present:
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount() if present else 0))
-        return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+        return list(map(_identify, range(pynvml.nvmlDeviceGetCount() if present else 0)))
+
+
+def _identify(index: int) -> Gpu:
+    try:
+        return pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index))
+    except pynvml.NVMLError as error:
+        return Unusable(str(error))
+
+
+def inventory() -> tuple[list[Gpu], str | None]:
+    """The GPUs, or else NVML's error if it fails as a whole. The node's CPU can be used all the same."""
+    try:
+        return list_gpus(), None
+    except pynvml.NVMLError as error:
+        return [], str(error)
 
 
 def driver_version() -> str | None:
-    with _driver() as present:
+    with suppress(pynvml.NVMLError), _driver() as present:  # `inventory` reports the error
         return pynvml.nvmlSystemGetDriverVersion() if present else None
+    return None
 
 
 def attach(uuid: str) -> "torch.device":

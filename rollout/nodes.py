@@ -14,15 +14,26 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from . import gpus
 from .errors import PlacementError, WorkerDiedError
+from .gpus import Gpu, Unusable
 
 SCHEDULING_SECONDS = 120
 """How long Ray may take to start a process."""
 
 
 class Survey(NamedTuple):
-    gpus: list[str]
+    gpus: list[Gpu]
+    nvml_error: str | None
     free_bytes: int
     bytecode_cache: str | None
+
+    def fault(self, gpu: int | str) -> str | None:
+        """NVML's error, if that keeps the GPU with this id or UUID from use."""
+        if self.nvml_error:
+            return f"NVML fails there: {self.nvml_error}"
+        unusable = {str(index): own for index, own in enumerate(self.gpus) if isinstance(own, Unusable)}
+        if unusable and str(gpu).startswith("GPU-") and gpu not in self.gpus:
+            return "it is none of those that NVML can open"
+        return str(unusable[str(gpu)]) if str(gpu) in unusable else None
 
 
 def ray_context() -> Any:
@@ -69,7 +80,7 @@ def on_each(nodes: Iterable[str], function: Callable[[], Any]) -> dict[str, Any]
 
 
 def survey() -> Survey:
-    return Survey(gpus.list_gpus(), psutil.virtual_memory().available, _bytecode_cache())
+    return Survey(*gpus.inventory(), psutil.virtual_memory().available, _bytecode_cache())
 
 
 def _bytecode_cache() -> str | None:

@@ -18,6 +18,7 @@ from .engine.engine import own_device
 from .errors import ConfigError, PlacementError
 from .nodes import Survey, live_nodes, node_id, on_each, on_node, own_node, survey
 from .reservation import Given, Reservation, in_bundle
+from .weight_sync import nccl
 from .weight_sync.transports import gpu_uuid
 
 
@@ -42,6 +43,8 @@ class Site(NamedTuple):
     alone: bool
     """Whether no peer can be on another node."""
     bytecode_cache: str | None
+    nccl_settings: tuple[tuple[str, str], ...] = ()
+    """Those of the process that made the plan."""
 
     def __str__(self) -> str:
         return f"{self.gpu} of node {self.node}"
@@ -52,6 +55,7 @@ class Site(NamedTuple):
             "CUDA_VISIBLE_DEVICES": "" if self.gpu == "cpu" else self.gpu,
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "OMP_NUM_THREADS": str(self.threads),
+            **dict(self.nccl_settings),
         }
         if self.bytecode_cache:
             variables |= {"PYTHONPYCACHEPREFIX": self.bytecode_cache, "PYTHONDONTWRITEBYTECODE": ""}
@@ -66,6 +70,9 @@ class Site(NamedTuple):
             os.environ.update(NCCL_HOSTID=f"rollout-{os.getpid()}", NCCL_IB_DISABLE="1")
         if self.alone:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if nccl.CUMEM not in dict(self.nccl_settings):  # Ray can set a variable, but cannot unset one
+            os.environ.pop(nccl.CUMEM, None)
+        os.environ[nccl.GRAPH_REGISTER] = nccl.setting(nccl.GRAPH_REGISTER) or "0"
         return torch.device("cpu") if self.gpu == "cpu" else gpus.attach(self.gpu)
 
 
@@ -124,8 +131,13 @@ class Placement:
 
         nodes = [node_id(device.node) if isinstance(device, Device) else own_node() for device in named]
         surveys: dict[str, Survey] = on_each(nodes, survey)
+        if self.is_open and not own and named[0] == "cpu" and (error := surveys[nodes[0]].nvml_error):
+            raise PlacementError(
+                f"Ray has found no GPU, and NVML fails on node {nodes[0]}: {error}. "
+                "Repair the driver until nvidia-smi works, or ask for the CPU with devices=['cpu']"
+            )
         places = [
-            (_uuid(device.gpu if isinstance(device, Device) else device, label, node, surveys[node].gpus), node)
+            (_uuid(device.gpu if isinstance(device, Device) else device, label, node, surveys[node]), node)
             for device, label, node in zip(named, labels, nodes, strict=True)
         ]
         for i, place in enumerate(places):
@@ -179,21 +191,27 @@ def _devices(given: list[Given]) -> list[Any]:
     return [Device(int(gpu) if gpu.isdigit() else gpu, node) for node, ids in given for gpu in ids or ["cpu"]]
 
 
-def _uuid(gpu: Any, label: str, node: str, found: list[str]) -> str:
+def _uuid(gpu: Any, label: str, node: str, surveyed: Survey) -> str:
     if isinstance(gpu, torch.device) or (isinstance(gpu, str) and gpu.partition(":")[0] in ("cpu", "cuda")):
         if (gpu := gpu_uuid(own_device(gpu))) is None:
             return "cpu"
     elif not _is_integer(gpu) and not (isinstance(gpu, str) and gpu.startswith("GPU-")):
         raise PlacementError(f"{label} is none of: a GPU id, a 'GPU-...' UUID, 'cuda:N', 'cpu', a Device")
+    found = surveyed.gpus
+    listing = "".join(f"\n  {index}: {uuid}" for index, uuid in enumerate(found))
+    what = label if label.startswith("device") else f"GPU {gpu}, which Ray gave to {label},"
+    if fault := surveyed.fault(gpu):
+        raise PlacementError(
+            f"{what} cannot be used on node {node}: {fault}. Run nvidia-smi there, or choose other GPUs{listing}"
+        )
     if gpu not in (range(len(found)) if _is_integer(gpu) else found):
-        listing = "".join(f"\n  {index}: {uuid}" for index, uuid in enumerate(found))
-        what = label if label.startswith("device") else f"GPU {gpu}, which Ray gave to {label},"
         raise PlacementError(f"{what} does not exist: node {node} has {len(found)} GPUs{listing}")
-    return found[int(gpu)] if _is_integer(gpu) else gpu
+    return str(found[int(gpu)]) if _is_integer(gpu) else gpu
 
 
 def _sites(places: list[tuple[str, str]], bundles: list[Any], surveys: dict[str, Survey]) -> list[Site]:
     workers, nodes, sites = Counter(node for _, node in places), live_nodes(), []
+    settings = tuple(nccl.settings_for_workers().items())
     for (gpu, node), bundle in zip(places, bundles, strict=True):
         resources, alike = nodes[node]["Resources"], places.count((gpu, node))
         # Ray's figure knows of a container's limit, and the system's of what other programs use.
@@ -201,5 +219,5 @@ def _sites(places: list[tuple[str, str]], bundles: list[Any], surveys: dict[str,
         threads = max(int(resources.get("CPU", 1)) // alike, 1) if gpu == "cpu" else 1
         shared, alone = gpu != "cpu" and alike > 1, len(nodes) == 1 and not is_client()
         host_bytes, cache = free // workers[node], surveys[node].bytecode_cache
-        sites.append(Site(gpu, node, bundle, host_bytes, threads, shared, alone, cache))
+        sites.append(Site(gpu, node, bundle, host_bytes, threads, shared, alone, cache, settings))
     return sites

@@ -4,9 +4,10 @@ A worker could hold its own GPU, but Ray might then restart it on another, and t
 worker ran on it. A holder dies with its owner, which a placement group made inside an actor would not.
 """
 
+import functools
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from .errors import PlacementError
-from .nodes import live_nodes, own_node
+from .nodes import Survey, live_nodes, on_each, own_node, survey
 from .remote import kill
 
 _GRACE_SECONDS = 5
@@ -41,6 +42,10 @@ def in_bundle(group: PlacementGroup, index: int) -> PlacementGroupSchedulingStra
     return PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
 
 
+def _anywhere(gpus: float) -> dict[str, Any]:
+    return {"num_gpus": gpus, "scheduling_strategy": "DEFAULT"}
+
+
 class Reservation:
     def __init__(self) -> None:
         self.holders: list[Any] = []
@@ -51,11 +56,31 @@ class Reservation:
         listing = ", ".join(f"{count:g} on node {node}" for node, count in per_node.items())
         if workers > sum(per_node.values()):
             raise PlacementError(f"asked for {workers} GPUs, but the cluster has {sum(per_node.values()):g}: {listing}")
-        _require_free("GPU", workers * share, f"the cluster ({listing})")
+        free = _require_free("GPU", workers * share, f"the cluster ({listing})")
         amounts = [workers] if share == 1 and workers <= max(per_node.values()) else [share] * workers
-        return self._hold(
-            [{"num_gpus": amount, "scheduling_strategy": "DEFAULT"} for amount in amounts], lambda _: True
-        )
+        given = self._hold(list(map(_anywhere, amounts)), lambda _: True)
+        survey_of = functools.cache(lambda node: on_each([node], survey)[node])
+        if not any(survey_of(node).fault(gpu) for node, ids in given for gpu in ids):
+            return given
+        kill(self.holders)
+        usable = self._hold_usable(workers, share, int(free / share + 1e-6), survey_of)
+        return usable if len(usable) == workers else given  # which the caller refuses, with NVML's error
+
+    def _hold_usable(self, workers: int, share: float, tries: int, survey_of: Callable[[str], Survey]) -> list[Given]:
+        """Ray also hands out GPUs that NVML cannot open. So they are taken one by one, until a node has enough."""
+        found: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        for _ in range(min(tries, workers + _MOST_BLOCKERS)):
+            holder = self._new_holder(_anywhere(share))
+            node, (gpu,) = _given_to(holder)
+            if not survey_of(node).fault(gpu):
+                found[node].setdefault(gpu, holder)
+            if len(found[node]) == workers:
+                break
+        fullest_first = sorted(found, key=lambda node: -len(found[node]))
+        chosen = [(node, gpu) for node in fullest_first for gpu in found[node]][:workers]
+        kept = [found[node][gpu] for node, gpu in chosen]
+        kill(holder for holder in self.holders if holder not in kept)
+        return [(node, [gpu]) for node, gpu in chosen]
 
     def from_bundles(self, group: PlacementGroup, bundles: list[int], share: float, may_repeat: bool) -> list[Given]:
         """A bundle with no GPU gives none."""
@@ -109,8 +134,8 @@ def _given_to(holder: Any) -> Given:
         raise PlacementError(f"Ray did not set a GPU aside: {error}") from error
 
 
-def _require_free(resource: str, amount: float, place: str) -> None:
-    """Ray itself would wait for ever."""
+def _require_free(resource: str, amount: float, place: str) -> float:
+    """Returns how much is free. Ray itself would wait for ever."""
     end = time.monotonic() + _GRACE_SECONDS
     while (free := ray.available_resources().get(resource, 0)) < amount - 1e-6:
         if time.monotonic() > end:
@@ -119,3 +144,4 @@ def _require_free(resource: str, amount: float, place: str) -> None:
                 "give both a fraction (gpus_per_worker), or name the devices"
             )
         time.sleep(0.1)
+    return free

@@ -7,24 +7,18 @@ import uuid
 from typing import NamedTuple
 
 import psutil
+import pynvml
 import pytest
 
 from rollout import checkup, gpus
 
+from . import nvml
 from .clusters import live_actors
 from .manual.pages import code_of
 from .processes import PATH, ROOT, free_port, python
 from .waiting import wait_for
 
 WITH_STDERR = "import os, runpy; os.dup2(1, 2); runpy.run_module('rollout', run_name='__main__')"
-DRIVER_WITH_ONE_GPU = """
-NVMLError = OSError
-nvmlInit = nvmlShutdown = lambda: None
-nvmlDeviceGetCount = lambda: 1
-nvmlDeviceGetHandleByIndex = lambda index: index
-nvmlDeviceGetUUID = lambda handle: "GPU-unusable"
-nvmlSystemGetDriverVersion = lambda: "1.2.3"
-"""
 HEALTHY = checkup.Facts(
     gpus=["GPU-0", "GPU-1"],
     fake=False,
@@ -147,8 +141,8 @@ def test_the_faults_of_sick_nodes_are_all_found_in_one_run(cluster, tmp_path):
         return cluster.add_node(name, count, {"PYTHONPATH": f"{tmp_path / name}:{PATH}", **variables})
 
     bare = node_with("bare", {"sitecustomize.py": "import sys; sys.modules['rollout'] = None"})
-    files = {"pynvml.py": DRIVER_WITH_ONE_GPU, "transformers-4.0.dist-info/METADATA": "Version: 4.0"}
-    sick = node_with("sick", files, 2, ROLLOUT_FAKE_GPUS="")
+    driver = nvml.variables(tmp_path / "sick", ["GPU-unusable", "handle"])
+    sick = node_with("sick", {"transformers-4.0.dist-info/METADATA": "Version: 4.0"}, 3, **driver)
     deaf = node_with("deaf", {}, 1, GLOO_SOCKET_IFNAME="nowhere0")
     try:
         start = time.monotonic()
@@ -161,7 +155,8 @@ def test_the_faults_of_sick_nodes_are_all_found_in_one_run(cluster, tmp_path):
             cluster.remove_node(node)
     visit.failure(f"FAIL  node {bare}", "cannot run rollout: ModuleNotFoundError", "install rollout")
     visit.failure(f"device cpu of node {bare}")
-    visit.failure(f"node {sick}", "Ray counts 2 GPUs, but the driver has 1")
+    visit.failure(f"node {sick}", "Ray counts 3 GPUs, but the driver has 2")
+    visit.failure(f"node {sick}", "GPU 1 cannot be used", "GPU is lost")
     visit.failure(f"rank 2 on GPU-unusable of node {sick}", "cannot use", "nvidia-smi")
     visit.failure(f"rank 1 on GPU-deaf0 of node {deaf}", "nowhere0", "set GLOO_SOCKET_IFNAME")
     assert re.search(f"WARN .* transformers.* 4.0 on node {sick}", visit.output)
@@ -182,6 +177,24 @@ def test_the_faults_of_sick_nodes_are_all_found_in_one_run(cluster, tmp_path):
 def test_what_is_wrong_with_a_node(changes, words, fails):
     (finding,) = checkup.judge(HEALTHY._replace(**changes), 1)
     assert words in finding.problem and finding.remedy and finding.fails == fails
+
+
+@pytest.mark.parametrize(
+    ("failure", "usable", "problems"),
+    [
+        (None, ["GPU-1"], ["GPU 0 .* GPU is lost", "GPU 2 .* GPU is lost"]),
+        (pynvml.NVML_ERROR_UNKNOWN, [], ["NVML fails: Unknown Error"]),
+        (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, [], []),
+        (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, [], []),
+    ],
+)
+def test_nvml_s_errors_are_reported_unless_there_is_no_driver(monkeypatch, failure, usable, problems):
+    for name, function in nvml.driver(["handle", "GPU-1", "uuid"], failure).items():
+        monkeypatch.setattr(pynvml, name, function)
+    facts = checkup.own_facts()._replace(versions=HEALTHY.versions, shm=HEALTHY.shm, wsl=False)
+    assert facts.usable_gpus == usable and checkup.describe(facts).get("GPU 1") == (usable or [None])[0]
+    for problem, finding in zip(problems, checkup.judge(facts, 0), strict=True):
+        assert re.search(problem, finding.problem) and finding.fails
 
 
 def test_fake_gpus_need_neither_cuda_nor_shared_memory():

@@ -1,15 +1,21 @@
 """Where workers run, on a cluster of two nodes with fake GPUs."""
 
 import os
+import sys
+import types
 
+import pynvml
 import pytest
 import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
 from rollout import Device, PlacementError, RolloutActor, RolloutPool
+from rollout.integrations.openrlhf import factory
 from rollout.placement import Placement
+from rollout.remote import kill
 from rollout.reservation import Reservation, in_bundle
 
+from . import nvml
 from .clusters import live_actors, wait_until_nothing_is_held
 from .models import assert_matches_oracle, fixed, random_prompts
 from .processes import wait_until_gone
@@ -154,6 +160,94 @@ def test_what_ray_would_wait_for_is_refused(group, folder):
     with pytest.raises(PlacementError, match="placement group .* is not ready"):
         RolloutPool(folder, placement_group=second)
     remove_placement_group(second)
+
+
+def nccl_settings():
+    return [os.environ.get(name) for name in ("NCCL_CUMEM_ENABLE", "NCCL_GRAPH_REGISTER")]
+
+
+def use_nccl_settings(monkeypatch, *values):
+    for name, value in zip(("NCCL_CUMEM_ENABLE", "NCCL_GRAPH_REGISTER"), values, strict=True):
+        monkeypatch.setenv(name, value) if value else monkeypatch.delenv(name, raising=False)
+
+
+def test_workers_take_the_trainer_s_cumem_even_if_unset_and_register_no_graphs(cluster, folder, tmp_path, monkeypatch):
+    def loader(context):
+        from safetensors.torch import load_file
+
+        found = [os.environ.get(name) for name in ("NCCL_CUMEM_ENABLE", "NCCL_GRAPH_REGISTER")]
+        (tmp_path / os.environ["NODE_NAME"]).write_text(repr(found))
+        return load_file(folder / "model.safetensors")
+
+    use_nccl_settings(monkeypatch, None, None)
+    node = cluster.add_node("n", 0, {"NCCL_CUMEM_ENABLE": "0", "NCCL_GRAPH_REGISTER": "1"})
+    try:
+        RolloutPool(folder, devices=["cpu", Device("cpu", node)], tensor_parallel_size=2, loader=loader).close()
+    finally:
+        cluster.remove_node(node)
+    assert [(tmp_path / name).read_text() for name in "an"] == ["[None, '0']", "[None, '1']"]
+    assert nccl_settings() == [None, None]
+
+
+def test_workers_take_the_nccl_settings_that_the_trainer_has_set(monkeypatch):
+    use_nccl_settings(monkeypatch, "0", "1")
+    ((site,),) = Placement(devices=[0]).plan(Reservation())
+    variables = site.ray_options()["runtime_env"]["env_vars"]
+    assert (variables["NCCL_CUMEM_ENABLE"], variables["NCCL_GRAPH_REGISTER"]) == ("0", "1")
+
+
+@pytest.mark.parametrize(("caller", "imported", "expected"), [(None, False, "0"), ("1", False, "1"), ("1", True, "0")])
+def test_openrlhf_s_actors_take_what_their_trainer_will_have(monkeypatch, caller, imported, expected):
+    use_nccl_settings(monkeypatch, caller, None)
+    if imported:
+        monkeypatch.setitem(sys.modules, "openrlhf", types.ModuleType("openrlhf"))
+    assert factory._trainer_s_nccl_settings() == {"NCCL_CUMEM_ENABLE": expected}
+
+
+def planned(**arguments):
+    """The GPUs of one replica. No other may stay reserved."""
+    reservation = Reservation()
+    try:
+        (sites,) = Placement(**arguments).plan(reservation)
+        wait_for(lambda: len(live_actors()) <= len(sites))
+        return [site.gpu for site in sites]
+    finally:
+        kill(reservation.holders)
+
+
+def test_a_gpu_that_nvml_cannot_open_leaves_the_others_usable(cluster, group, tmp_path):
+    """`group` takes the GPUs of the healthy nodes."""
+    node = cluster.add_node("e", 4, nvml.variables(tmp_path / "e", ["handle", "GPU-e1", "uuid", "GPU-e3"]))
+    try:
+        assert planned(devices=[Device(3, node), Device("GPU-e1", node)], tensor_parallel_size=2) == [
+            "GPU-e3",
+            "GPU-e1",
+        ]
+        for gpu in (0, 2, "GPU-e0"):
+            with pytest.raises(PlacementError, match=f"(?s)cannot be used on node {node}: .*GPU is lost.*3: GPU-e3"):
+                planned(devices=[Device(gpu, node)])
+        for share in (1, 0.5):
+            wait_for(lambda: free_gpus() == 4)
+            assert sorted(planned(tensor_parallel_size=2, gpus_per_worker=share)) == ["GPU-e1", "GPU-e3"]
+        wait_for(lambda: free_gpus() == 4)
+        with pytest.raises(PlacementError, match="which Ray gave to rank .* NVML cannot open it: GPU is lost"):
+            planned(tensor_parallel_size=3)
+    finally:
+        cluster.remove_node(node)
+
+
+def test_where_nvml_fails_as_a_whole_its_error_is_given_and_the_cpu_is_usable(cluster, tmp_path, monkeypatch):
+    node = cluster.add_node("f", 0, nvml.variables(tmp_path / "f", [], pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
+    try:
+        assert planned(devices=[Device("cpu", node)]) == ["cpu"]
+        with pytest.raises(PlacementError, match=f"cannot be used on node {node}: NVML fails .* version mismatch"):
+            planned(devices=[Device(0, node)])
+        with monkeypatch.context() as alone, pytest.raises(PlacementError, match="no GPU.* mismatch.*devices=..cpu"):
+            alone.setattr(ray, "cluster_resources", dict)  # as if the caller were there, and it were the only node
+            alone.setattr("rollout.placement.own_node", lambda: node)
+            planned()
+    finally:
+        cluster.remove_node(node)
 
 
 def test_a_replica_whose_node_has_left_is_given_up_and_the_others_go_on(cluster, model, folder, caplog):

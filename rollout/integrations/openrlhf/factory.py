@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import numbers
 import os
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,6 +19,7 @@ from ...remote import as_future, kill
 from ...reservation import in_bundle
 from ...starting import START_SECONDS
 from ...supervisor import await_actors
+from ...weight_sync import nccl
 from ...weight_sync.deadline import Deadline
 from .actor import LLMRayActor
 
@@ -51,8 +53,7 @@ def create_vllm_engines(
     ensure_ray()
     share, has_gpus = _SHARE_BESIDE_A_TRAINER if group else 1.0, bool(ray.cluster_resources().get("GPU"))
     options = {"dtype": "bfloat16" if has_gpus else "auto", "tensor_parallel_size": ranks, "num_gpus": share} | options
-    # OpenRLHF's trainer sets this to 0 whatever the user has, and NCCL's peers must agree on it.
-    environment = {"env_vars": {"NCCL_CUMEM_ENABLE": "0"}}
+    environment = {"env_vars": _trainer_s_nccl_settings()}
 
     actor_class: Any = LLMRayActor
     engines: list[Any] = []
@@ -78,6 +79,12 @@ def batch_vllm_engine_call(
     if rank_0_only and dist.is_initialized() and dist.get_rank():
         return None
     return ray.get([getattr(engine, method_name).remote(*args, **kwargs) for engine in engines])
+
+
+def _trainer_s_nccl_settings() -> dict[str, str]:
+    """The caller may be only the trainer's driver. OpenRLHF's own trainer turns cuMem off, whatever the driver has."""
+    own, off = nccl.settings_for_workers(), {nccl.CUMEM: "0"}
+    return own | off if "openrlhf" in sys.modules else off | own
 
 
 def _by_name(arguments: tuple[Any, ...]) -> dict[str, Any]:
