@@ -53,7 +53,7 @@ def _driver() -> Iterator[bool]:
 def list_gpus() -> list[Gpu]:
     """This node's GPU UUIDs as `nvidia-smi` numbers them, whatever `CUDA_VISIBLE_DEVICES` says. CUDA is not touched."""
     if fakes := _fakes():
-        return fakes
+        return list(fakes)
     with _driver() as present:
         return list(map(_identify, range(pynvml.nvmlDeviceGetCount() if present else 0)))
 

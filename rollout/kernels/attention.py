@@ -287,9 +287,10 @@ def _decode(
             SCALE, CAP, WINDOW, KV_HEADS, DIM, KEYS, PAGE, WIDE,
         )  # fmt: skip
         # With an `if` in place of these masks, Triton 3.6 cannot compile the wide kernel for sm_100 or sm_103.
-        tl.store(partial[:, None] + dims, weighted, mask=inside & (start < stop))
-        tl.store(partial + DIM, top, mask=real & (start < stop))
-        tl.store(partial + DIM + 1, total, mask=real & (start < stop))
+        has_keys = tl.full([QUERIES], start, tl.int32) < stop
+        tl.store(partial[:, None] + dims, weighted, mask=inside & has_keys[:, None])
+        tl.store(partial + DIM, top, mask=real & has_keys)
+        tl.store(partial + DIM + 1, total, mask=real & has_keys)
 
 
 @jit

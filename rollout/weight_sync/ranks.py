@@ -94,7 +94,7 @@ class Meetings:
         self._next = meeting + 1
         keys, verdict = [f"{meeting}/{rank}" for rank in range(group.size())], [f"{meeting}/absent"]
         store.set(keys[group.rank()], json.dumps(own))
-        store.append(f"{meeting}/present", f"{group.rank()} ")
+        store.append(f"{meeting}/present", f"{group.rank()} ")  # type: ignore[attr-defined]
         if _absent(store, meeting, group.size()):  # the last to come closes the meeting, so the others watch one key
             grace.poll(lambda: store.check(verdict) or grace.left < 0.5, "the other ranks")
 
