@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from . import gpus
 from .errors import PlacementError, WorkerDiedError
 from .gpus import Gpu, Unusable
+from .host_memory import free_host_bytes
 
 SCHEDULING_SECONDS = 120
 """How long Ray may take to start a process."""
@@ -80,7 +80,7 @@ def on_each(nodes: Iterable[str], function: Callable[[], Any]) -> dict[str, Any]
 
 
 def survey() -> Survey:
-    return Survey(*gpus.inventory(), psutil.virtual_memory().available, _bytecode_cache())
+    return Survey(*gpus.inventory(), free_host_bytes(), _bytecode_cache())
 
 
 def _bytecode_cache() -> str | None:

@@ -214,7 +214,6 @@ def _sites(places: list[tuple[str, str]], bundles: list[Any], surveys: dict[str,
     settings = tuple(nccl.settings_for_workers().items())
     for (gpu, node), bundle in zip(places, bundles, strict=True):
         resources, alike = nodes[node]["Resources"], places.count((gpu, node))
-        # Ray's figure knows of a container's limit, and the system's of what other programs use.
         free = min(surveys[node].free_bytes, int(resources.get("memory", surveys[node].free_bytes)))
         threads = max(int(resources.get("CPU", 1)) // alike, 1) if gpu == "cpu" else 1
         shared, alone = gpu != "cpu" and alike > 1, len(nodes) == 1 and not is_client()

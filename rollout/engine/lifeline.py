@@ -9,7 +9,7 @@ import socket
 import weakref
 from contextlib import suppress
 
-from ..weight_sync.network import LOOPBACK, listen
+from ..weight_sync.network import bare, listen
 
 _CONNECT_SECONDS = 3
 _KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 4}
@@ -22,7 +22,7 @@ class Lifeline:
 
     def __init__(self, host: str) -> None:
         self._listener = listen(host)
-        self.address: tuple[str, int] = (host or LOOPBACK, self._listener.getsockname()[1])
+        self.address: tuple[str, int] = (bare(host), self._listener.getsockname()[1])
         _listeners.add(self._listener)
 
     def close(self) -> None:
