@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -131,8 +131,8 @@ class RolloutActor:
         if not self._worker.done() or self._worker.exception():
             state = f"failed to start: {self._worker.exception()}" if self._worker.done() else "is starting"
             raise WorkerDiedError(f"a worker {state}")
-        worker = await self._caught_up() if method == "greet" else self._worker.result()
-        return await asyncio.wrap_future(worker.call(method, *args))
+        worker = await self._caught_up() if method in ("greet", "catch_up") else self._worker.result()
+        return None if method == "catch_up" else await asyncio.wrap_future(worker.call(method, *args))
 
     async def _health(self) -> tuple[bool, str | None]:
         """Whether the replica runs, and any fault that calls for a restart."""
@@ -148,10 +148,7 @@ class RolloutActor:
         return await asyncio.wrap_future(self._worker)
 
     async def _caught_up(self) -> Worker:
-        """A pool may have made an update while it could not reach this actor, and have closed since."""
-        worker = await self._started()
-        if commit := await asyncio.to_thread(self._notes.recall, "commit"):
-            await asyncio.wrap_future(worker.call("hear_of", commit[1]))
+        await asyncio.wrap_future(in_thread(_catch_up, worker := await self._started(), self._notes))
         return worker
 
     async def _own_engine(self) -> Engine:
@@ -188,11 +185,24 @@ def _start(orders: Orders, name: str) -> Worker:
     if not first_life:
         journal.keep(name, {"sizes": worker.sizes(), "checksums": worker.checksums()})
     if sleep := journal.recall("sleep"):
-        with contextlib.closing(Connection([worker])) as own:
-            own.change_state("sleep", (sleep["keep_weights"], "wait"), None, Deadline(TIMEOUT))
+        _change_state(worker, "sleep", (sleep["keep_weights"], "wait"))
     worker.transactions.remember = journal.keep
     in_thread(_export_metrics, worker, sites[0].gpu)
     return worker
+
+
+def _catch_up(worker: Worker, notes: Journal) -> None:
+    """A pool may have made an update, slept or woken while it could not reach this replica, and have closed since."""
+    if commit := notes.recall("commit"):
+        worker.transactions.hear_of(commit[1])
+    if change := notes.recall("missed"):
+        notes.keep("missed", None)
+        _change_state(worker, *change)
+
+
+def _change_state(worker: Worker, name: str, args: Sequence[Any]) -> None:
+    with contextlib.closing(Connection([worker])) as own:
+        own.change_state(name, tuple(args), None, Deadline(TIMEOUT))
 
 
 def _missed_commit(journal: Journal) -> tuple[int, int] | None:

@@ -24,6 +24,7 @@ class RemoteReplica:
 
     def leave_note(self, topic: str, value: Any) -> None:
         Journal(self.id).keep(topic, value)
+        self.call("catch_up")  # in case it is back already
 
 
 def as_future(submit: Callable[[], Any]) -> Future:

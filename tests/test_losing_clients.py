@@ -8,10 +8,11 @@ import time
 import pytest
 import ray
 
+import rollout
 from rollout import RolloutPool
 
 from .models import assert_matches_oracle, fixed
-from .processes import python
+from .processes import free_port, python
 from .waiting import wait_for
 
 CLIENT = """
@@ -54,6 +55,18 @@ def test_a_dead_client_s_requests_results_and_claim_are_dropped(pool, model):
     assert pool.stats()["running_sequences"] == pool.stats()["waiting_sequences"] == 0
     assert in_worker(pool, lambda worker: len(worker._mail.loads())) == 1
     assert_matches_oracle(model, pool.generate([[5, 6]], fixed(4)))
+
+
+def test_a_client_that_the_workers_cannot_reach_is_dropped_once_it_has_been_silent(pool):
+    def connect_nowhere(worker):
+        rollout.engine.worker._SILENCE_SECONDS = 1
+        worker.greet("unreachable/link")
+        worker.watch_client("unreachable/link", ("127.0.0.1", port))
+        return len(worker._mail.loads())
+
+    port = free_port()
+    assert in_worker(pool, connect_nowhere) == 2
+    wait_for(lambda: in_worker(pool, lambda worker: len(worker._mail.loads())) == 1)
 
 
 def test_a_client_that_runs_no_python_for_a_while_loses_nothing(pool):

@@ -1,3 +1,4 @@
+import concurrent.futures
 import contextlib
 import math
 import os
@@ -178,15 +179,17 @@ def test_the_requests_of_a_replica_that_dies_during_a_sleep_move_to_another(pool
         wait_for(lambda: pool.stats()["running_sequences"] == 8)
         sleep = threads.submit(pool.sleep, running=running)
         wait_for(lambda: sleep.done() or all(map(is_pausing, pool._actors)))
-        os.kill(lost, signal.SIGKILL)
+        with copy._connection().dispatcher._lock:  # the copy is too busy to notice
+            os.kill(lost, signal.SIGKILL)
+            time.sleep(5)
         sleep.result()
         if running == "wait":
-            assert pool.stats()["waiting_sequences"] == 0
-        else:
-            wait_for_restart(pool, lost, 2)
+            assert not concurrent.futures.wait(futures, timeout=30).not_done
+        wait_for_restart(pool, lost, 2)
+        wait_for(lambda: pool.stats()["sleeping_replicas"] == 2)
+        if running == "keep":
             pool.wake_up()
         assert_same_samples([future.result(timeout=120) for future in futures], expected)
-    wait_for_restart(pool, lost, 2)
     pool.wake_up()
     pool.update_weights(model)
 
@@ -218,8 +221,13 @@ def test_an_actor_that_ray_restarts_during_the_first_update_refuses_until_it_has
     with RolloutPool.from_actors(actors[1:]) as pool:  # it is down from before the update until after the close
         os.kill(pids(pool)[0], signal.SIGKILL)
         pool.update_weights(new)
+        pool.sleep()
+    with RolloutPool.from_actors([second]) as pool:
+        assert pool.stats()["sleeping_replicas"] == 1
+        pool.wake_up()
     assert_refuses(second)
     with RolloutPool.from_actors(actors) as pool:
+        pool.wake_up()
         assert (pool.weight_version, pool.stats()["serving_replicas"]) == (1, 1)
         pool.update_weights(new)
     assert_matches_oracle(new, ray.get(first.generate.remote(PROMPTS, fixed(4))))

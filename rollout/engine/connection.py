@@ -28,7 +28,7 @@ class Connection:
     def __init__(self, replicas: list[Replica], address_for: Callable[[set[str]], str] | None = None) -> None:
         """`address_for` says at which address some nodes reach this process. Without it, the one replica is in it."""
         self._pid = os.getpid()
-        self.roster = Roster(replicas)
+        self.roster = Roster(replicas, address_for)
         links = self.roster.reachable()
         self._pool_id = pool_id = min(replica.id for replica in replicas)  # the same in any order of them
         first = min(links, key=lambda link: link.replica.id)
@@ -50,8 +50,6 @@ class Connection:
         self.jobs = Jobs(self.model, (rank, earlier if counted else secrets.randbits(64)), self.roster.weight_version)
 
         self._address_for = address_for
-        if (host := self._own_address()) is not None:
-            self.roster.open_lifeline(host)
         local_device = None if address_for else torch.device(first.greeting.workers[0].device)
         self._sender = Sender(self.model.manifest, self.model.settings, pool_id, local_device)
         self.dispatcher = Dispatcher(self.roster, rank + earlier)
@@ -85,7 +83,8 @@ class Connection:
         def prepare() -> tuple[list[Any], str | None]:
             if terms.partial and (versions := self._versions_at_odds()):
                 raise WeightSyncError(f"the replicas are on versions {versions}, so only a full update will do")
-            return self.roster.reachable(), self._own_address()
+            nodes = {info.node for info in self.workers()}
+            return self.roster.reachable(), self._address_for(nodes) if self._address_for else None
 
         self.roster.flush(terms.deadline)
         report, epoch, serving = self._sender.update(source, terms, group, prepare)
@@ -94,11 +93,7 @@ class Connection:
 
     def change_state(self, name: str, args: tuple[Any, ...], group: Any, deadline: Deadline) -> None:
         serving = change_state(name, args, self._pool_id, self.roster, group, deadline)
-        self.roster.committed(dict(serving), ("sleep", {"keep_weights": args[0]} if name == "sleep" else None))
-
-    def _own_address(self) -> str | None:
-        """At which the workers reach this process, unless they are in it."""
-        return self._address_for({info.node for info in self.workers()}) if self._address_for else None
+        self.roster.committed(dict(serving), ("missed", (name, args)))
 
     def close(self) -> None:
         if not self.forked:

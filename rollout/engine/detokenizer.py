@@ -1,5 +1,6 @@
 """From a sample's tokens to its text, which is decoded in the context of the prompt."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -57,6 +58,7 @@ class TextStream:
     def __init__(self, detokenizer: Detokenizer, prompt: Sequence[int]) -> None:
         self._detokenizer = detokenizer
         self._prime(prompt)
+        self._from_prompt = len(self._withheld)
 
     def step(self, token: int) -> str:
         """The text that this token settles."""
@@ -69,13 +71,13 @@ class TextStream:
             return self._start_over()
         if text is None:
             return self._start_over() if len(self._withheld) >= _MOST_WITHHELD else ""
-        text = self._without_known(text)
-        self._context, self._withheld, self._known = self._withheld, [], ""
+        text = self._new_part(text, self._withheld)
+        self._context, self._withheld, self._known, self._from_prompt = self._withheld, [], "", 0
         return text
 
     def preview(self, ids: Sequence[int] = ()) -> str:
         """The text that is not settled, if the sample ended after these further tokens."""
-        return self._without_known(self._in_context([*self._withheld, *ids]))
+        return self._new_part(self._in_context(ids := [*self._withheld, *ids]), ids)
 
     def _prime(self, ids: Sequence[int]) -> None:
         decode = self._detokenizer.decode
@@ -97,6 +99,7 @@ class TextStream:
         """Give the withheld text, but for a last character that may yet be completed."""
         text = self.preview()
         self._prime(self._context + self._withheld)
+        self._from_prompt = 0
         if not (text.endswith(REPLACEMENT) and self._known.endswith(REPLACEMENT)):
             return text
         self._known = self._known[:-1]
@@ -109,16 +112,28 @@ class TextStream:
         before, after = decode(self._context), decode(self._context + ids)
         return after.removeprefix(before) if after.startswith(before) else decode(ids)
 
-    def _without_known(self, text: str) -> str:
-        return text[sum(itertools.takewhile(bool, map(operator.eq, self._known, text))) :] if self._known else text
+    def _new_part(self, text: str, ids: list[int]) -> str:
+        """Of the text of `ids`, which start with the withheld ones."""
+        if not self._known:
+            return text
+        text = text[sum(itertools.takewhile(bool, map(operator.eq, self._known, text))) :]
+        if self._from_prompt and text.startswith(REPLACEMENT):  # with byte fallback, each side garbles the other
+            return self._detokenizer.decode(ids[self._from_prompt :])
+        return text
 
 
 def _as_backend(tokenizer: Any) -> Tokenizer:
     """A tokenizer that is written in Python, in the form that `DecodeStream` takes. A token's name is its id."""
 
+    # Some strip the white space around a text, so it is decoded between two letters.
+    decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    letter = tokenizer.encode("a", add_special_tokens=False)[-1:]
+    first, last = decode(letter), decode(letter * 2).removeprefix(decode(letter))
+
     class Decoder:
         def decode_chain(self, names: list[str]) -> list[str]:
-            return [tokenizer.decode(list(map(int, names)), clean_up_tokenization_spaces=False)]
+            text = decode([*letter, *map(int, names), *letter]).removeprefix(first)
+            return [text.removesuffix(last if text.endswith(last) else last.strip())]
 
     backend = Tokenizer(models.WordLevel({str(token): token for token in tokenizer.get_vocab().values()}))
     backend.decoder = decoders.Decoder.custom(Decoder())

@@ -147,7 +147,7 @@ class Dispatcher:
         with self._lock:
             others = [other for other in _serving(self._roster.links) if other is not link]
             if not others and isinstance(link.failure, WorkerDiedError):  # one that sleeps will keep them
-                others = [other for other in self._roster.links if not other.failure]
+                others = [x for x in self._roster.links if not x.failure and x.status.epoch >= self._roster.epoch]
             moving, failed = list[int](), list[_Pending]()
             for number in filter(partial(self._is_with, link), numbers):
                 pending = self._pending[number]

@@ -17,7 +17,7 @@ def eos_token_ids(checkpoint: Checkpoint, given: Any, tokenizer: Any, vocab_size
     `config.json` counts only if the generation config names none, and the option does not set the field.
     """
     ids = _stored(checkpoint, "generation_config.json")
-    stated = _unlike_the_defaults(given) if isinstance(given, PreTrainedConfig) else _stated(given_values(given))
+    stated = _of_an_object(given, checkpoint) if isinstance(given, PreTrainedConfig) else _stated(given_values(given))
     if not (ids or stated):
         ids = _stored(checkpoint, "config.json")
     for value in (*stated, getattr(tokenizer, _FIELD, None)):
@@ -41,8 +41,15 @@ def _stated(values: Mapping[str, Any]) -> list[Any]:
     return found
 
 
+def _of_an_object(config: PreTrainedConfig, model: Checkpoint) -> list[Any]:
+    """It does not know which of its fields were given, but the file that it was read from may have the field."""
+    source = model if config.name_or_path == model.name else Checkpoint(config.name_or_path)
+    if (source is model or source.is_folder) and _stated(source.json("config.json") or {}):
+        return [getattr(part, _FIELD, None) for part in (config, config.get_text_config())]
+    return _unlike_the_defaults(config)
+
+
 def _unlike_the_defaults(config: PreTrainedConfig) -> list[Any]:
-    """An object does not know which of its fields were given, so a value that its class would give does not count."""
     values = ((getattr(part, _FIELD, None), _default(type(part))) for part in (config, config.get_text_config()))
     return [value for value, default in values if value != default]
 

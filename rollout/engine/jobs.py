@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import operator
 import secrets
 from array import array
 from collections import Counter
@@ -16,7 +17,7 @@ from .messages import ModelInfo, Sample, Start
 from .output_builder import OutputBuilder
 from .outputs import Completion, RequestOutput
 from .params import SamplingParams, check_names, check_temperature
-from .prompts import Encoder, TooLongError, as_batch, is_sequence
+from .prompts import Encoder, TooLongError, as_batch, is_sequence, iterate
 from .seeds import SeedSequence, stable_hash
 
 
@@ -133,7 +134,7 @@ class Jobs:
         if not is_sequence(params):
             with _naming("prompt 0"):
                 return [self._check_params(params)] * prompts if prompts else []
-        given: list[Any] = list(itertools.islice(params, None if hasattr(params, "__len__") else prompts))
+        given: list[Any] = list(itertools.islice(iterate(params), max(operator.length_hint(params), prompts)))
         each: list[SamplingParams] = []
         if len(given) != prompts:
             raise InvalidRequestError(f"there are {prompts} prompts, but {len(given)} sets of sampling parameters")

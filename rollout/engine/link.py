@@ -34,6 +34,8 @@ class Listener(Protocol):
 
     def on_answer(self, link: "Link", outcomes: list[Outcome]) -> None: ...
 
+    def on_roll_call(self) -> None: ...
+
     def on_failure(self, link: "Link") -> None: ...
 
 
@@ -126,5 +128,8 @@ class Link:
 
     def _collect(self) -> None:
         outcomes, status = answer(self.call("collect", self.id, self.status, self._listener.epoch, 1.0))
+        called = status.roll_calls > self.status.roll_calls
         self.note(status)
         self._listener.on_answer(self, outcomes)
+        if called:
+            self._listener.on_roll_call()

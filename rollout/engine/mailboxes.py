@@ -15,6 +15,7 @@ class _Box:
     """Of the open requests, by their numbers."""
     load: int = 0
     outcomes: list[Outcome] = field(default_factory=list)
+    roll_calls: int = 0
     collected_at: float = field(default_factory=time.monotonic)
 
 
@@ -22,10 +23,11 @@ class Mailboxes:
     def __init__(self) -> None:
         self._boxes: dict[str, _Box] = {}
         self._changed = threading.Condition()
+        self.roll_calls = 0
 
     def open(self, link_id: str) -> None:
         with self._changed:
-            self._boxes[link_id] = _Box()
+            self._boxes[link_id] = _Box(roll_calls=self.roll_calls)
 
     def close(self, link_id: str) -> list[Command]:
         """Returns the commands that end the link's open requests."""
@@ -49,10 +51,21 @@ class Mailboxes:
                     box.outcomes.append(outcome)
             self._changed.notify_all()
 
-    def take(self, link_id: str, patience: float, has_news: Callable[[], bool]) -> list[Outcome]:
+    def call_roll(self, seconds: float) -> None:
+        """Wait until every link has answered, or for this long."""
         with self._changed:
-            self._changed.wait_for(lambda: self._box(link_id).outcomes or has_news(), patience)
-            box = self._box(link_id)
+            self.roll_calls = number = self.roll_calls + 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: all(box.roll_calls >= number for box in self._boxes.values()), seconds)
+
+    def take(self, link_id: str, roll_calls: int, patience: float, has_news: Callable[[], bool]) -> list[Outcome]:
+        with self._changed:
+            if roll_calls > (box := self._box(link_id)).roll_calls:
+                box.roll_calls = roll_calls
+                self._changed.notify_all()
+            self._changed.wait_for(
+                lambda: self._box(link_id).outcomes or roll_calls < self.roll_calls or has_news(), patience
+            )
             outcomes, box.outcomes, box.collected_at = box.outcomes, [], time.monotonic()
             return outcomes
 

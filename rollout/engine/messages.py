@@ -139,6 +139,8 @@ class Status(NamedTuple):
     """The last commit that it took part in."""
     load: int
     """The cost of the other front ends' open requests."""
+    roll_calls: int
+    """When this grows, a front end moves its requests off any replica that is lost, before it collects again."""
 
 
 class Greeting(NamedTuple):

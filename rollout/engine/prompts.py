@@ -3,10 +3,12 @@
 import copy
 import functools
 import itertools
+import math
 import numbers
+import operator
 import threading
 from array import array
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,11 +34,11 @@ def as_batch(prompts: Any) -> list[Any]:
         raise InvalidRequestError(f"prompts is a {type(prompts).__name__}, a whole table; pass its column of prompts")
     if not is_sequence(prompts):
         raise InvalidRequestError(f"prompts must be a list of prompts, but is a {type(prompts).__name__}")
-    rest = iter(prompts)
+    rest = iterate(prompts)
     batch = list(itertools.islice(rest, 1))
     if batch and (_is_message(first := _scalar(batch[0])) or isinstance(first, numbers.Number)):
-        return [prompts if isinstance(prompts, Sized) else itertools.chain(batch, rest)]
-    require_queue_room(len(prompts) if isinstance(prompts, Sized) else 0)
+        return [prompts if _is_indexed(prompts) else itertools.chain(batch, rest)]
+    require_queue_room(operator.length_hint(prompts))
     batch += itertools.islice(rest, MAX_QUEUED_SAMPLES)  # an iterator may have no end
     require_queue_room(len(batch))
     return batch
@@ -45,7 +47,18 @@ def as_batch(prompts: Any) -> list[Any]:
 def is_sequence(value: Any) -> bool:
     """Whether it yields items in an order that means something, as the columns of NumPy, Arrow or pandas do."""
     other = str | bytes | bytearray | Mapping | set | frozenset
-    return isinstance(value, Iterable) and not isinstance(value, other) and getattr(value, "ndim", 1) != 0
+    iterable = isinstance(value, Iterable) or _is_indexed(value)
+    return iterable and not isinstance(value, other) and getattr(value, "ndim", 1) != 0
+
+
+def _is_indexed(value: Any) -> bool:
+    """Then it can be read more than once."""
+    return hasattr(value, "__len__") and hasattr(value, "__getitem__")
+
+
+def iterate(values: Any) -> Iterator[Any]:
+    """A map-style data set of torch may not raise `IndexError` at its end."""
+    return iter(values) if isinstance(values, Iterable) else map(values.__getitem__, range(len(values)))
 
 
 def _scalar(value: Any) -> Any:
@@ -119,11 +132,11 @@ class Encoder:
 
     def _items(self, prompt: Any) -> list[Any]:
         """Its token ids or its messages, each of which is a token at least."""
-        if not isinstance(prompt, Sized):
+        if not _is_indexed(prompt):
             prompt = list(itertools.islice(prompt, self._max_length + 1))
         if len(prompt) > self._max_length:
             raise TooLongError(f"it has at least {len(prompt)} tokens")
-        items = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+        items = prompt.tolist() if hasattr(prompt, "tolist") else list(iterate(prompt))
         return items if items and type(items[0]) is int else list(map(_scalar, items))
 
     @functools.cached_property
@@ -166,7 +179,8 @@ class Encoder:
             arguments = {"add_generation_prompt": not given.get("continue_final_message"), **given}
             arguments |= {"tokenize": True, "return_dict": False, "return_tensors": None}
             _require_tokenisable(length := len(repr((messages, given))))
-            if length > self._short_text and not given.get("truncation"):  # the template may leave much of it out
+            truncated = given.get("truncation") and (given.get("max_length") or math.inf) <= self._max_length
+            if length > self._short_text and not truncated:  # the template may leave much of it out
                 self._check_text(tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False}))
             with self._lock:
                 return tokenizer.apply_chat_template(messages, **arguments)

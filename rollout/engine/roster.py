@@ -22,19 +22,17 @@ _RETRY_SECONDS = 0.5
 
 
 class Roster:
-    def __init__(self, replicas: list[Replica]) -> None:
+    def __init__(self, replicas: list[Replica], address_for: Callable[[set[str]], str] | None) -> None:
         self.id = uuid.uuid4().hex
         greeting = [in_thread(Link, replica, index, self.id) for index, replica in enumerate(replicas)]
         self.links: list[Link] = [link.result() for link in greeting]
         """The latest link to each replica."""
         self.epoch = max(link.greeting.latest_epoch for link in self.reachable())
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._lifeline: Lifeline | None = None
-
-    def open_lifeline(self, host: str) -> None:
-        """Lets replicas in other processes, which reach this one at `host`, notice its death."""
-        self._lifeline = Lifeline(host)
-        self._announce_lifeline(self.reachable())
+        self._address_for = address_for
+        self._lifelines: dict[frozenset[str], Lifeline] = {}
+        """By the nodes of a replica."""
+        self._announce_lifelines(self.reachable())
 
     def start(self, settle: Callable[[Link, Outcome], None], strand: Callable[[Link], None]) -> None:
         """`settle` is given every outcome, and `strand` every link that fails."""
@@ -64,9 +62,23 @@ class Roster:
     def weight_version(self) -> int:
         """Asks the replica with the latest commit, since another handle may just have made an update."""
         for link in sorted(self.reachable(), key=lambda link: -link.status.epoch):
-            with suppress(WorkerDiedError):
-                return answer(link.call("weight_version"))
-        raise WorkerDiedError("no replica answers")
+            with suppress(WorkerDiedError, TimeoutError):  # one that is silent must not hold the caller up
+                return link.call("weight_version").result(_RETRY_SECONDS)
+        return max(self.ask("weight_version").items(), key=lambda item: item[0].status.epoch)[1]
+
+    def call_roll(self, deadline: Deadline) -> None:
+        """Returns once all handles have moved their requests off lost replicas, or have had the time to."""
+        seconds = min(deadline.left, ANSWER_SECONDS)
+        futures.wait([link.call("call_roll", seconds) for link in self.reachable()], seconds)
+
+    def on_roll_call(self) -> None:
+        for link, probe in [(link, link.call("post", link.id, [], self.epoch)) for link in self.links]:
+            try:
+                answer(probe)
+            except RolloutError as error:
+                link.fail(error)
+                self._strand(link)  # another thread may have failed it, and not have got that far
+        self.flush(Deadline(ANSWER_SECONDS))
 
     def flush(self, deadline: Deadline) -> None:
         """So that the requests made so far count as earlier ones."""
@@ -104,13 +116,20 @@ class Roster:
             link.status = link.status._replace(serving=False)
         for link in reachable:
             link.fail(error)
-        if self._lifeline:
-            self._lifeline.close()
+        for lifeline in list(self._lifelines.values()):
+            lifeline.close()
         return [link.replica.call("leave", link.id) for link in reachable]
 
-    def _announce_lifeline(self, links: list[Link]) -> None:
-        if self._lifeline:
-            futures.wait([link.call("watch_client", link.id, self._lifeline.address) for link in links], ANSWER_SECONDS)
+    def _announce_lifelines(self, links: list[Link]) -> None:
+        """Lets replicas in other processes notice the death of this one."""
+        if not self._address_for:
+            return
+        calls = []
+        for link in links:
+            if (nodes := frozenset(worker.node for worker in link.greeting.workers)) not in self._lifelines:
+                self._lifelines[nodes] = Lifeline(self._address_for(set(nodes)))
+            calls.append(link.call("watch_client", link.id, self._lifelines[nodes].address))
+        futures.wait(calls, ANSWER_SECONDS)
 
     def _reconnect(self, lost: Link) -> None:
         while not self._closed.wait(_RETRY_SECONDS):
@@ -118,7 +137,7 @@ class Roster:
                 lost.failure = link.failure  # it may say why a restart fails
                 continue
             lost.replica.call("drop_requests", lost.id)  # if it was only silent, it still has them
-            self._announce_lifeline([link])
+            self._announce_lifelines([link])
             with self._lock:
                 if self._closed.is_set():
                     lost.replica.call("leave", link.id)

@@ -1,21 +1,17 @@
 """The caller's side of `sleep` and `wake_up`. All replicas get ready before any changes, so a failure changes none."""
 
-import time
 from functools import partial
 from typing import Any
 
 from torch import distributed as dist
 
-from ..errors import RolloutError, WorkerDiedError
+from ..errors import RolloutError
 from ..weight_sync.deadline import Deadline
 from ..weight_sync.failures import failing_as
 from ..weight_sync.ranks import Meetings
 from ..weight_sync.turn import Turn
 from .link import Link
 from .roster import Roster
-
-_MOVING_SECONDS = 1.5
-"""For other handles to notice that a replica is lost, and to move their requests."""
 
 
 def change_state(
@@ -28,23 +24,20 @@ def change_state(
     failing, running = partial(failing_as, RolloutError, name), args[1] if args else None
     turn, meetings = Turn(deadline), Meetings(group, f"{name}{args}", deadline)
 
-    def prepare() -> list[Link]:
-        """Returns the replicas that were lost meanwhile."""
-        links = roster.reachable()
-        roster.flush(deadline)
-        turn.claim(list(links))
-        turn.ask("the workers to get ready" + (f" ({running=})" if running else ""), f"prepare_{name}", *args)
-        return [link for link in links if link not in turn.claims]
-
     @failing()
     def lead() -> list[tuple[str, bool]]:
         nonlocal turn
-        while (lost := prepare()) and running == "wait":  # their requests must finish first too, on the others
+        settled: set[Link] = set()
+        while True:
+            turn.claim(list(roster.reachable()))
+            turn.ask("the workers to get ready" + (f" ({running=})" if running else ""), f"prepare_{name}", *args)
+            # One that has come back meanwhile must take part, and the requests of one that is lost must finish first.
+            absent = {link for link in roster.links if link not in turn.claims and link not in settled}
+            if not any(running == "wait" or not link.failure for link in absent):
+                break
             turn.cancel()
-            for link in lost:
-                link.fail(WorkerDiedError("a worker was lost while it got ready to sleep"))
-            time.sleep(min(_MOVING_SECONDS, deadline.left))
-            turn = Turn(deadline)
+            roster.call_roll(deadline)
+            settled, turn = settled | {link for link in absent if link.failure}, Turn(deadline)
         answers = turn.commit(f"commit_{name}", *args)
         return [(target.replica.id, serves) for target, serves in answers.items()]
 

@@ -103,7 +103,10 @@ class Worker:
             return (self.transactions.serving, self.transactions.epoch) != (known.serving, known.epoch)
 
         self.transactions.hear_of(epoch)
-        return self._mail.take(link_id, patience, has_news), self._status(link_id)
+        return self._mail.take(link_id, known.roll_calls, patience, has_news), self._status(link_id)
+
+    def call_roll(self, seconds: float) -> None:
+        self._mail.call_roll(seconds)
 
     def leave(self, link_id: str) -> None:
         """The link's front end has been closed, or has died."""
@@ -178,4 +181,4 @@ class Worker:
 
     def _status(self, link_id: str) -> Status:
         load = sum(load for other, load in self._mail.loads().items() if other != link_id)
-        return Status(self.transactions.serving, self.transactions.epoch, load)
+        return Status(self.transactions.serving, self.transactions.epoch, load, self._mail.roll_calls)

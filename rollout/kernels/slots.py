@@ -10,7 +10,8 @@ from . import backend
 from .backend import follow, jit, tl
 
 MAX_STOP_IDS = 512
-MAX_BIASED_IDS = 1024
+MAX_BIASED_IDS = 4096
+"""Enough to ban the padding of a head."""
 FAILED = -1
 """Stands for the token of a row that had no valid distribution to draw from."""
 

@@ -6,6 +6,8 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from rollout import (
     ConfigError,
@@ -101,12 +103,14 @@ def test_ids_may_come_in_any_container(engine):
         tuple(map(tuple, ids)),
         map(np.array, ids),
         map(iter, ids),
+        tqdm((x for x in ids), disable=True),
+        torch.utils.data.Subset(ids, [0, 1]),
         [collections.deque(x) for x in ids],
         [list(torch.tensor(x)) for x in ids],
     ]
     for prompts in forms:
         assert tokens_of(engine.generate(prompts, fixed(np.int64(4), temperature=torch.tensor(1.0)))) == expected
-    for single in (ids[0], np.array(ids[0]), torch.tensor(ids[0]), iter(ids[0])):
+    for single in (ids[0], np.array(ids[0]), torch.tensor(ids[0]), iter(ids[0]), iter(DataLoader(ids[0], None))):
         assert tokens_of(engine.generate(single, fixed(4))) == expected[:1]
     assert engine.generate([]) == []
 

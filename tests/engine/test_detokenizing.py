@@ -91,6 +91,13 @@ def test_a_bad_byte_does_not_change_the_text_before_it():
     assert Detokenizer(tokenizer).text(ids[:1], ids[1:]) == "\ufffd blue sky"
 
 
+def test_the_prompt_s_last_bytes_and_the_sample_s_first_do_not_garble_each_other():
+    tokenizer = sentencepiece()
+    cut, newline, blue = tokenizer.convert_tokens_to_ids(["<0xF0>", "<0x0A>", "▁blue"])
+    assert Detokenizer(tokenizer).text(tokenizer.encode("a\ufffd"), [cut]) == "\ufffd"
+    assert Detokenizer(tokenizer).text([blue, cut], [newline, blue]) == "\n blue"
+
+
 def test_tokens_without_text_are_no_context():
     tokenizer = sentencepiece()
     sky, blue = tokenizer.convert_tokens_to_ids(["▁sky", "▁blue"])
@@ -99,10 +106,14 @@ def test_tokens_without_text_are_no_context():
 
 
 def test_a_tokenizer_that_is_written_in_python_works_too():
-    tokenizer = ByT5Tokenizer()
-    prompt, completion = split(tokenizer, "The sky", " 好 is")
-    assert Detokenizer(tokenizer).text(prompt, [9999, *completion]) == " 好 is"
-    assert streamed(Detokenizer(tokenizer), prompt, [9999, *completion]) == " 好 is"
+    class Stripping(ByT5Tokenizer):  # as transformers' SentencePiece backend is
+        def convert_tokens_to_string(self, tokens):
+            return super().convert_tokens_to_string(tokens).strip()
+
+    tokenizer = Stripping()
+    prompt, completion = split(tokenizer, "The sky\n", " 好 is\n")
+    assert Detokenizer(tokenizer).text(prompt, [9999, *completion]) == " 好 is\n"
+    assert streamed(Detokenizer(tokenizer), prompt, [9999, *completion]) == " 好 is\n"
 
 
 def test_the_engine_keeps_a_first_space_and_finds_a_stop_string_there(folder):

@@ -66,6 +66,8 @@ def test_a_config_that_is_given_by_its_place_counts(tmp_path, stated, expected):
     (other := tmp_path / "other").mkdir()
     write(other, LLAMA | stated)
     assert stopping_ids(tmp_path, config=other) == stopping_ids(tmp_path, config=other / "config.json") == expected
+    assert stopping_ids(tmp_path, config=AutoConfig.from_pretrained(other)) == expected
+    assert stopping_ids(tmp_path, config=AutoConfig.from_pretrained(tmp_path, eos_token_id=2)) == {2, 7}
 
 
 def test_a_tokenizer_s_eos_counts_wherever_it_comes_from(tmp_path):

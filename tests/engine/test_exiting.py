@@ -41,12 +41,12 @@ stepping.wait()
 """
 
 
-@pytest.mark.parametrize(("how", "status"), [("exit", 0), ("ctrl-c", -signal.SIGINT)])
-def test_a_process_ends_cleanly_in_the_middle_of_a_step(folder, how, status):
+@pytest.mark.parametrize(("how", "statuses"), [("exit", {0}), ("ctrl-c", {1, -signal.SIGINT})])
+def test_a_process_ends_cleanly_in_the_middle_of_a_step(folder, how, statuses):
     command = [sys.executable, "-c", IN_A_LONG_STEP, str(folder), how]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
-    assert result.returncode == status, result.stderr
-    assert how == "ctrl-c" or not result.stderr
+    assert result.returncode in statuses, result.stderr
+    assert "KeyboardInterrupt" in result.stderr if how == "ctrl-c" else not result.stderr
 
 
 def test_a_second_ctrl_c_leaves_no_request_behind(model, engine, monkeypatch):
