@@ -294,7 +294,7 @@ def test_an_environment_s_methods_are_tools_too(attached):
 
 def test_a_tool_s_result_that_overflows_the_engine_s_context_is_dropped(folder, tmp_path):
     with RecordingEngine(folder, device="cpu", max_model_len=20) as engine:
-        trainer = new_trainer(engine, tmp_path, CHATS, **TOOL_USE)
+        trainer = new_trainer(engine, tmp_path, CHATS, **TOOL_USE | {"max_completion_length": 19})
         attach(trainer, engine)
         trained(trainer)
     lengths = [
