@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from triton.testing import do_bench_cudagraph
 
+from rollout.kernels.attention_plan import Batch
 from rollout.kernels.backend import Chip, chip, compile_ahead
 from rollout.kernels.experts import choose_tiling, grouped_linear
+from rollout.kernels.kv_layout import PAGE
 from rollout.kernels.linear import Tiling
-from rollout.kernels.paging import PAGE, Batch
 from rollout.kernels.router import Choice, new_counts, route
 
 SHAPES = {

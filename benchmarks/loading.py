@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
 import rollout
-from rollout.engine import assembly
+from rollout.engine.worker import build
 
 SHAPES = Path(__file__).parent / "shapes"
 
@@ -42,17 +42,17 @@ def with_transformers(folder: str, device: str, dtype: str) -> float:
 
 def with_rollout(folder: str, device: str, dtype: str) -> float:
     """The clock stops before the KV cache and the CUDA graphs are made, which `from_pretrained` has no part like."""
-    load_weights, ends = assembly.load_weights, []
+    load_weights, ends = build.load_weights, []
 
     def load_and_stop(*arguments: object) -> None:
         load_weights(*arguments)
         ends.append(time.perf_counter())
         raise InterruptedError
 
-    engine, assembly.load_weights, start = rollout.Engine, load_and_stop, time.perf_counter()
+    engine, build.load_weights, start = rollout.Engine, load_and_stop, time.perf_counter()
     with contextlib.suppress(InterruptedError):
         engine(folder, device=device, dtype=dtype, max_num_seqs=1, max_model_len=256, kv_cache_bytes=1 << 28)
-    assembly.load_weights = load_weights
+    build.load_weights = load_weights
     return ends[0] - start
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rollout.engine.jobs import Job
-from rollout.engine.routing import Router
+from rollout.engine.client.input_processor import Job
+from rollout.engine.client.router import Router
 
 GROUPS = json.loads((Path(__file__).parent / "workloads.json").read_text())["grpo"]
 LONGEST = max(length for group in GROUPS for length in group["output_lens"])

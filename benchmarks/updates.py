@@ -17,9 +17,9 @@ from engines import SETTINGS
 from torch import distributed as dist
 
 import rollout
-from rollout.weight_sync.channels import Channel, Invitation
-from rollout.weight_sync.deadline import Deadline, in_thread
-from rollout.weight_sync.network import ONE_NODE, open_store
+from rollout.common.deadline import Deadline, in_thread
+from rollout.distributed.network import ONE_NODE, open_store
+from rollout.distributed.process_group import Channel, Invitation
 
 SHAPES = Path(__file__).parent / "shapes"
 GPU = torch.device("cuda", 0)

@@ -16,18 +16,18 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .alignment.align import align
-    from .alignment.logprobs import token_logprobs
+    from .alignment.logprobs.token_logprobs import token_logprobs
+    from .cluster.local_ray import start_local_ray
+    from .cluster.placement import Device
     from .engine.engine import Engine
-    from .engine.loaders import LoadContext
-    from .engine.messages import WorkerInfo
+    from .engine.loading.loaders import LoadContext
     from .engine.models.family import Family
     from .engine.outputs import Completion, RequestOutput, to_tensors
     from .engine.params import SamplingParams
-    from .local_ray import start_local_ray
-    from .placement import Device
+    from .engine.protocol import WorkerInfo
     from .pool import RolloutPool
-    from .weight_sync.manifest import Shard
     from .weight_sync.sender import UpdateReport
+    from .weights.manifest import Shard
 
     RolloutActor: Any  # type checkers do not see the `remote` and `options` that Ray gives the class
 else:
@@ -40,21 +40,21 @@ else:
 
 _HOMES = {
     "Completion": "engine.outputs",
-    "Device": "placement",
+    "Device": "cluster.placement",
     "Engine": "engine.engine",
     "Family": "engine.models.family",
-    "LoadContext": "engine.loaders",
+    "LoadContext": "engine.loading.loaders",
     "RequestOutput": "engine.outputs",
     "RolloutActor": "actor",
     "RolloutPool": "pool",
     "SamplingParams": "engine.params",
-    "Shard": "weight_sync.manifest",
+    "Shard": "weights.manifest",
     "UpdateReport": "weight_sync.sender",
-    "WorkerInfo": "engine.messages",
+    "WorkerInfo": "engine.protocol",
     "align": "alignment.align",
-    "start_local_ray": "local_ray",
+    "start_local_ray": "cluster.local_ray",
     "to_tensors": "engine.outputs",
-    "token_logprobs": "alignment.logprobs",
+    "token_logprobs": "alignment.logprobs.token_logprobs",
 }
 
 __all__ = [

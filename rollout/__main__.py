@@ -44,7 +44,7 @@ def main() -> None:
     arguments = _parser().parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from .doctor import Doctor
+        from .doctor.command import Doctor
 
         status = Doctor(arguments.timeout, arguments.share_gpus_for_tests).run(arguments.address, arguments.devices)
     except KeyboardInterrupt:

@@ -12,25 +12,25 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.metrics import Gauge
 
+from .cluster.launch import Recipe, start_replica
+from .cluster.placement import Placement, Site
+from .cluster.recovery import Journal
+from .cluster.reservation import Reservation, given_by_ray
+from .cluster.rpc import kill
+from .cluster.startup import START_SECONDS, start_seconds, within_start_timeout
+from .common.deadline import Deadline, in_thread
 from .engine import stats
-from .engine.connection import Connection
+from .engine.client.engine_client import TIMEOUT
+from .engine.client.future import gather
+from .engine.client.prompts import as_batch
+from .engine.client.session import Connection
 from .engine.engine import Engine
-from .engine.frontend import TIMEOUT
-from .engine.future import gather
-from .engine.messages import WorkerInfo
+from .engine.limits import warn_of_a_small_cache
 from .engine.options import Options
 from .engine.outputs import RequestOutput
-from .engine.prompts import as_batch
-from .engine.sizing import warn_of_a_small_cache
-from .engine.worker import Worker
+from .engine.protocol import WorkerInfo
+from .engine.worker.worker import Worker
 from .errors import PlacementError, RolloutError, WorkerDiedError
-from .journal import Journal
-from .placement import Placement, Site
-from .remote import kill
-from .replica import Recipe, start_replica
-from .reservation import Reservation, given_by_ray
-from .starting import START_SECONDS, start_seconds, within_start_timeout
-from .weight_sync.deadline import Deadline, in_thread
 
 logger = logging.getLogger(__name__)
 

@@ -12,19 +12,19 @@ from typing import Any, Self
 
 from torch import distributed as dist
 
-from . import joint
-from .cluster import address_for, ensure_ray, own_cluster, seal, unseal
-from .engine.connection import Connection
-from .engine.frontend import Frontend, check_group, failing_together
+from .cluster import trainer_group
+from .cluster.connect import address_for, ensure_ray, own_cluster, seal, unseal
+from .cluster.launch import Recipe
+from .cluster.placement import Placement
+from .cluster.rpc import RemoteReplica
+from .cluster.startup import START_SECONDS, start_seconds
+from .common.deadline import Deadline
+from .engine.client.engine_client import Frontend, check_group, failing_together
+from .engine.client.session import Connection
+from .engine.limits import warn_of_a_small_cache
 from .engine.options import Options
-from .engine.sizing import warn_of_a_small_cache
 from .errors import ConfigError, NotReadyError
-from .placement import Placement
-from .remote import RemoteReplica
-from .replica import Recipe
-from .starting import START_SECONDS, start_seconds
 from .supervisor import Supervisor, await_actors
-from .weight_sync.deadline import Deadline
 
 
 class RolloutPool(Frontend):
@@ -106,9 +106,9 @@ class RolloutPool(Frontend):
             parsed.extend(parse())
             return f"model={parsed[1].model!r}, {parsed[0]}"
 
-        joint.require_same_arguments(joint.meet(group, deadline, describe))
+        trainer_group.require_same_arguments(trainer_group.meet(group, deadline, describe))
         placement, recipe = parsed
-        own_devices = joint.join_one_cluster(group, deadline)
+        own_devices = trainer_group.join_one_cluster(group, deadline)
 
         def start() -> tuple[str, str] | None:
             if group.rank():
@@ -118,12 +118,12 @@ class RolloutPool(Frontend):
             address, actors = self.__getstate__()
             return address, base64.b64encode(actors).decode()
 
-        address, actors = joint.meet(group, deadline, start)[0]
+        address, actors = trainer_group.meet(group, deadline, start)[0]
         if group.rank():
             self._sealed = address, base64.b64decode(actors)
-        members = joint.meet(group, deadline, lambda: self._connection().roster.id)
+        members = trainer_group.meet(group, deadline, lambda: self._connection().roster.id)
         if not group.rank():
-            self._steps_to_close.append(partial(joint.outstay, self._connection(), members[1:]))
+            self._steps_to_close.append(partial(trainer_group.outstay, self._connection(), members[1:]))
 
     def _open(self) -> Connection:
         self._own = Connection([RemoteReplica(actor) for actor in self._actors], address_for)

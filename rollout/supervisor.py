@@ -12,16 +12,15 @@ from typing import Any
 from ray.exceptions import ActorUnavailableError, RayTaskError
 
 from .actor import LONGEST_PAUSE_SECONDS, Orders, RolloutActor
-from .engine.link import answer
+from .cluster.launch import Recipe
+from .cluster.nodes import live_nodes
+from .cluster.placement import Placement, Site
+from .cluster.recovery import Journal
+from .cluster.reservation import Reservation
+from .cluster.rpc import RemoteReplica, as_future, kill
+from .cluster.startup import await_scheduling, within_start_timeout
+from .common.deadline import Deadline, answer, in_thread
 from .errors import RolloutError, WorkerDiedError
-from .journal import Journal
-from .nodes import live_nodes
-from .placement import Placement, Site
-from .remote import RemoteReplica, as_future, kill
-from .replica import Recipe
-from .reservation import Reservation
-from .starting import await_scheduling, within_start_timeout
-from .weight_sync.deadline import Deadline, in_thread
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import ray
 from ray._private.state import actors as actor_table
 from ray.cluster_utils import Cluster
 
-from rollout.environment import temporary_environment
-from rollout.local_ray import kept_local
+from rollout.cluster.local_ray import kept_local
+from rollout.common.environment import temporary_environment
 
 from .processes import PATH, free_port
 from .waiting import wait_for

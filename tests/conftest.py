@@ -66,7 +66,7 @@ def engine(folder, device):
 @pytest.fixture
 def several_steps(monkeypatch):
     """Makes the CPU decode several steps per round trip, as the GPU does."""
-    from rollout.engine.sizing import DECODE_STEPS
+    from rollout.engine.core.memory_plan import DECODE_STEPS
 
     monkeypatch.setitem(DECODE_STEPS, "cpu", DECODE_STEPS["cuda"])
 

@@ -14,7 +14,7 @@ from ray.actor import ActorClass
 import rollout
 import rollout.integrations
 from rollout.__main__ import _parser
-from rollout.engine.future import RequestFuture
+from rollout.engine.client.future import RequestFuture
 from rollout.engine.options import Options
 
 from .models import tiny_model

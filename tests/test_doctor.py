@@ -10,7 +10,8 @@ import psutil
 import pynvml
 import pytest
 
-from rollout import checkup, gpus
+from rollout.cluster import gpus
+from rollout.doctor import checkup
 
 from . import nvml
 from .clusters import live_actors

@@ -16,8 +16,8 @@ from torch import distributed as dist
 from transformers import PreTrainedTokenizerFast
 
 from rollout import ConfigError, Device, Engine, PlacementError, RolloutPool
-from rollout.gpus import list_gpus
-from rollout.nodes import on_node, own_node
+from rollout.cluster.gpus import list_gpus
+from rollout.cluster.nodes import on_node, own_node
 
 from .clusters import live_actors
 from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
@@ -123,7 +123,7 @@ CLIENT = """
 import pickle, sys
 import ray
 from rollout import Device, RolloutPool
-from rollout.local_ray import kept_local
+from rollout.cluster.local_ray import kept_local
 from tests.models import fixed, random_prompts, tiny_model
 
 address, folder, first, second, results = sys.argv[1:]

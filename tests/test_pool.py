@@ -20,8 +20,8 @@ from rollout import (
     WeightSyncError,
     WorkerDiedError,
 )
-from rollout.placement import Placement
-from rollout.reservation import Reservation
+from rollout.cluster.placement import Placement
+from rollout.cluster.reservation import Reservation
 from rollout.weight_sync.buckets import BUCKET_BYTES
 
 from .buckets import SMALL_BUCKET

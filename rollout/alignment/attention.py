@@ -8,7 +8,7 @@ import torch
 from torch.autograd.function import Function, once_differentiable
 
 from ..kernels.attention import Scoring, attention, attention_reference
-from ..kernels.paging import LayerCache
+from ..kernels.kv_layout import LayerCache
 from ..kernels.rope import HeadNorm, rope_and_cache
 from .launching import launch
 from .ops import gradients, norm_gradients

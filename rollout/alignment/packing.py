@@ -8,8 +8,8 @@ import torch
 from ..engine.models.rotary import rotary_table
 from ..engine.models.spec import ModelSpec
 from ..errors import InvalidRequestError
+from ..kernels.attention_plan import STRIDE, Batch, plan_prefill
 from ..kernels.backend import power_of_two
-from ..kernels.paging import STRIDE, Batch, plan_prefill
 
 
 def real_tokens(attention_mask: Any, shape: torch.Size) -> np.ndarray:

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from ..common.interrupts import deferring_interrupts
 from ..errors import NotReadyError, PlacementError
-from ..interrupts import deferring_interrupts
-from .assembly import Berth
-from .connection import Connection
-from .frontend import Frontend
-from .future import RequestFuture
-from .jobs import Job
+from .client.engine_client import Frontend
+from .client.future import RequestFuture
+from .client.input_processor import Job
+from .client.session import Connection
+from .limits import warn_of_a_small_cache
 from .options import Options
-from .sizing import warn_of_a_small_cache
-from .worker import Worker
+from .worker.build import Berth
+from .worker.worker import Worker
 
 
 class Engine(Frontend):

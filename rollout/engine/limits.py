@@ -1,7 +1,12 @@
 """Bounds on what a caller may have queued and on the size of results, so that neither runs a process out of memory."""
 
+import logging
+
 from ..errors import InvalidRequestError
 from .params import SamplingParams
+from .protocol import ModelInfo
+
+logger = logging.getLogger(__name__)
 
 MAX_QUEUED_SAMPLES = 1 << 20
 MAX_CANDIDATE_BYTES = 4 << 30
@@ -15,6 +20,16 @@ _SHORTEST_SHARE = 16
 def require_queue_room(samples: int) -> None:
     if samples > MAX_QUEUED_SAMPLES:
         raise InvalidRequestError(f"this would queue {samples} samples, and the limit is {MAX_QUEUED_SAMPLES}")
+
+
+def warn_of_a_small_cache(model: ModelInfo) -> None:
+    if model.max_model_len < model.context_limit:
+        logger.warning(
+            "the KV cache lowers max_model_len from the model's %d tokens to %d; a request whose max_tokens does not "
+            "fit is refused. Raise kv_cache_bytes or gpu_memory_utilization, or set max_model_len to accept the limit",
+            model.context_limit,
+            model.max_model_len,
+        )
 
 
 def candidate_bytes(top_logprobs: int, kept_ids: int) -> int:

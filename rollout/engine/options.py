@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ..common import validate
 from ..errors import ConfigError
-from . import checks
 
 DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -48,7 +48,7 @@ class Options:
 
     @classmethod
     def parse(cls, model: Any, given: Mapping[str, Any]) -> "Options":
-        checks.known(ConfigError, "option", given, cls.__dataclass_fields__, _HINTS)
+        validate.known(ConfigError, "option", given, cls.__dataclass_fields__, _HINTS)
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise ConfigError(f"model must be a hub name or a folder, but is {model!r:.80}")
         values = {name: value for name, value in given.items() if value is not None}
@@ -61,19 +61,19 @@ class Options:
             if name in values:
                 value = values[name]
                 number = int(value) if isinstance(value, float) and value.is_integer() else value  # such as 8e9
-                values[name] = checks.integer(ConfigError, name, number, low, high)
-        values["seed"] = checks.seed(ConfigError, values.get("seed"))
+                values[name] = validate.integer(ConfigError, name, number, low, high)
+        values["seed"] = validate.seed(ConfigError, values.get("seed"))
         if (name := "gpu_memory_utilization") in values:
-            values[name] = checks.real(ConfigError, name, values[name], 0, 1, above=True)
+            values[name] = validate.real(ConfigError, name, values[name], 0, 1, above=True)
         for name in ("config", "tokenizer"):
             if isinstance(values.get(name), str | os.PathLike):
                 values[name] = _anchored(values[name])
 
         options = cls(model=_anchored(model), **values)
         for name in ("trust_remote_code", "stage_updates"):
-            checks.boolean(ConfigError, name, getattr(options, name))
+            validate.boolean(ConfigError, name, getattr(options, name))
         if options.dtype not in DTYPES.values():
-            checks.known(ConfigError, "dtype", [options.dtype], ["auto", *DTYPES])
+            validate.known(ConfigError, "dtype", [options.dtype], ["auto", *DTYPES])
         for name in ("loader", "family"):
             if not (isinstance(value := getattr(options, name), str) or callable(value)):
                 raise ConfigError(f"{name} must be a name or a callable, but is a {type(value).__name__}")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from ..common import validate
 from ..errors import InvalidRequestError
-from . import checks
 from .params import SamplingParams
 
 
@@ -48,7 +48,7 @@ def to_tensors(
     the distinct prompts in the order of their first appearance. If all samples have `routed_experts`, so has
     the result: column `t` holds the experts that `input_ids[:, t]` went to, and -1 where there are none.
     """
-    pad_token_id = checks.integer(InvalidRequestError, "pad_token_id", pad_token_id, 0)
+    pad_token_id = validate.integer(InvalidRequestError, "pad_token_id", pad_token_id, 0)
     groups: dict[tuple[int, ...], int] = {}
     rows = []
     for i, output in enumerate([outputs] if isinstance(outputs, RequestOutput) else outputs):

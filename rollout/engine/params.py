@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ..common import validate
 from ..errors import InvalidRequestError
 from ..kernels.slots import MAX_BIASED_IDS
-from . import checks
 
 MAX_N = 16_384
 MAX_TOP_LOGPROBS = 1024
@@ -37,9 +37,9 @@ _HINTS = {
 }
 """For fields of vLLM and transformers that have no counterpart of a similar name."""
 
-_integer = partial(checks.integer, InvalidRequestError)
-_real = partial(checks.real, InvalidRequestError)
-_boolean = partial(checks.boolean, InvalidRequestError)
+_integer = partial(validate.integer, InvalidRequestError)
+_real = partial(validate.real, InvalidRequestError)
+_boolean = partial(validate.boolean, InvalidRequestError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +92,7 @@ class SamplingParams:
                 for token in _entries("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS)
             ),
             "ignore_eos": _boolean("ignore_eos", self.ignore_eos),
-            "seed": checks.seed(InvalidRequestError, self.seed),
+            "seed": validate.seed(InvalidRequestError, self.seed),
             "top_logprobs": _integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             "return_kept_ids": _boolean("return_kept_ids", self.return_kept_ids),
             "return_routed_experts": _boolean("return_routed_experts", self.return_routed_experts),
@@ -103,7 +103,7 @@ class SamplingParams:
 
 
 def check_names(names: Iterable[Any], fields: Collection[str] = SamplingParams.__dataclass_fields__) -> None:
-    checks.known(InvalidRequestError, "sampling parameter", names, fields, _HINTS)
+    validate.known(InvalidRequestError, "sampling parameter", names, fields, _HINTS)
 
 
 def truncates(params: SamplingParams) -> bool:
@@ -136,7 +136,7 @@ def _check_stops(stop: Any) -> tuple[str, ...]:
     for text in stops:
         if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_LENGTH:
             raise InvalidRequestError(f"stop must hold strings of 1 to {MAX_STOP_LENGTH} characters, not {text!r:.60}")
-        checks.text(InvalidRequestError, "a stop string", text)
+        validate.text(InvalidRequestError, "a stop string", text)
     return tuple(map(str, stops))
 
 

@@ -15,8 +15,9 @@ import torch
 from torch.nn import functional
 
 from . import backend
+from .attention_plan import CHUNK, STRIDE, Batch, query_tiles
 from .backend import follow, jit, load_hot, power_of_two, tl
-from .paging import CHUNK, STRIDE, Batch, LayerCache, query_tiles
+from .kv_layout import LayerCache
 
 _REFERENCE_KEYS = 1 << 16
 """The most keys that the reference gathers at once."""

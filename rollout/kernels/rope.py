@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 
 from . import backend
+from .attention_plan import Batch
 from .backend import follow, jit, load_hot, power_of_two, tl
+from .kv_layout import LayerCache
 from .norm import normalised
-from .paging import Batch, LayerCache
 
 
 class HeadNorm(NamedTuple):

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from . import backend
+from .attention_plan import Batch
 from .backend import follow, jit, load_hot, power_of_two, tl
-from .paging import PAGE, Batch
+from .kv_layout import PAGE
 
 
 class Choice(NamedTuple):

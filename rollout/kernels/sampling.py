@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from . import backend
 from .backend import cdiv, follow, jit, power_of_two, tl
+from .logits_processing import Scores, is_shaped, shape_scores, shape_scores_reference
 from .logprobs import BLOCK, combine, load_scaled, logprobs_reference, summarise
 from .noise import gumbel, gumbel_reference
-from .shaping import Scores, is_shaped, shape_scores, shape_scores_reference
 from .slots import FAILED, Draws, SlotState, new_draws
 
 

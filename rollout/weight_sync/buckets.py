@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..kernels.backend import cdiv
-from .boxes import Box, Piece
-from .manifest import Manifest, require_finite
+from ..weights.manifest import Manifest, require_finite
+from ..weights.regions import Box, Piece
 
 BUCKET_BYTES = {"cuda": 128 << 20, "cpu": 64 << 20}
 _CHECKSUM_ROW_BYTES = 1 << 16

@@ -13,22 +13,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import distributed as dist
 
+from ..common.deadline import Deadline
+from ..common.failures import BadWeightError, failing_as
+from ..distributed.rank_sync import Meetings, host_for, whereabouts
 from ..errors import WeightSyncError
-from .boxes import Piece
+from ..weights.coverage import require_covered
+from ..weights.manifest import Manifest
+from ..weights.regions import Piece
+from ..weights.settings import Settings
 from .buckets import Packer
-from .carriers import Carriers
-from .coverage import require_covered
-from .deadline import Deadline
-from .failures import failing_as
-from .lines import Address, Door
-from .manifest import BadWeightError, Manifest
+from .control_socket import Address, Door
 from .modules import implied_group
-from .ranks import Meetings, host_for, whereabouts
-from .settings import Settings
+from .shard_merge import Contribution, Union
 from .sources import Source, as_source
+from .transaction import Target, Turn
 from .transfer import Transfer
-from .turn import Target, Turn
-from .union import Contribution, Union
+from .transport_cache import Carriers
 
 _failing = bind(failing_as, WeightSyncError, "weight update")
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from .boxes import Piece
+from ..common.failures import BadWeightError
+from ..weights.coverage import Coverage, require_covered
+from ..weights.manifest import Manifest, require_equal, require_finite
+from ..weights.regions import Piece
+from ..weights.settings import Settings
 from .buckets import BUCKET_BYTES
-from .coverage import Coverage, require_covered
-from .manifest import BadWeightError, Manifest, require_equal, require_finite
 from .modules import ModuleWeights
-from .settings import Settings
 
 _DICT_ITEMS: Any = type({}.items())
 

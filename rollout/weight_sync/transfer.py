@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..common.deadline import in_thread, raise_failed
+from ..common.failures import StepError
+from ..device.ipc import IpcDeniedError, SharedMemory
+from ..distributed.process_group import Channel, Invitation
+from ..weights.manifest import Manifest
 from .buckets import BUCKET_BYTES, Bucket, capacity
-from .carriers import Carriers
-from .channels import Channel, Invitation
-from .deadline import in_thread, raise_failed
-from .failures import StepError
-from .ipc import IpcDeniedError, SharedMemory
-from .lines import Address, Door, Line
-from .manifest import Manifest
-from .turn import Turn
+from .control_socket import Address, Door, Line
+from .transaction import Turn
+from .transport_cache import Carriers
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import nccl
+from ..distributed import nccl
 
 
 @dataclass(frozen=True)

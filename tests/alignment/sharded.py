@@ -12,7 +12,7 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
 import rollout
-from rollout.alignment import chunks
+from rollout.alignment.logprobs import chunks
 
 from ..models import VOCAB, fixed, tiny_model
 from ..trainers import wrappers

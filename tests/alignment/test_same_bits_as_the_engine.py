@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import Engine, align, to_tensors, token_logprobs
 
-from ..engine.test_same_bits import SHAPES, VOCAB
+from ..engine.core.test_same_bits import SHAPES, VOCAB
 from ..models import fixed
 from ..processes import ROOT
 from .batches import gradients_of, padded, plain_logprobs, relative_error, scored, sequences

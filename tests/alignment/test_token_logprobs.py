@@ -46,7 +46,7 @@ def assert_matches(model, batch, side="right", temperature=1.0):
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("rollout.alignment.chunks.CHUNK_TOKENS", 8)
+    monkeypatch.setattr("rollout.alignment.logprobs.chunks.CHUNK_TOKENS", 8)
 
 
 @pytest.mark.parametrize("side", ["right", "left", "both"])

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from rollout import Engine
+from rollout.engine.core.stop_checker import StopChecker
 from rollout.engine.detokenizer import Detokenizer, TextStream
-from rollout.engine.stops import StopChecker
 
 from ..models import SMOL, VOCAB, fixed
 

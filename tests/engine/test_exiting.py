@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from rollout.engine.dispatch import Dispatcher
+from rollout.engine.client.dispatcher import Dispatcher
 
 from ..models import assert_matches_oracle, fixed
 from ..processes import ROOT

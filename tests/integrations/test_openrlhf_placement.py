@@ -5,8 +5,8 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from rollout import ConfigError, NotReadyError, PlacementError, RolloutError, WeightSyncError
+from rollout.cluster.reservation import in_bundle
 from rollout.integrations.openrlhf import batch_vllm_engine_call, create_vllm_engines
-from rollout.reservation import in_bundle
 
 from ..clusters import wait_until_nothing_is_held
 from ..models import assert_matches_oracle, tiny_model, tokens_of

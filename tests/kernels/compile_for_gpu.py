@@ -11,14 +11,14 @@ from rollout.kernels import backend
 from rollout.kernels.activation import gated
 from rollout.kernels.attention import Scoring, attention
 from rollout.kernels.experts import compile_experts, experts
+from rollout.kernels.kv_layout import PAGE, LayerCache
 from rollout.kernels.linear import linear
+from rollout.kernels.logits_processing import new_scores
 from rollout.kernels.logprobs import logprobs
 from rollout.kernels.norm import rms_norm
-from rollout.kernels.paging import PAGE, LayerCache
 from rollout.kernels.rope import HeadNorm, rope_and_cache
 from rollout.kernels.router import new_counts, route
 from rollout.kernels.sampling import sample
-from rollout.kernels.shaping import new_scores
 from rollout.kernels.slots import advance, new_draws
 
 from .helpers import decode_batch, ints, prefill_batch, slot_state

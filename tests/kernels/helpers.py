@@ -1,7 +1,8 @@
 import numpy as np
 import torch
 
-from rollout.kernels.paging import CHUNK, PAGE, STRIDE, Batch, new_partials, plan_decode, plan_prefill
+from rollout.kernels.attention_plan import CHUNK, STRIDE, Batch, new_partials, plan_decode, plan_prefill
+from rollout.kernels.kv_layout import PAGE
 from rollout.kernels.slots import new_slot_state
 
 

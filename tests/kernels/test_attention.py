@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout.kernels.attention import Scoring, attention, attention_reference
-from rollout.kernels.paging import CHUNK, PAGE, STRIDE, LayerCache, most_narrow_rows, plan_decode, query_tiles
+from rollout.kernels.attention_plan import CHUNK, STRIDE, most_narrow_rows, plan_decode, query_tiles
+from rollout.kernels.kv_layout import PAGE, LayerCache
 
 from .helpers import assert_close, decode_batch, ints, prefill_batch
 
@@ -15,7 +16,7 @@ from .helpers import assert_close, decode_batch, ints, prefill_batch
 @pytest.fixture(autouse=True, scope="module")
 def wide_pieces_however_few():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rollout.kernels.paging.WIDE_LAUNCH_COST", 0)
+        patch.setattr("rollout.kernels.attention_plan.WIDE_LAUNCH_COST", 0)
         yield
 
 
@@ -171,7 +172,7 @@ def test_groups_read_their_prompts_once_however_they_are_interleaved():
 
 
 def test_a_few_shared_keys_are_not_worth_a_launch(monkeypatch):
-    monkeypatch.setattr("rollout.kernels.paging.WIDE_LAUNCH_COST", 16)
+    monkeypatch.setattr("rollout.kernels.attention_plan.WIDE_LAUNCH_COST", 16)
     assert not plan_for([[0] * 4] * 8, group=6).wide
     assert plan_for([[0] * 8] * 8, group=6).wide
 

@@ -3,8 +3,8 @@ import torch
 from torch.nn import functional
 
 from rollout.kernels.experts import experts, experts_reference, grouped_linear
+from rollout.kernels.kv_layout import PAGE
 from rollout.kernels.linear import Tiling
-from rollout.kernels.paging import PAGE
 from rollout.kernels.router import new_counts, route, route_reference
 
 from .helpers import assert_close, ints, prefill_batch

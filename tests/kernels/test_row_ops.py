@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from rollout.kernels.activation import gated, gated_reference, swiglu_reference
+from rollout.kernels.kv_layout import PAGE, LayerCache
 from rollout.kernels.linear import linear, linear_reference
 from rollout.kernels.logprobs import logprobs, logprobs_reference
 from rollout.kernels.norm import rms_norm, rms_norm_reference
-from rollout.kernels.paging import PAGE, LayerCache
 from rollout.kernels.rope import HeadNorm, rope_and_cache, rope_and_cache_reference
 
 from .helpers import assert_close, ints, prefill_batch

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from rollout.kernels.logits_processing import Scores, new_scores
 from rollout.kernels.logprobs import logprobs
 from rollout.kernels.sampling import sample, sample_reference
-from rollout.kernels.shaping import Scores, new_scores
 from rollout.kernels.slots import FAILED, Draws, advance, advance_reference, new_draws
 
 from .helpers import ints, slot_state

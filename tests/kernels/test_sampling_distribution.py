@@ -6,8 +6,8 @@ import torch
 from scipy import stats
 
 from rollout.kernels import sampling
+from rollout.kernels.logits_processing import new_scores
 from rollout.kernels.sampling import sample, sample_reference
-from rollout.kernels.shaping import new_scores
 
 from .helpers import slot_state
 

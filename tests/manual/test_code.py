@@ -14,7 +14,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from torch import distributed as dist
 
 import rollout
-from rollout.environment import temporary_environment
+from rollout.common.environment import temporary_environment
 
 from ..clusters import wait_until_nothing_is_held
 from ..integrations.openrlhf_trainer import HOST, init_process_group, loopback_store

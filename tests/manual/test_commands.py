@@ -13,7 +13,7 @@ import ray
 import torch
 
 import rollout
-from rollout.environment import temporary_environment
+from rollout.common.environment import temporary_environment
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from ..processes import PATH, ROOT, run_program

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import Shard
 
-from rollout.weight_sync.manifest import Manifest
+from rollout.weights.manifest import Manifest
 
 from ..models import tiny_model
 from ..trainers.adapters import WithValueHead, head_beside, lora, two_of_three_adapters

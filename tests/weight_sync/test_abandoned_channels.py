@@ -6,9 +6,9 @@ from ..processes import run_python
 
 GIVING_UP = """
 import gc, psutil, threading, time, torch
-from rollout.weight_sync.channels import Channel, Invitation
-from rollout.weight_sync.deadline import Deadline, in_thread
-from rollout.weight_sync.network import ONE_NODE, open_store
+from rollout.distributed.process_group import Channel, Invitation
+from rollout.common.deadline import Deadline, in_thread
+from rollout.distributed.network import ONE_NODE, open_store
 
 store, rank = open_store(ONE_NODE), {rank}
 

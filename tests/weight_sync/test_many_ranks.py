@@ -7,11 +7,11 @@ import torch
 from torch import distributed as dist
 
 from rollout import ConfigError
-from rollout.engine.team import ParallelTeam
-from rollout.weight_sync import ranks
-from rollout.weight_sync.channels import Invitation
-from rollout.weight_sync.deadline import Deadline, in_thread
-from rollout.weight_sync.network import ONE_NODE, open_store
+from rollout.common.deadline import Deadline, in_thread
+from rollout.distributed import rank_sync
+from rollout.distributed.network import ONE_NODE, open_store
+from rollout.distributed.process_group import Invitation
+from rollout.distributed.tensor_parallel import ParallelTeam
 
 SIZE = 48
 
@@ -40,12 +40,12 @@ def calls(monkeypatch):
 def store(request, tmp_path):
     stores = {"tcp": lambda: open_store(ONE_NODE), "file": lambda: dist.FileStore(str(tmp_path / "store"))}
     store = stores.get(request.param, dist.HashStore)()
-    ranks.Meetings(dist.ProcessGroup(store, 0, 1), "", Deadline(9))._exchange(dist.ProcessGroup(store, 0, 1), {})
+    rank_sync.Meetings(dist.ProcessGroup(store, 0, 1), "", Deadline(9))._exchange(dist.ProcessGroup(store, 0, 1), {})
     return store  # it knows this process by now, so no thread calls the others' meeting off
 
 
 def meet(store, rank, size, seconds=60, call="sleep", step=None):
-    meetings = ranks.Meetings(dist.ProcessGroup(store, rank, size), call, Deadline(seconds))
+    meetings = rank_sync.Meetings(dist.ProcessGroup(store, rank, size), call, Deadline(seconds))
     return in_thread(meetings.hold, step or (lambda: rank))
 
 

@@ -7,15 +7,15 @@ import torch
 from torch import distributed as dist
 
 from rollout import PlacementError, RolloutActor, RolloutPool, WeightSyncError
-from rollout.engine.team import ParallelTeam
+from rollout.common.deadline import Deadline
+from rollout.common.failures import StepError
+from rollout.distributed.network import ONE_NODE
+from rollout.distributed.process_group import Invitation
+from rollout.distributed.tensor_parallel import ParallelTeam
 from rollout.weight_sync import transports
-from rollout.weight_sync.carriers import Carriers
-from rollout.weight_sync.channels import Invitation
-from rollout.weight_sync.deadline import Deadline
-from rollout.weight_sync.failures import StepError
-from rollout.weight_sync.network import ONE_NODE
+from rollout.weight_sync.transaction import Claim
+from rollout.weight_sync.transport_cache import Carriers
 from rollout.weight_sync.transports import Endpoint, Receiver
-from rollout.weight_sync.turn import Claim
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 

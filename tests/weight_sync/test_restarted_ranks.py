@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from rollout.weight_sync.network import ONE_NODE, open_store
+from rollout.distributed.network import ONE_NODE, open_store
 
 from ..processes import python
 from ..waiting import wait_for
@@ -13,8 +13,8 @@ from ..waiting import wait_for
 RANK = """
 import contextlib, signal, sys
 from torch import distributed as dist
-from rollout.weight_sync.deadline import Deadline
-from rollout.weight_sync.ranks import Meetings
+from rollout.common.deadline import Deadline
+from rollout.distributed.rank_sync import Meetings
 
 host, port, rank, size, *words = sys.argv[1:]
 group = dist.ProcessGroup(dist.TCPStore(host, int(port)), int(rank), int(size))

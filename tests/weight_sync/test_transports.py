@@ -5,10 +5,10 @@ import ray
 import torch
 
 from rollout import RolloutActor, RolloutPool
-from rollout.weight_sync.carriers import Carriers
-from rollout.weight_sync.network import ONE_NODE
+from rollout.distributed.network import ONE_NODE
+from rollout.weight_sync.transaction import Claim
+from rollout.weight_sync.transport_cache import Carriers
 from rollout.weight_sync.transports import Endpoint, Receiver, choose_transports
-from rollout.weight_sync.turn import Claim
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 
@@ -54,7 +54,7 @@ def test_on_eight_shared_gpus_one_worker_gets_ipc_and_seven_share_a_broadcast(mo
 
 def deny_ipc(_):
     """The driver refuses a handle that is not one."""
-    from rollout.weight_sync.ipc import SharedMemory
+    from rollout.device.ipc import SharedMemory
 
     opening = SharedMemory.open
     SharedMemory.open = lambda handle, *rest: opening(bytes(len(handle)), *rest)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from rollout import ConfigError, Engine, NotReadyError, Shard, WeightSyncError
-from rollout.engine.intake import Intake
-from rollout.engine.link import Link
+from rollout.engine.client.replica_client import Link
+from rollout.engine.worker.weight_receiver import Intake
 from rollout.weight_sync.transfer import Transfer
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model

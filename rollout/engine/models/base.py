@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from ...kernels.paging import PAGE, Batch, LayerCache
-from ..mapper import Layout
-from ..team import Team
+from ...distributed.tensor_parallel import Team
+from ...kernels.attention_plan import Batch
+from ...kernels.kv_layout import PAGE, LayerCache
+from ...weights.store import Layout
 
 
 class Dimensions(NamedTuple):

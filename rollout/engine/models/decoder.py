@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from ...distributed.tensor_parallel import Team, portion
 from ...kernels.attention import Scoring, attention
+from ...kernels.attention_plan import Batch
 from ...kernels.experts import compile_experts, experts
 from ...kernels.linear import compile_linear, linear
 from ...kernels.norm import rms_norm
-from ...kernels.paging import Batch
 from ...kernels.rope import HeadNorm, rope_and_cache
 from ...kernels.router import new_counts, route
-from ..team import Team, portion
 from .base import Cache, Model
 from .family import Family
-from .layout import layout
 from .rotary import rotary_table
+from .sharding import layout
 from .spec import ModelSpec
 
 

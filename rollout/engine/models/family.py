@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from ...common.plugins import Plugins
 from ...errors import ConfigError
-from ..plugins import Plugins
 
 _PLUGINS = Plugins("rollout.families")
 NEEDS_REMOTE_CODE = (

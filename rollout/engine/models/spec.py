@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from ...common import validate
 from ...errors import ConfigError
-from .. import checks
 from .base import Dimensions
 from .family import Family
 from .rotary import STATIC_ROPE, context_limit
 
-_integer = partial(checks.integer, ConfigError)
+_integer = partial(validate.integer, ConfigError)
 
 
 @dataclass(frozen=True)

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
-from ...engine import checks
+from ...cluster.placement import Device, Placement, Site
+from ...cluster.reservation import Reservation, given_by_ray
+from ...cluster.rpc import kill
+from ...cluster.startup import START_SECONDS, freeze_heap
+from ...common import validate
+from ...common.deadline import Deadline, in_thread
+from ...common.failures import failing_as
+from ...distributed.process_group import Invitation
+from ...engine.client.engine_client import TIMEOUT, Frontend
 from ...engine.engine import Engine
-from ...engine.frontend import TIMEOUT, Frontend
-from ...engine.messages import WorkerInfo
 from ...engine.options import Options
 from ...engine.outputs import RequestOutput
+from ...engine.protocol import WorkerInfo
 from ...errors import ConfigError, InvalidRequestError, PlacementError, WorkerDiedError
-from ...placement import Device, Placement, Site
 from ...pool import RolloutPool
-from ...remote import kill
-from ...reservation import Reservation, given_by_ray
-from ...starting import START_SECONDS, freeze_heap
-from ...weight_sync.channels import Invitation
-from ...weight_sync.deadline import Deadline, in_thread
-from ...weight_sync.failures import failing_as
 from .members import Members
 from .requests import Batch
 from .updates import Updates
@@ -77,7 +77,7 @@ class LLMRayActor:
         self._calls: Counter[int] = Counter()
 
         def start() -> _Parts:
-            seconds = checks.seconds(ConfigError, "timeout", timeout)
+            seconds = validate.seconds(ConfigError, "timeout", timeout)
             Options.parse(model, options)
             in_use = group if bundle_indices is not None or not own[1] else None
             placement = Placement(
@@ -115,10 +115,10 @@ class LLMRayActor:
     ) -> None:
         """Join the trainer's group, as `tensor_parallel_size` ranks from `rank_offset` on, and leave any earlier."""
         _, members, updates, _ = self._parts()
-        checks.known(ConfigError, "backend", [backend], ("nccl", "gloo"))
-        port = checks.integer(ConfigError, "master_port", master_port, 0, 65535)
-        size = checks.integer(ConfigError, "world_size", world_size, members.size + 1)
-        rank = checks.integer(ConfigError, "rank_offset", rank_offset, 1, size - members.size)
+        validate.known(ConfigError, "backend", [backend], ("nccl", "gloo"))
+        port = validate.integer(ConfigError, "master_port", master_port, 0, 65535)
+        size = validate.integer(ConfigError, "world_size", world_size, members.size + 1)
+        rank = validate.integer(ConfigError, "rank_offset", rank_offset, 1, size - members.size)
         updates.start_afresh()
         members.join(Invitation(group_name, backend, master_address, port, rank, size), use_ray)
 
@@ -162,7 +162,7 @@ class LLMRayActor:
 
     def sleep(self, level: int = 1) -> None:
         """Level 1 keeps the weights in host memory, and level 2 drops them."""
-        level = checks.integer(ConfigError, "level", level, 1, 2)
+        level = validate.integer(ConfigError, "level", level, 1, 2)
         self._idle_engine().sleep(keep_weights=level == 1, timeout=self._timeout)
 
     def wake_up(self) -> None:

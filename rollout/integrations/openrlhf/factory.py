@@ -12,15 +12,15 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from torch import distributed as dist
 
-from ...cluster import ensure_ray
-from ...engine import checks
+from ...cluster.connect import ensure_ray
+from ...cluster.reservation import in_bundle
+from ...cluster.rpc import as_future, kill
+from ...cluster.startup import START_SECONDS
+from ...common import validate
+from ...common.deadline import Deadline
+from ...distributed import nccl
 from ...errors import ConfigError, PlacementError
-from ...remote import as_future, kill
-from ...reservation import in_bundle
-from ...starting import START_SECONDS
 from ...supervisor import await_actors
-from ...weight_sync import nccl
-from ...weight_sync.deadline import Deadline
 from .actor import LLMRayActor
 
 _SHARE_BESIDE_A_TRAINER = 0.2
@@ -42,9 +42,9 @@ def create_vllm_engines(
     effect are `max_model_len`, `shared_pg`, `gpu_memory_utilization` and `vllm_enable_sleep`. Any other keyword goes
     to the actors.
     """
-    count = checks.integer(ConfigError, "num_engines", num_engines, 1)
-    ranks = checks.integer(ConfigError, "tensor_parallel_size", tensor_parallel_size, 1)
-    seed = checks.integer(ConfigError, "seed", seed, -(2**63), 2**63)
+    count = validate.integer(ConfigError, "num_engines", num_engines, 1)
+    ranks = validate.integer(ConfigError, "tensor_parallel_size", tensor_parallel_size, 1)
+    seed = validate.integer(ConfigError, "seed", seed, -(2**63), 2**63)
     options = _by_name(arguments) | options
     options.pop("num_total_actors", None)
     group, asleep = options.pop("shared_pg", None), options.pop("vllm_enable_sleep", False)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import distributed as dist
 
-from ...weight_sync.channels import Channel, Invitation
-from ...weight_sync.deadline import Deadline, in_torch_thread
-from ...weight_sync.network import bare
+from ...common.deadline import Deadline, in_torch_thread
+from ...distributed.network import bare
+from ...distributed.process_group import Channel, Invitation
 
 _CLOSE_SECONDS = 5
 

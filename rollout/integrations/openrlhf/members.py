@@ -13,12 +13,12 @@ from typing import Any
 import ray
 import torch
 
+from ...cluster.placement import Site
+from ...cluster.rpc import as_future, kill
+from ...common.deadline import Deadline, in_torch_thread
+from ...common.failures import StepError, failing_as
+from ...distributed.process_group import Invitation
 from ...errors import WeightSyncError
-from ...placement import Site
-from ...remote import as_future, kill
-from ...weight_sync.channels import Invitation
-from ...weight_sync.deadline import Deadline, in_torch_thread
-from ...weight_sync.failures import StepError, failing_as
 from .groups import RayGroup, TorchGroup
 
 

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ...engine import checks, params
+from ...common import validate
+from ...engine import params
+from ...engine.client.engine_client import Frontend
+from ...engine.client.future import gather
+from ...engine.client.prompts import as_batch
 from ...engine.detokenizer import Detokenizer
-from ...engine.frontend import Frontend
-from ...engine.future import gather
 from ...engine.outputs import Completion, RequestOutput
-from ...engine.prompts import as_batch
 from ...errors import InvalidRequestError
 
 _OURS = params.SamplingParams.__dataclass_fields__
@@ -70,7 +71,7 @@ class Batch:
 def _prompt(prompt: Any) -> Any:
     if not isinstance(prompt, Mapping):
         return prompt
-    checks.known(InvalidRequestError, "key of a prompt", prompt, ("prompt_token_ids", "prompt"))
+    validate.known(InvalidRequestError, "key of a prompt", prompt, ("prompt_token_ids", "prompt"))
     return prompt.get("prompt_token_ids", prompt.get("prompt"))
 
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from ...engine.frontend import Frontend
+from ...common.deadline import Deadline, in_thread
+from ...common.failures import BadWeightError, describe, failing_as
+from ...engine.client.engine_client import Frontend
 from ...errors import NotReadyError, WeightSyncError
-from ...weight_sync.boxes import Piece
 from ...weight_sync.buckets import checksum
-from ...weight_sync.coverage import Coverage
-from ...weight_sync.deadline import Deadline, in_thread
-from ...weight_sync.failures import describe, failing_as
-from ...weight_sync.manifest import BadWeightError, Manifest
+from ...weights.coverage import Coverage
+from ...weights.manifest import Manifest
+from ...weights.regions import Piece
 
 _END = object()
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import distributed as dist
 
-from ...engine.checks import MOST_SECONDS
-from ...engine.frontend import Frontend
+from ...common.deadline import Deadline
+from ...common.validate import MOST_SECONDS
+from ...distributed.rank_sync import Meetings
+from ...engine.client.engine_client import Frontend
 from ...errors import ConfigError
-from ...weight_sync.deadline import Deadline
-from ...weight_sync.ranks import Meetings
 from .backend import Backend
 from .refusals import check_correction, check_engine, check_length, check_release, check_settings
 from .sampling import sampling_params

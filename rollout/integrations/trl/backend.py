@@ -12,11 +12,11 @@ import torch
 from torch import distributed as dist
 from transformers import TrainerCallback
 
-from ...engine.frontend import Frontend
+from ...common.deadline import Deadline
+from ...common.failures import failing_as
+from ...distributed.rank_sync import Meetings, error_from_rank
+from ...engine.client.engine_client import Frontend
 from ...errors import ConfigError, InvalidRequestError, RolloutError
-from ...weight_sync.deadline import Deadline
-from ...weight_sync.failures import failing_as
-from ...weight_sync.ranks import Meetings, error_from_rank
 from .sampling import sampling_params
 
 REPLACED_METHODS = ("_generate", "_tool_call_loop")

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ...engine.frontend import Frontend
+from ...engine.client.engine_client import Frontend
 from ...engine.params import SamplingParams, penalises, truncates
 from ...errors import ConfigError
 from .backend import REPLACED_METHODS

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from ..manifest import BadWeightError
-from ..settings import Difference, Settings, first_difference, forward_settings, is_custom
+from ...common.failures import BadWeightError
+from ...weights.settings import Difference, Settings, first_difference, forward_settings, is_custom
 from .layers import unwrapped
 
 

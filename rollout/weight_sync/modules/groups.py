@@ -7,7 +7,7 @@ from typing import Any
 from torch import distributed as dist
 from torch import nn
 
-from ..manifest import BadWeightError
+from ...common.failures import BadWeightError
 from .storage import fsdp2_entries
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..manifest import WRAPPED, BadWeightError
+from ...common.failures import BadWeightError
+from ...weights.manifest import WRAPPED
 from .storage import Storage, Stored
 
 _LINEAR, _EMBEDDING, _PARAMETER = (f"peft.tuners.lora.layer.{name}" for name in ("Linear", "Embedding", "ParamWrapper"))

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import distributed as dist
 
-from ..boxes import Box
-from ..manifest import BadWeightError
+from ...common.failures import BadWeightError
+from ...weights.regions import Box
 
 Runs = list[range]
 """The indices that a rank holds along one dimension, in its own order."""

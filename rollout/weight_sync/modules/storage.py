@@ -14,8 +14,8 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
-from ..boxes import Box
-from ..manifest import BadWeightError
+from ...common.failures import BadWeightError
+from ...weights.regions import Box
 from .placements import locate, regions
 
 

@@ -6,9 +6,10 @@ from collections.abc import Generator
 import torch
 from torch import nn
 
-from ..coverage import require_covered
-from ..manifest import BadWeightError, Manifest, Shard
-from ..settings import Settings
+from ...common.failures import BadWeightError
+from ...weights.coverage import require_covered
+from ...weights.manifest import Manifest, Shard
+from ...weights.settings import Settings
 from .configs import requiring_same_maths, settings_of
 from .layers import Weight, under, unwrapped, weights_of
 from .storage import Storage

@@ -1,0 +1,1 @@
+"""`token_logprobs`, which never holds all of a batch's logits at once."""

@@ -1,0 +1,1 @@
+"""Everything that knows Ray, below the pool and the actor."""

@@ -1,0 +1,67 @@
+"""Calls to actors as futures, with Ray's errors turned back into ours."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+from ray._private.worker import _connect_or_shutdown_lock
+from ray.exceptions import ActorHandleNotFoundError, RayTaskError
+
+from ..errors import RolloutError, WorkerDiedError, fresh_copy
+from .recovery import Journal
+
+
+class RemoteReplica:
+    """A worker behind an actor that has a method `_call`."""
+
+    def __init__(self, actor: Any) -> None:
+        self.actor, self.id = actor, actor._actor_id.hex()
+
+    def call(self, method: str, *args: Any) -> Future:
+        return as_future(lambda: self.actor._call.remote(method, *args))
+
+    def leave_note(self, topic: str, value: Any) -> None:
+        Journal(self.id).keep(topic, value)
+        self.call("catch_up")  # in case it is back already
+
+
+def as_future(submit: Callable[[], Any]) -> Future:
+    """`submit` makes a remote call."""
+    future: Future = Future()
+    future.set_running_or_notify_cancel()
+
+    def relay(done: Future) -> None:
+        try:
+            future.set_result(done.result())
+        except BaseException as error:
+            future.set_exception(_ours(error))
+
+    try:
+        with _connect_or_shutdown_lock:  # a call after the caller's ray.shutdown() would start a new Ray
+            if not ray.is_initialized():
+                raise ConnectionError("Ray has been shut down")
+            pending = submit().future()
+    except Exception as error:
+        future.set_exception(_ours(error))
+    else:
+        pending.add_done_callback(relay)
+    return future
+
+
+def kill(actors: Iterable[Any], restart: bool = False) -> None:
+    with _connect_or_shutdown_lock:
+        for actor in actors if ray.is_initialized() else ():
+            with contextlib.suppress(ActorHandleNotFoundError):  # it went with an earlier Ray
+                ray.kill(actor, no_restart=not restart)
+
+
+def _ours(error: BaseException) -> RolloutError:
+    cause = error.cause if isinstance(error, RayTaskError) else None
+    if isinstance(cause, RolloutError):
+        ours = fresh_copy(cause)
+    else:
+        ours = WorkerDiedError(f"a worker failed: {cause!r}" if cause else f"a worker is gone: {error}")
+    ours.__cause__ = error  # has the worker's traceback
+    return ours

@@ -1,0 +1,1 @@
+"""Memory and streams of one GPU or CPU."""

@@ -1,0 +1,1 @@
+"""Process groups, stores and sockets between processes."""

@@ -1,0 +1,153 @@
+"""The tensor-parallel ranks of one replica, and the private groups that join them."""
+
+import json
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed as dist
+from torch._C._distributed_c10d import AllgatherOptions
+from torch.nn import functional
+
+from ..common.deadline import Deadline, in_torch_thread
+from ..errors import PlacementError, WorkerDiedError
+from ..kernels.backend import cdiv
+from . import nccl
+from .process_group import Channel, Invitation, advice, library_version
+
+STEP_TIMEOUT = 600.0
+"""Seconds after which a step that has not ended means that the device is stuck."""
+CONNECT_SECONDS = 120.0
+
+
+def portion(total: int, rank: int, size: int) -> range:
+    """A rank's share of `total` things. With fewer things than ranks, neighbours get the same one."""
+    first = rank * total // size
+    return range(first, max((rank + 1) * total // size, first + 1))
+
+
+class Team:
+    """A team of one, in which there is nothing to exchange."""
+
+    rank, size = 0, 1
+
+    def connect(self, seconds: float = CONNECT_SECONDS) -> None:
+        """Wait for all ranks, and then give their groups `seconds` to form and to pass a first collective."""
+
+    def share(self, topic: str, value: Any) -> list[Any]:
+        """Every rank's value, which must fit in JSON. For the start only, and once per topic."""
+        return [value]
+
+    def require_same(self, topic: str, value: Any) -> None:
+        first, *others = self.share(topic, value)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise PlacementError(
+                    f"the ranks of a replica differ in their {topic}: 0 has {first}, {rank} has {other}"
+                )
+
+    def announce(self, count: int) -> int:
+        """Rank 0's count, on the host."""
+        return count
+
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        """Add the ranks' tensors, in place."""
+        return x
+
+    def copy_from_first(self, x: torch.Tensor) -> None:
+        """Give every rank the values of rank 0."""
+
+    def join_columns(self, own: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """Fill `out` from each rank's `portion` of its columns."""
+        return out.copy_(own)
+
+    def close(self) -> None:
+        """End any wait for the others."""
+
+
+class ParallelTeam(Team):
+    """Tensors go over the invitation's transport, on the current stream, so that a CUDA graph can hold them."""
+
+    def __init__(self, invitation: Invitation, device: torch.device, start: Deadline, store: dist.Store | None) -> None:
+        """Rank 0 brings the store that the invitation names. `start` bounds all waits for slower ranks to start."""
+        self.rank, self.size = invitation.rank, invitation.size
+        self._host = Channel(invitation._replace(id=f"{invitation.id}/host", transport="gloo"), device, store)
+        self._data = Channel(invitation, device, store)
+        self._start, self._closed = start, False
+
+    def connect(self, seconds: float = CONNECT_SECONDS) -> None:
+        channel = self._host
+        try:
+            channel.reach_store(Deadline(seconds))
+            if self._data.invitation.transport == "nccl":
+                self._require_same_cumem()
+            self.require_same("library", library_version(self._data.invitation.transport))
+            deadline = Deadline(seconds)
+            for channel in (self._host, self._data):
+                channel.connect(deadline, self._check_open)
+            deadline.results([in_torch_thread(self._try_collectives)], "a first collective")
+        except PlacementError:
+            raise
+        except Exception as error:
+            transport = channel.invitation.transport
+            cause = f"{type(error).__name__}: {error}".strip()
+            raise PlacementError(f"{transport} failed among {self.size} ranks: {cause}\n{advice(transport)}") from error
+
+    def _require_same_cumem(self) -> None:
+        values = self.share(nccl.CUMEM, nccl.setting(nccl.CUMEM))
+        if conflict := nccl.cumem_conflict({f"rank {rank}": value for rank, value in enumerate(values)}):
+            raise PlacementError(conflict)
+
+    def _try_collectives(self) -> None:
+        own = torch.full((1, 1), self.rank + 1.0, device=self._data.device)
+        found = [*self.join_columns(own, own.new_empty(1, self.size))[0].tolist(), self.sum(own).item()]
+        if found != [*range(1, self.size + 1), self.size * (self.size + 1) / 2]:
+            raise ArithmeticError(f"gathering and adding the numbers from 1 to {self.size} gave {found}")
+
+    def share(self, topic: str, value: Any) -> list[Any]:
+        store, keys = self._host.store, [f"{topic}/{rank}" for rank in range(self.size)]
+        store.set(keys[self.rank], json.dumps(value))
+        self._start.poll(lambda: store.check(keys), f"the other ranks ({topic})", self._check_open)
+        return list(map(json.loads, store.multi_get(keys)))
+
+    def announce(self, count: int) -> int:
+        message = torch.tensor([count], device="cpu")
+        _finish(self._host.group.broadcast([message], _blocking(dist.BroadcastOptions())))
+        return int(message)
+
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        _finish(self._data.group.allreduce([x], _blocking(dist.AllreduceOptions())))
+        return x
+
+    def copy_from_first(self, x: torch.Tensor) -> None:
+        _finish(self._data.group.broadcast([x], _blocking(dist.BroadcastOptions())))
+
+    def join_columns(self, own: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        rows, columns = out.shape
+        width = cdiv(columns, self.size)
+        padded = own if own.shape[1] == width else functional.pad(own, (0, width - own.shape[1]))
+        parts = own.new_empty(self.size, rows, width)
+        _finish(self._data.group._allgather_base(parts.view(-1), padded.view(-1), _blocking(AllgatherOptions())))
+        for rank, part in enumerate(parts):
+            place = portion(columns, rank, self.size)
+            out[:, place.start : place.stop] = part[:, : len(place)]
+        return out
+
+    def close(self) -> None:
+        self._closed = True
+        self._host.close()
+        self._data.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise WorkerDiedError("another rank has failed")
+
+
+def _blocking(options: Any) -> Any:
+    options.asyncOp, options.timeout = False, timedelta(seconds=STEP_TIMEOUT)
+    return options
+
+
+def _finish(work: Any) -> None:
+    if work is not None:  # NCCL gives none for work that it has put on the current stream
+        work.wait()

@@ -1,0 +1,1 @@
+"""`rollout doctor`, which checks a cluster without a model."""

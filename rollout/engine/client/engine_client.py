@@ -1,0 +1,199 @@
+"""The methods of `Engine` and `RolloutPool`, which differ only in where their replicas run."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+from torch import distributed as dist
+from torch import nn
+
+from ...common import validate
+from ...common.deadline import Deadline
+from ...common.failures import BadWeightError
+from ...distributed.rank_sync import Meetings
+from ...errors import ConfigError, NotReadyError, RolloutError
+from ...weight_sync.modules import implied_group
+from ...weight_sync.sender import Terms, UpdateReport
+from ..outputs import RequestOutput
+from ..params import SamplingParams
+from ..protocol import WorkerInfo
+from .future import RequestFuture, gather
+from .input_processor import Job
+from .prompts import as_batch
+from .session import Connection
+
+Params = SamplingParams | Mapping[str, Any]
+TIMEOUT = 600.0
+
+
+class Frontend:
+    """All methods are safe to call from any thread."""
+
+    def _open_connection(self) -> Connection:
+        """Raises `NotReadyError` once closed."""
+        raise NotImplementedError
+
+    def _connection(self) -> Connection:
+        if (own := self._open_connection()).forked:
+            raise NotReadyError(
+                "an engine's threads do not survive a fork; spawn the child, and give it a pickled pool"
+            )
+        return own
+
+    def close(self) -> None:
+        """Free everything. Requests under way fail with `NotReadyError`. It may be called again."""
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(
+        self,
+        prompts: Any,
+        params: Params | list[Params] | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool = False,
+    ) -> list[RequestOutput]:
+        """One output per prompt, in order. A prompt is a string, token ids or chat messages.
+
+        `params` is one for all prompts, or a list with one each. All are checked before any runs.
+        """
+        self._connection().dispatcher.refuse_to_block_a_link()
+        return gather(self._start_prompts(as_batch(prompts), params, chat_template_kwargs), "prompt", progress)
+
+    def submit(
+        self, prompt: Any, params: Params | None = None, *, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> RequestFuture[RequestOutput]:
+        """Start one prompt. The future gives its `RequestOutput`; it can be awaited, aborted or cancelled."""
+        return self._start_prompts([prompt], [params], chat_template_kwargs)[0]
+
+    def resume(self, output: RequestOutput) -> RequestFuture[RequestOutput]:
+        """Like `submit`, continuing the aborted samples of an output from any engine with this model."""
+        return self._start([self._connection().jobs.for_resuming(output)])[0]
+
+    def score(self, sequences: Any, *, temperature: float = 1.0) -> list[list[float]]:
+        """For each sequence, the logprob of every token but the first."""
+        self._connection().dispatcher.refuse_to_block_a_link()
+        return gather(self._start_scoring(sequences, temperature), "sequence")
+
+    def update_weights(
+        self,
+        source: Any,
+        *,
+        version: int | None = None,
+        running: str = "wait",
+        partial: bool = False,
+        group: dist.ProcessGroup | None = None,
+        timeout: float = TIMEOUT,
+    ) -> UpdateReport:
+        """Write new weights in place, from a trainer's module or engine, a mapping or `(name, tensor)` pairs.
+
+        `running` says what becomes of earlier requests: `"wait"` finishes them first, `"keep"` lets them go on under
+        the new weights, and `"abort"` ends them. All ranks of `group` make this call together; a DDP, DeepSpeed or
+        FSDP source implies its group. `timeout` is in seconds, and covers the whole call.
+        """
+        with failing_together(lambda: group or (isinstance(source, nn.Module) and implied_group(source)), timeout):
+            _check_running(running)
+            version = None if version is None else validate.integer(ConfigError, "version", version, -(2**62), 2**62)
+            terms = Terms(version, running, validate.boolean(ConfigError, "partial", partial), _deadline(timeout))
+            check_group(group)
+            own = self._connection()
+        return own.update(source, terms, group)
+
+    def sleep(
+        self,
+        keep_weights: bool = True,
+        *,
+        running: str = "wait",
+        group: dist.ProcessGroup | None = None,
+        timeout: float = TIMEOUT,
+    ) -> None:
+        """Give the device's memory back. Until `wake_up`, requests raise `NotReadyError`, but updates work.
+
+        The weights are kept in host memory; without `keep_weights`, generating needs a full update first. With
+        `running="keep"`, earlier requests go on after the sleep. The other arguments are as for `update_weights`.
+        """
+        check_group(group)
+        with failing_together(lambda: group, timeout):
+            _check_running(running)
+            args = (validate.boolean(ConfigError, "keep_weights", keep_weights), running)
+            deadline, own = _deadline(timeout), self._connection()
+        own.change_state("sleep", args, group, deadline)
+
+    def wake_up(self, *, group: dist.ProcessGroup | None = None, timeout: float = TIMEOUT) -> None:
+        """Take the memory again. If any worker lacks it, this raises `PlacementError`, and all stay asleep."""
+        check_group(group)
+        with failing_together(lambda: group, timeout):
+            deadline, own = _deadline(timeout), self._connection()
+        own.change_state("wake_up", (), group, deadline)
+
+    def stats(self) -> dict[str, float]:
+        """Counters since the start and the present load, over all replicas. docs/api.md lists them."""
+        return self._connection().stats()
+
+    def workers(self) -> list[WorkerInfo]:
+        """Those of the replicas that answer, by replica and then by rank."""
+        return self._connection().workers()
+
+    @property
+    def weight_version(self) -> int:
+        """0 as loaded, and one more per update unless the update names a version."""
+        return int(self.stats()["weight_version"])
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._connection().model.tokenizer
+
+    @property
+    def max_model_len(self) -> int:
+        return self._connection().model.max_model_len
+
+    def _start_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any) -> list[RequestFuture]:
+        own = self._connection()
+        return self._start(own.jobs.for_prompts(prompts, params, template_kwargs, own.dispatcher.queued_samples))
+
+    def _start_scoring(self, sequences: Any, temperature: float) -> list[RequestFuture]:
+        own = self._connection()
+        return self._start(own.jobs.for_scoring(sequences, temperature, own.dispatcher.queued_samples))
+
+    def _start(self, jobs: list[Job]) -> list[RequestFuture]:
+        own = self._connection()
+        own.require_one_version()
+        return own.dispatcher.dispatch(jobs, self)
+
+
+def _check_running(running: Any) -> None:
+    validate.known(ConfigError, "value of running", [running], ("wait", "keep", "abort"))
+
+
+def _deadline(timeout: Any) -> Deadline:
+    return Deadline(validate.seconds(ConfigError, "timeout", timeout))
+
+
+def check_group(group: Any) -> None:
+    if not isinstance(group, dist.ProcessGroup | None):
+        raise ConfigError(f"group must be a torch process group that holds this rank, but is {group!r}")
+
+
+@contextmanager
+def failing_together(find_group: Callable[[], Any], timeout: Any) -> Iterator[None]:
+    """For what a rank checks before it meets the others. They get its error at their first meeting."""
+    try:
+        yield
+    except RolloutError as error:
+        group, seconds = None, TIMEOUT
+        with suppress(BadWeightError):
+            group = find_group()
+        with suppress(ConfigError):
+            seconds = validate.seconds(ConfigError, "timeout", timeout)
+        if not isinstance(group, dist.ProcessGroup):
+            raise
+
+        def fail(error: RolloutError = error) -> None:
+            raise error
+
+        Meetings(group, "a call with a bad argument", Deadline(seconds)).hold(fail)

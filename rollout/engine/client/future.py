@@ -1,0 +1,77 @@
+"""The future that `submit` returns, which serves threads and asyncio alike."""
+
+import asyncio
+import queue
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from tqdm.auto import tqdm
+
+from ...common.interrupts import deferring_interrupts
+from ...errors import RolloutError
+
+Result = TypeVar("Result")
+
+
+class RequestFuture(Future[Result]):
+    """A request under way. It can be awaited. Cancelling it ends the request and discards what it had."""
+
+    def __init__(self, abort: Callable[[], None] = lambda: None, owner: Any = None) -> None:
+        super().__init__()
+        self._abort = abort
+        self._owner = owner  # an engine must not be collected while somebody waits for it
+        self._loop_callbacks: list[Callable[[Any], Any]] = []
+        super().add_done_callback(RequestFuture._let_go)
+
+    def abort(self) -> None:
+        """End the request soon. The result is what exists by then, with `finish_reason="abort"` where it was cut."""
+        self._abort()
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return asyncio.wrap_future(self).__await__()
+
+    def add_done_callback(self, fn: Callable[[Any], Any]) -> None:
+        """A callback added inside an event loop runs in that loop, as `asyncio.wait` needs it to."""
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            return super().add_done_callback(fn)
+
+        def run() -> None:
+            if fn in self._loop_callbacks:
+                self._loop_callbacks.remove(fn)
+                fn(self)
+
+        self._loop_callbacks.append(fn)
+        super().add_done_callback(lambda _: run() if loop.is_closed() else loop.call_soon_threadsafe(run))
+
+    def remove_done_callback(self, fn: Callable[[Any], Any]) -> int:
+        """Withdraw a callback that was added inside an event loop."""
+        before = len(self._loop_callbacks)
+        self._loop_callbacks = [other for other in self._loop_callbacks if other != fn]
+        return before - len(self._loop_callbacks)
+
+    def _let_go(self: Any) -> None:
+        if self.cancelled():
+            self._abort()
+            self.set_running_or_notify_cancel()  # what wakes `concurrent.futures.wait`
+        self._abort, self._owner = lambda: None, None
+
+
+def gather(started: list[RequestFuture], kind: str, progress: bool = False) -> list[Any]:
+    """The futures' results. If one fails, or the wait is interrupted, the others are cancelled."""
+    ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    try:
+        with deferring_interrupts():  # Ctrl-C could leave a future locked
+            for future in started:
+                Future.add_done_callback(future, ended.put)  # not in the caller's event loop, which this blocks
+        for _ in tqdm(started, unit=kind) if progress else started:
+            if isinstance(error := (done := ended.get()).exception(), RolloutError):
+                raise type(error)(f"{kind} {started.index(done)}: {error}") from error.__cause__
+        return [future.result() for future in started]
+    except BaseException:
+        with deferring_interrupts():
+            for future in started:
+                future.cancel()
+        raise

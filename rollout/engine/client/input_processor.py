@@ -1,0 +1,190 @@
+"""From a caller's arguments to checked jobs."""
+
+import functools
+import hashlib
+import itertools
+import operator
+import secrets
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ...errors import InvalidRequestError
+from ..limits import CandidateBudget, least_candidate_bytes, require_queue_room
+from ..outputs import Completion, RequestOutput
+from ..params import SamplingParams, check_names, check_temperature
+from ..protocol import ModelInfo, Sample, Start
+from .output_processor import OutputBuilder
+from .prompts import Encoder, TooLongError, as_batch, is_sequence, iterate
+from .seeds import SeedSequence, stable_hash
+
+
+class Job(NamedTuple):
+    """A request that has not been given to a replica yet. With no `starts` there is nothing to run."""
+
+    prompt: array
+    digest: bytes
+    params: SamplingParams
+    max_length: int
+    starts: list[Start]
+    scoring: bool
+    finish: Callable[[list[Sample]], Any]
+
+
+def _digest(prompt: array) -> bytes:
+    return hashlib.blake2b(prompt, digest_size=16).digest()
+
+
+@contextmanager
+def _naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{what}: {error}") from error.__cause__
+
+
+class Jobs:
+    def __init__(self, model: ModelInfo, handle: tuple[int, int], version: Callable[[], int]) -> None:
+        """`handle` tells this front end from the others in a way that is the same in every run."""
+        self._model, self._version = model, version
+        self._encoder = Encoder(model.tokenizer, model.vocab_size, model.max_model_len)
+        self._builder = OutputBuilder(model)
+        self._seeds = None if model.seed is None else SeedSequence(model.seed, handle)
+
+    def for_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any, queued: int) -> list[Job]:
+        """`queued` is the number of samples that the handle has under way."""
+        each = self._params_for(len(prompts), params)
+        require_queue_room(queued + sum(own.n for own in each))
+        encoded: dict[int, tuple[array, bytes]] = {}  # trainers repeat a prompt once per sample
+        least = CandidateBudget()
+        for i, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            with _naming(f"prompt {i}"):
+                if id(prompt) not in encoded:
+                    encoded[id(prompt)] = (tokens := self._encode(prompt, template_kwargs)), _digest(tokens)
+                length = len(encoded[id(prompt)][0])
+                self._require_room(length)
+                room = self._max_length(length, own) - length
+            least.spend(least_candidate_bytes(own, room, self._model.vocab_size))
+
+        jobs, budget, version = [], CandidateBudget(), functools.cache(self._version)
+        taken: Counter[tuple[bytes, int]] = Counter()
+        for prompt, own in zip(prompts, each, strict=True):
+            tokens, digest = encoded[id(prompt)]
+            if (seed := own.seed) is None:
+                seed = self._seeds.take(version(), digest) if self._seeds else secrets.randbits(63)
+            first = taken[digest, seed]
+            taken[digest, seed] += own.n
+            blanks = [Completion(index, [], [], [], [], "abort", None, None) for index in range(first, first + own.n)]
+            jobs.append(self._job(tokens, digest, own, seed, blanks, budget))
+        return jobs
+
+    def for_resuming(self, output: Any) -> Job:
+        if not isinstance(output, RequestOutput):
+            raise InvalidRequestError(f"resume takes a RequestOutput, not a {type(output).__name__}")
+        with _naming("the output to resume"):
+            tokens, params = self._encode(output.prompt_token_ids), self._check_params(output.params)
+            for completion in output.outputs:
+                if completion.finish_reason == "abort":
+                    self._require_room(len(tokens) + len(completion.token_ids))
+                    if len(completion.token_ids) >= (params.max_tokens or self._model.max_model_len):
+                        raise InvalidRequestError(f"sample {completion.index} already has max_tokens tokens")
+            return self._job(tokens, _digest(tokens), params, output.seed, list(output.outputs), CandidateBudget())
+
+    def for_scoring(self, sequences: Any, temperature: Any, queued: int) -> list[Job]:
+        params, batch = SamplingParams(temperature=check_temperature(temperature)), as_batch(sequences)
+        require_queue_room(queued + len(batch))
+        jobs = []
+        for i, sequence in enumerate(batch):
+            with _naming(f"sequence {i}"):
+                tokens = self._encode(sequence, {"add_generation_prompt": False})
+                if len(tokens) > self._model.max_model_len:
+                    raise InvalidRequestError(f"it has {len(tokens)} tokens, and the limit is {self._limit}")
+            starts = [Start(0, array("i"))] if len(tokens) > 1 else []
+            jobs.append(Job(tokens, _digest(tokens), params, len(tokens), starts, True, _scores))
+        return jobs
+
+    @property
+    def _limit(self) -> str:
+        limit = f"max_model_len={self._model.max_model_len}"
+        if self._model.max_model_len == self._model.context_limit:
+            return limit
+        return f"{limit}, which is all that the KV cache holds; raise kv_cache_bytes or gpu_memory_utilization"
+
+    def _encode(self, prompt: Any, template_kwargs: Any = None) -> array:
+        try:
+            return self._encoder.encode(prompt, template_kwargs)
+        except TooLongError as error:
+            raise InvalidRequestError(f"{error}, and the limit is {self._limit}") from None
+
+    def _require_room(self, length: int) -> None:
+        if length >= self._model.max_model_len:
+            raise InvalidRequestError(f"its {length} tokens leave no room for a new one under {self._limit}")
+
+    def _max_length(self, prompt_length: int, params: SamplingParams) -> int:
+        """The model's context, or one that the user chose, cuts what a request asks for. A small cache must not."""
+        limit = self._model.max_model_len
+        name, asked = ("max_tokens", params.max_tokens) if params.max_tokens else ("min_tokens", params.min_tokens)
+        if min(prompt_length + asked, self._model.context_limit) > limit:
+            raise InvalidRequestError(f"its {prompt_length} tokens and {name}={asked} do not fit in {self._limit}")
+        return min(prompt_length + (params.max_tokens or limit), limit)
+
+    def _params_for(self, prompts: int, params: Any) -> list[SamplingParams]:
+        if not is_sequence(params):
+            with _naming("prompt 0"):
+                return [self._check_params(params)] * prompts if prompts else []
+        given: list[Any] = list(itertools.islice(iterate(params), max(operator.length_hint(params), prompts)))
+        each: list[SamplingParams] = []
+        if len(given) != prompts:
+            raise InvalidRequestError(f"there are {prompts} prompts, but {len(given)} sets of sampling parameters")
+        for i, own in enumerate(given):
+            with _naming(f"prompt {i}"):
+                each.append(each[-1] if i and own is given[i - 1] else self._check_params(own))
+        return each
+
+    def _check_params(self, params: Any) -> SamplingParams:
+        if params is None or isinstance(params, Mapping):
+            check_names(params or {})
+            params = SamplingParams(**(params or {}))
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequestError(f"params must be SamplingParams or a mapping, not a {type(params).__name__}")
+        if type(params) is not SamplingParams:  # a worker may be unable to import the subclass
+            params = SamplingParams(**{name: getattr(params, name) for name in SamplingParams.__dataclass_fields__})
+        vocab_size = self._model.vocab_size
+        for name in ("stop_token_ids", "logit_bias"):
+            if (highest := max(getattr(params, name) or [0])) >= vocab_size:
+                raise InvalidRequestError(f"{name} holds {highest}, but token ids go from 0 to {vocab_size - 1}")
+        if params.top_logprobs > vocab_size:
+            raise InvalidRequestError(f"top_logprobs is {params.top_logprobs}, but the model has {vocab_size} tokens")
+        if params.return_routed_experts and not self._model.route_shape[0]:
+            raise InvalidRequestError("return_routed_experts needs a model with experts, of a native family")
+        if params.stop and self._model.tokenizer is None:
+            raise InvalidRequestError("stop strings need a tokenizer, and the model has none")
+        return params
+
+    def _job(
+        self,
+        prompt: array,
+        digest: bytes,
+        params: SamplingParams,
+        seed: int,
+        so_far: list[Completion],
+        budget: CandidateBudget,
+    ) -> Job:
+        starts = [
+            Start(stable_hash(int(seed), digest, int(completion.index)), self._encoder.check_ids(completion.token_ids))
+            for completion in so_far
+            if completion.finish_reason == "abort"
+        ]
+
+        def finish(samples: list[Sample]) -> RequestOutput:
+            budget.spend(sum(sample.candidate_bytes for sample in samples))
+            return self._builder.output(prompt, params, seed, so_far, samples)
+
+        max_length = self._max_length(len(prompt), params) if starts else len(prompt)
+        return Job(prompt, digest, params, max_length, starts, False, finish)
+
+
+def _scores(samples: list[Sample]) -> list[float]:
+    return samples[0].logprobs.tolist() if samples else []

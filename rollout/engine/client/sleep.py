@@ -1,0 +1,52 @@
+"""The caller's side of `sleep` and `wake_up`. All replicas get ready before any changes, so a failure changes none."""
+
+from functools import partial
+from typing import Any
+
+from torch import distributed as dist
+
+from ...common.deadline import Deadline
+from ...common.failures import failing_as
+from ...distributed.rank_sync import Meetings
+from ...errors import RolloutError
+from ...weight_sync.transaction import Turn
+from .replica_client import Link
+from .replica_set import Roster
+
+
+def change_state(
+    name: str, args: tuple[Any, ...], pool_id: str, roster: Roster, group: dist.ProcessGroup | None, deadline: Deadline
+) -> list[tuple[str, bool]]:
+    """Returns each replica's id, and whether it serves.
+
+    `name` is that of the public method, for which `Transactions` has a `prepare_` and a `commit_` method.
+    """
+    failing, running = partial(failing_as, RolloutError, name), args[1] if args else None
+    turn, meetings = Turn(deadline), Meetings(group, f"{name}{args}", deadline)
+
+    @failing()
+    def lead() -> list[tuple[str, bool]]:
+        nonlocal turn
+        settled: set[Link] = set()
+        while True:
+            turn.claim(list(roster.reachable()))
+            turn.ask("the workers to get ready" + (f" ({running=})" if running else ""), f"prepare_{name}", *args)
+            # One that has come back meanwhile must take part, and the requests of one that is lost must finish first.
+            absent = {link for link in roster.links if link not in turn.claims and link not in settled}
+            if not any(running == "wait" or not link.failure for link in absent):
+                break
+            turn.cancel()
+            roster.call_roll(deadline)
+            settled, turn = settled | {link for link in absent if link.failure}, Turn(deadline)
+        answers = turn.commit(f"commit_{name}", *args)
+        return [(target.replica.id, serves) for target, serves in answers.items()]
+
+    try:
+        with failing():
+            roster.flush(deadline)
+            leader = meetings.hold(lambda: pool_id).index(pool_id)
+            leads = leader == (group.rank() if group else 0)
+            return meetings.hold(lead if leads else list, lambda: turn.cancel())[leader]
+    except BaseException:
+        turn.cancel()
+        raise

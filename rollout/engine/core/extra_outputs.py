@@ -1,0 +1,92 @@
+"""What few requests ask of a decode step: the likeliest tokens, the ids that survived truncation, and the experts.
+
+They are read off between replays of the graph, for those rows alone, so that other batches pay nothing.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from ...device.stream import Stream
+from ...kernels.kv_layout import PAGE
+from ...kernels.logits_processing import Scores
+from ...kernels.logprobs import logprobs
+from .scheduler import Seat
+
+_ROWS_AT_ONCE = 128
+"""Bounds the copies of logits, which the memory budget does not count."""
+_TOKENS_AT_ONCE = 1 << 15
+"""The same for the copies of routes."""
+
+
+class Extra(NamedTuple):
+    """One row's extras, with an entry per step."""
+
+    top: list[tuple[np.ndarray, np.ndarray]]
+    kept: list[np.ndarray]
+    routes: np.ndarray | None = None
+    """For all steps, with a row per token from the first that the sample lacks."""
+
+
+class Extras:
+    def __init__(self, seats: list[Seat], stream: Stream) -> None:
+        self._seats, self._stream = seats, stream
+        params = [seat.sequence.request.params for seat in seats]
+        self._top_groups = []
+        for count in {own.top_logprobs for own in params} - {0}:
+            for rows in _parts([row for row, own in enumerate(params) if own.top_logprobs == count]):
+                temperatures = stream.upload([params[row].temperature or 1.0 for row in rows], np.float32)
+                self._top_groups.append((count, rows, stream.upload(rows), temperatures))
+        self._kept_groups = _parts([row for row, own in enumerate(params) if own.return_kept_ids])
+        self._top: list = []
+        self._kept: list = []
+        self._routed_rows = [row for row, own in enumerate(params) if own.return_routed_experts]
+        self._routes: list = []
+
+    def read_step(self, logits: torch.Tensor, scores: Scores) -> None:
+        for count, rows, index, temperatures in self._top_groups:
+            own = logits.index_select(0, index)
+            ids = own.topk(count).indices.int()
+            self._top.append((rows, self._stream.download(ids, logprobs(own, ids, temperatures))))
+        for rows in self._kept_groups:
+            values, cutoffs = (x.index_select(0, self._stream.upload(rows)) for x in scores)
+            kept = values >= cutoffs[:, None]
+            bits = functional.pad(kept, (0, -kept.shape[1] % 64)).view(len(kept), -1, 8)
+            places = self._stream.upload(1 << np.arange(8), np.uint8)
+            self._kept.append((rows, self._stream.download((bits * places).sum(dim=2, dtype=torch.uint8))))
+
+    def read_routes(self, routes: torch.Tensor) -> None:
+        """After the last step. They lie beside the keys, so those of a cached prompt are there too."""
+        for rows in _parts(self._routed_rows):
+            places = []
+            for seat in (self._seats[row] for row in rows):
+                first = max(seat.routes_read, seat.sequence.sample.routed_tokens)
+                pages, seat.routes_read = np.array(seat.holding.pages[first // PAGE :]), seat.computed
+                positions = np.arange(first, seat.computed)
+                places.append(pages[positions // PAGE - first // PAGE] * PAGE + positions % PAGE)
+            parts = self._stream.upload(np.concatenate(places)).split(_TOKENS_AT_ONCE)
+            waits = [self._stream.download(routes.index_select(1, part)) for part in parts]
+            self._routes.append((rows, np.cumsum(list(map(len, places)))[:-1], waits))
+
+    def result(self) -> dict[int, Extra]:
+        extras: dict[int, Extra] = defaultdict(lambda: Extra([], []))
+        for rows, starts, waits in self._routes:
+            by_token = np.concatenate([wait()[0].swapaxes(0, 1) for wait in waits])
+            for row, own in zip(rows, np.split(by_token, starts), strict=True):
+                extras[row] = Extra([], [], own)
+        for rows, wait in self._top:
+            for row, ids, values in zip(rows, *wait(), strict=True):
+                extras[row].top.append((ids.copy(), values.copy()))
+        for rows, wait in self._kept:
+            for row, words in zip(rows, wait()[0].view(np.uint64), strict=True):
+                used = np.flatnonzero(words)
+                word, bit = np.divmod(np.flatnonzero(np.unpackbits(words[used].view(np.uint8), bitorder="little")), 64)
+                extras[row].kept.append((used[word] * 64 + bit).astype(np.int32))
+        return extras
+
+
+def _parts(rows: list[int]) -> list[list[int]]:
+    return [rows[first : first + _ROWS_AT_ONCE] for first in range(0, len(rows), _ROWS_AT_ONCE)]

@@ -1,0 +1,220 @@
+"""The only loop. It owns the scheduler and the runner, and the world reaches it through ordered commands.
+
+Every rank of a replica runs this loop on the same commands. Before each step, rank 0 says how many of them are due.
+"""
+
+import contextlib
+import ctypes
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from ...device.stream import Stream
+from ...distributed.tensor_parallel import STEP_TIMEOUT, Team
+from ...errors import NotReadyError, RolloutError, WorkerDiedError, fresh_copy
+from ...kernels.kv_layout import PAGE
+from ..protocol import Abort, Add, Close, Command, Outcome, Pause, Resume, Sleep, Wake
+from .model_runner import Decoded, Runner, Scored
+from .request_tracker import Ledger
+from .scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 10
+"""Rank 0 speaks at least this often, so that the others' wait for it can have a deadline."""
+_STEP_GRACE_SECONDS = 1
+_OP_SECONDS = {"cuda": 30, "cpu": STEP_TIMEOUT}
+"""How long closing waits for a single op. On a GPU, one that takes longer is stuck."""
+_ASLEEP = "the engine is asleep; call wake_up"
+
+
+class Core:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        ledger: Ledger,
+        stream: Stream,
+        team: Team,
+        deliver: Callable[[list[Outcome]], None],
+        doubt: str | None,
+    ) -> None:
+        self.scheduler, self.runner = scheduler, runner
+        self._ledger, self._stream, self._team, self._deliver = ledger, stream, team, deliver
+        self.version, self.doubt = 0, doubt
+        self.paused_for: str | None = None
+        """The ticket of the transaction for which the loop stands still."""
+        self.paused_at = 0.0
+        self._asleep: str | None = None
+        """While it sleeps, the `running` that it fell asleep with."""
+        self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
+        self._in_flight: Callable[[], Scored | Decoded] | None = None
+        self._pause: Pause | None = None
+        self._held: dict[tuple[str, int], None] = {}
+        self._busy_since: float | None = None
+        self._busy_seconds = 0.0
+        self._ended: RolloutError | None = None
+        self._thread = threading.Thread(target=self._run, name="rollout-core", daemon=True)
+        self._thread.start()
+
+    def post(self, commands: list[Command]) -> None:
+        self.check_alive()
+        self._commands.put(commands)
+
+    def check_alive(self) -> None:
+        if self._ended:
+            raise fresh_copy(self._ended)
+        if (since := self._busy_since) and time.monotonic() - since > STEP_TIMEOUT:
+            raise WorkerDiedError(f"a step on {self._stream.device} has not ended within {STEP_TIMEOUT:g} s")
+
+    def fail(self, error: RolloutError) -> None:
+        self._ended = self._ended or error
+        self._commands.put([Close()])
+        self._deliver([])  # wakes those who wait, so that they learn of the end
+
+    def close(self) -> bool:
+        """After `Close`, wait for the loop and drop what it ran on. Says whether it has stopped."""
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_STEP_GRACE_SECONDS)
+            if self._busy_since:  # the process aborts if it exits while the thread is in torch
+                _raise_in(self._thread, SystemExit)
+            self._thread.join(_OP_SECONDS[self._stream.device.type])
+        if self._thread.is_alive():
+            return False
+        if hasattr(self, "runner"):
+            del self.runner
+        self._in_flight = None
+        return True
+
+    def stats(self) -> dict[str, float]:
+        scheduler, pages = self.scheduler, self.scheduler.pages
+        return {
+            "generated_tokens": self._ledger.generated_tokens,
+            "prefill_tokens": scheduler.prefilled_tokens,
+            "cached_tokens": scheduler.cached_tokens,
+            "finished_requests": self._ledger.finished_requests,
+            "running_sequences": len(scheduler.running),
+            "waiting_sequences": len(scheduler.waiting)
+            + sum(len(self._ledger.open.get(i, ())) for i in list(self._held)),
+            "preemptions": scheduler.preemptions,
+            "kv_used_tokens": (pages.size - pages.available) * PAGE,
+            "kv_capacity_tokens": pages.size * PAGE,
+            "cuda_graphs": len(self.runner.graphs),
+            "busy_seconds": self._busy_seconds,
+        }
+
+    def _run(self) -> None:
+        try:
+            with self._stream.active():
+                with contextlib.suppress(SystemExit):  # from `close`
+                    while self._obey_commands():
+                        self._step()
+                self._stream.synchronize()
+            self.fail(NotReadyError("the engine has been closed"))
+        except BaseException as error:
+            logger.exception("the engine's loop failed")
+            failure = WorkerDiedError(f"the engine on {self._stream.device} failed: {type(error).__name__}: {error}")
+            failure.__cause__ = error
+            self.fail(failure)
+
+    def _step(self) -> None:
+        """Launch the next step before recording the last, so that the device never waits for the host."""
+        self._busy_since = time.monotonic()
+        step = None if self._holds_still() else self.scheduler.schedule()
+        previous, self._in_flight = self._in_flight, self.runner.launch(step) if step else None
+        if previous:
+            self._ledger.record(previous(), self.version)
+        if step or previous:
+            self._busy_seconds += time.monotonic() - self._busy_since
+        self._busy_since = None
+        if previous and not self._has_work():
+            self._stream.give_way()
+        if outcomes := self._ledger.take_outcomes():
+            self._deliver(outcomes)
+        if self._pause and not self.paused_for and not self._has_work():
+            self.paused_at = time.perf_counter()
+            self.paused_for = self._pause.ticket
+
+    def _holds_still(self) -> bool:
+        return bool(self._asleep or self.doubt) or (self._pause is not None and self._pause.running != "wait")
+
+    def _has_work(self) -> bool:
+        queued = bool(self.scheduler.running or self.scheduler.waiting)
+        return self._in_flight is not None or (queued and not self._holds_still())
+
+    def _due_commands(self) -> list[Command]:
+        batches = []
+        if self._team.rank == 0 and not self._has_work():
+            with contextlib.suppress(queue.Empty):
+                batches.append(self._commands.get(timeout=_IDLE_SECONDS))
+        due = self._team.announce(len(batches) + self._commands.qsize())
+        batches += [self._commands.get_nowait() for _ in range(due - len(batches))]
+        return [command for batch in batches for command in batch]
+
+    def _obey_commands(self) -> bool:
+        for command in self._due_commands():
+            match command:
+                case Add(request):
+                    self._ledger.add(request)
+                    self._held[request.id] = None
+                    self._release_held()
+                case Abort(request_id):
+                    self._ledger.end(request_id)
+                case Pause(running):
+                    self._pause = command
+                    if running == "abort":
+                        self._ledger.abort_generation()
+                case Resume(version, doubt):
+                    self._resume(version, doubt)
+                case Sleep(running, doubt):
+                    self._sleep(running, doubt)
+                case Wake():
+                    if self._asleep and self.doubt and self._ledger.open:
+                        logger.warning("the requests that were kept through the sleep wait for a weight update")
+                    self._asleep = None
+                    self._resume(None, None)
+                case Close():
+                    return False
+        return True
+
+    def _resume(self, version: int | None, doubt: str | None) -> None:
+        self._pause = self.paused_for = None
+        if version is not None:
+            self.version, self.doubt = version, None
+            self.scheduler.weights_changed()
+        elif doubt:
+            self.doubt = doubt
+            self._held = dict.fromkeys(self._ledger.open)
+        self._release_held()
+        self._deliver([])  # front ends want to hear of this at once
+
+    def _sleep(self, running: str, doubt: str | None) -> None:
+        """Requests that are kept stay with the scheduler, until the engine is awake and has weights."""
+        self._asleep, self.doubt = running, doubt or self.doubt
+        self.scheduler.cache_lost()
+        if running == "abort":
+            self._held = dict.fromkeys(self._ledger.open)
+        self._resume(None, None)
+
+    def _release_held(self) -> None:
+        if self._pause and not self._asleep:
+            return
+        refusal = _ASLEEP if self._asleep else self.doubt
+        for request_id in self._held:
+            sequences = self._ledger.open.get(request_id, ())
+            if self._asleep and sequences and (request := sequences[0].request).moved:
+                # It was under way before the sleep, on a replica that has been lost.
+                if self._asleep == "abort":
+                    self._ledger.end(request_id, NotReadyError(_ASLEEP) if request.scoring else None)
+            elif refusal:
+                self._ledger.end(request_id, NotReadyError(refusal))
+            for sequence in self._ledger.open.get(request_id, ()):
+                self.scheduler.add(sequence)
+        self._held = {}
+
+
+def _raise_in(thread: threading.Thread, kind: type[BaseException]) -> None:
+    """As soon as the thread runs Python code again, which is after its present op."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(kind))

@@ -1,0 +1,122 @@
+"""How much of everything an engine gets, worked out before anything is allocated."""
+
+import logging
+import sys
+
+import torch
+
+from ...errors import ConfigError, PlacementError
+from ...kernels.attention_plan import CHUNK
+from ...kernels.backend import cdiv
+from ...kernels.kv_layout import PAGE
+from ..models.base import Dimensions
+from ..options import Options
+from .scheduler import Limits
+
+logger = logging.getLogger(__name__)
+
+GIB = 2**30
+PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}
+DECODE_STEPS = {"cuda": 4, "cpu": 1}
+"""Steps per round trip to the host. More would hide more of the host's work, and notice ended rows later."""
+_CPU_CACHE_BYTES = 2 * GIB
+_DECODE_CHUNKS = 512 * 32
+"""Summed over 512 rows or fewer. With longer sequences than that, fewer decode at once."""
+_RUNTIME_BYTES = GIB
+"""The CUDA context, the graphs and two buckets of weights."""
+
+
+def page_bytes(model: Dimensions, dtype: torch.dtype) -> int:
+    """A token has its keys and values, and the ids of its experts."""
+    kv = 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
+    return PAGE * (kv + model.routed_layers * model.experts_per_token * torch.int16.itemsize)
+
+
+def logit_rows(slots: int) -> int:
+    """Scoring goes through the same buffer as decoding, and would crawl through a tiny one."""
+    return max(slots, 128)
+
+
+def plan_limits(
+    model: Dimensions,
+    dtype: torch.dtype,
+    weight_bytes: list[int],
+    device: torch.device,
+    options: Options,
+    ranks: int = 1,
+    host_bytes: int | None = None,
+) -> Limits:
+    """For one of `ranks`, whose weights take `weight_bytes` each, and which may use `host_bytes` of its node."""
+    length = options.max_model_len or model.context_limit
+    if length > model.context_limit:
+        raise ConfigError(
+            f"max_model_len={length} is beyond the model's context of {model.context_limit} tokens, which its "
+            "max_position_embeddings and RoPE settings give; config={...} can override those"
+        )
+    chunks = cdiv(length, CHUNK)
+    limits = Limits(
+        pages=options.max_num_seqs * cdiv(length, PAGE),
+        slots=options.max_num_seqs,
+        max_length=length,
+        prefill_tokens=options.max_prefill_tokens or PREFILL_TOKENS[device.type],
+        decode_steps=DECODE_STEPS[device.type],
+        decode_chunks=min(options.max_num_seqs * chunks, max(_DECODE_CHUNKS * cdiv(options.max_num_seqs, 512), chunks)),
+    )
+    page, weights = page_bytes(model, dtype), sum(weight_bytes) * (2 if options.stage_updates else 1)
+    if device.type == "cuda":
+        _spare_host_bytes(2 * max(weight_bytes), "to load its largest weight", host_bytes)
+        room = _gpu_cache_bytes(weights + _working_bytes(model, dtype, limits, ranks), device, options)
+    else:
+        least = options.kv_cache_bytes or cdiv(options.max_model_len or PAGE, PAGE) * page
+        spare = _spare_host_bytes(weights + least, "for its weights and KV cache", host_bytes)
+        room = options.kv_cache_bytes or max(min(_CPU_CACHE_BYTES, least + spare // 2), least)
+    # Beyond what all slots can fill, pages only lengthen the prefix cache's memory.
+    pages = room // page if options.kv_cache_bytes else min(room // page, 2 * limits.pages)
+
+    if pages * PAGE < (options.max_model_len or PAGE):
+        raise ConfigError(
+            f"a KV cache of {room} bytes holds {pages * PAGE} tokens, but one sequence may need "
+            f"{options.max_model_len or PAGE}; raise kv_cache_bytes or gpu_memory_utilization, or lower max_model_len"
+        )
+    logger.info("the KV cache holds %d tokens", pages * PAGE)
+    return limits._replace(pages=pages, max_length=min(length, pages * PAGE))
+
+
+def _spare_host_bytes(needed: int, purpose: str, share: int | None) -> int:
+    if share is not None and needed > share:
+        raise PlacementError(
+            f"the worker needs {needed / GIB:.2f} GiB of host memory {purpose}, but its share of the node's free "
+            f"memory is {share / GIB:.2f} GiB"
+        )
+    return sys.maxsize if share is None else share - needed
+
+
+def _working_bytes(model: Dimensions, dtype: torch.dtype, limits: Limits, ranks: int) -> int:
+    """All but weights and KV. It is reckoned, since a measurement would count other processes' allocations."""
+    activations = (limits.prefill_tokens + 2 * limits.slots) * model.activations * dtype.itemsize
+    logits = logit_rows(limits.slots) * model.vocab_size * (dtype.itemsize + 4)
+    if ranks > 1:  # they are gathered through temporaries, in the graphs and for scoring
+        logits += 3 * logit_rows(limits.slots) * model.vocab_size * dtype.itemsize
+    partials = limits.decode_chunks * model.heads * (model.head_dim + 4) * 4
+    tables = limits.max_length * (5 * limits.slots + 4 * model.head_dim)
+    return activations + logits + partials + tables + _RUNTIME_BYTES
+
+
+def _gpu_cache_bytes(fixed: int, device: torch.device, options: Options) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    if options.kv_cache_bytes:
+        wanted, basis = fixed + options.kv_cache_bytes, f"kv_cache_bytes={options.kv_cache_bytes}"
+    elif options.gpu_memory_utilization:
+        wanted = int(options.gpu_memory_utilization * total)
+        basis = f"gpu_memory_utilization={options.gpu_memory_utilization:g}"
+    else:
+        wanted, basis = int(0.9 * free), "the default, 90% of the free memory,"
+    state = f"{device} has {free / GIB:.1f} of {total / GIB:.1f} GiB free"
+    if wanted > free + _RUNTIME_BYTES // 2:  # the context is among both what is wanted and what is in use
+        raise PlacementError(f"{basis} needs {wanted / GIB:.1f} GiB in all, but {state}")
+    if wanted <= fixed:
+        weights = "two copies of the weights (stage_updates)" if options.stage_updates else "weights"
+        raise PlacementError(
+            f"{weights} and working memory take {fixed / GIB:.1f} GiB, but {basis} allows {wanted / GIB:.1f}; {state}"
+        )
+    return wanted - fixed

@@ -1,0 +1,144 @@
+"""The requests that the core owes an answer: turns results into samples, and ends each request exactly once."""
+
+from array import array
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ...errors import RolloutError
+from ...kernels.slots import FAILED
+from .. import limits
+from ..detokenizer import Detokenizer, TextStream
+from ..protocol import Outcome, Request
+from .extra_outputs import Extra
+from .model_runner import Decoded, Scored
+from .scheduler import Scheduler, Sequence
+from .stop_checker import StopChecker
+
+_NOT_FINITE = "the model gave NaN or infinite logits"
+
+
+class Ledger:
+    def __init__(self, scheduler: Scheduler, tokenizer: Any, eos_ids: frozenset[int]) -> None:
+        self._scheduler, self._eos_ids = scheduler, eos_ids
+        self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
+        self.open: dict[tuple[str, int], list[Sequence]] = {}
+        self._unfinished: dict[tuple[str, int], int] = {}
+        self._candidate_bytes: Counter[tuple[str, int]] = Counter()
+        self._outcomes: list[Outcome] = []
+        self.generated_tokens = self.finished_requests = 0
+
+    def add(self, request: Request) -> None:
+        stop_ids = frozenset(request.params.stop_token_ids).union(() if request.params.ignore_eos else self._eos_ids)
+        self.open[request.id] = [
+            Sequence(request, key, request.prompt + tokens if tokens else request.prompt, stop_ids)
+            for key, tokens in request.starts
+        ]
+        self._unfinished[request.id] = len(request.starts)
+
+    def end(self, request_id: tuple[str, int], error: RolloutError | None = None) -> None:
+        """Answer a request with an error, or with its samples as they are. Does nothing if it has been answered."""
+        if (sequences := self.open.pop(request_id, None)) is None:
+            return
+        del self._unfinished[request_id], self._candidate_bytes[request_id]
+        for sequence in sequences:
+            self._scheduler.remove(sequence)
+            sequence.sample.finish_reason = sequence.sample.finish_reason or "abort"
+        self._outcomes.append(Outcome(request_id, error or [sequence.sample for sequence in sequences]))
+        self.finished_requests += 1
+
+    def abort_generation(self) -> None:
+        """Scoring is spared, since half a score is no result."""
+        for request_id, sequences in list(self.open.items()):
+            if not sequences[0].request.scoring:
+                self.end(request_id)
+
+    def take_outcomes(self) -> list[Outcome]:
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def record(self, result: Scored | Decoded, version: int) -> None:
+        if isinstance(result, Scored):
+            self._record_scores(result)
+        else:
+            self._record_tokens(result, array("q", [version]))
+            while result.extras and self._candidate_bytes.total() > limits.MAX_CANDIDATE_BYTES:
+                ((largest, _),) = self._candidate_bytes.most_common(1)
+                self.end(largest, limits.too_many_candidates("a replica's requests, of which this is the largest,"))
+
+    def _record_scores(self, result: Scored) -> None:
+        for (seat, start, stop), values in result.spans:
+            sequence = seat.sequence
+            if sequence.seat is not seat:
+                continue
+            if np.isnan(values).any():
+                self.end(sequence.request.id, RolloutError(_NOT_FINITE))
+                continue
+            sequence.sample.logprobs[start:] = array("f", values.tobytes())
+            if stop == len(sequence.tokens) - 1:
+                self._finish(sequence, "length")
+
+    def _record_tokens(self, result: Decoded, version: array) -> None:
+        columns = (result.counts, result.tokens, result.logprobs, result.sampler_logprobs)
+        rows = zip(result.seats, *(column.tolist() for column in columns), strict=True)
+        for row, (seat, count, tokens, logprobs, sampler_logprobs) in enumerate(rows):
+            sequence = seat.sequence
+            if sequence.seat is not seat:
+                continue
+            request, sample, before = sequence.request, sequence.sample, len(sequence.tokens)
+            failed = tokens[count - 1] == FAILED
+            if sequence.tokens is request.prompt:
+                sequence.tokens = request.prompt[:]
+            sequence.tokens.extend(tokens[: count - failed])
+            stop_string = self._cut_at_stop_string(sequence, before) if request.params.stop else None
+            count = len(sequence.tokens) - before
+            sample.tokens.extend(tokens[:count])
+            sample.logprobs.extend(logprobs[:count])
+            sample.sampler_logprobs.extend(sampler_logprobs[:count])
+            sample.versions.extend(version * count)
+            if extra := result.extras.get(row):
+                self._record_extra(sequence, extra, count)
+            self.generated_tokens += count
+            self._scheduler.recorded(seat)
+
+            if failed and stop_string is None:
+                cause = f"{_NOT_FINITE} at position {len(sequence.tokens) - 1}, or every token was excluded"
+                self.end(request.id, RolloutError(cause))
+            elif tokens[count - 1] in sequence.stop_ids:
+                self._finish(sequence, "stop", tokens[count - 1])
+            elif stop_string is not None:
+                self._finish(sequence, "stop", stop_string)
+            elif len(sequence.tokens) == request.max_length:
+                self._finish(sequence, "length")
+
+    def _record_extra(self, sequence: Sequence, extra: Extra, count: int) -> None:
+        sample, top, kept = sequence.sample, extra.top[:count], extra.kept[:count]
+        sample.top += top
+        sample.kept += kept
+        size = limits.candidate_bytes(len(top) * sequence.request.params.top_logprobs, sum(map(len, kept)))
+        sample.candidate_bytes += size
+        self._candidate_bytes[sequence.request.id] += size
+        if (routes := extra.routes) is not None:
+            sample.routes.frombytes(routes[: len(sequence.tokens) - 1 - sample.routed_tokens].tobytes())
+            sample.routed_tokens = len(sequence.tokens) - 1
+
+    def _cut_at_stop_string(self, sequence: Sequence, before: int) -> str | None:
+        prompt, params, unseen = sequence.request.prompt, sequence.request.params, before
+        if sequence.stop_checker is None:  # a resumed sample has tokens already
+            assert self._detokenizer
+            sequence.stop_checker, unseen = StopChecker(TextStream(self._detokenizer, prompt), params.stop), len(prompt)
+        for at in range(unseen, len(sequence.tokens)):
+            stop = sequence.stop_checker.step(sequence.tokens[at])
+            if stop is not None and at >= max(before, len(prompt) + params.min_tokens):
+                del sequence.tokens[at + 1 :]
+                return stop
+        return None
+
+    def _finish(self, sequence: Sequence, reason: str, stop_reason: int | str | None = None) -> None:
+        sequence.sample.finish_reason, sequence.sample.stop_reason = reason, stop_reason
+        self._scheduler.remove(sequence)
+        sequence.tokens, sequence.stop_checker = sequence.request.prompt, None
+        self._unfinished[sequence.request.id] -= 1
+        if not self._unfinished[sequence.request.id]:
+            self.end(sequence.request.id)

@@ -1,0 +1,163 @@
+"""A saved PEFT adapter, and what it does to its base model's weights."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ....common.failures import BadWeightError
+from ....weight_sync.modules.layers import factors_by_expert
+from ....weights.manifest import Manifest
+from ....weights.regions import Box, Piece
+from ..checkpoint import ADAPTER_CONFIG, Checkpoint
+from .entries import Entry, reading
+
+_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
+_VARIANTS = re.compile(
+    r"use_(?!rslora)\w+|(?!eva_|megatron_|runtime_)\w+_config"
+    r"|lora_bias|layer_replication|alora_invocation_tokens|trainable_token_indices"
+)
+"""The settings that make an adapter more than a product added to a weight."""
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+"""Other values of `init_lora_weights`, such as PiSSA, alter the base model."""
+_CONV1D_MODELS = ("gpt2", "openai-gpt")
+"""Their layers store (in, out). PEFT goes by the layer too, whatever `fan_in_fan_out` says."""
+_HEAD = "lm_head.weight"
+
+
+class Delta(NamedTuple):
+    """`scale * left @ right` is added to a box of a weight. Fused experts give all three a leading dimension."""
+
+    box: Box
+    scale: float
+    left: torch.Tensor
+    right: torch.Tensor
+
+
+class Adapter:
+    def __init__(self, home: Checkpoint, stored: Iterable[Entry], manifest: Manifest, model_type: str) -> None:
+        if (settings := home.json(ADAPTER_CONFIG)) is None:
+            raise BadWeightError(f"the adapter in {home.name} has no {ADAPTER_CONFIG}")
+        with reading(Path(home.name, ADAPTER_CONFIG)):
+            _require_plain_lora(settings)
+        self._settings, self._manifest, self._conv1d = settings, manifest, model_type in _CONV1D_MODELS
+        self._deltas: dict[str, list[Delta]] = {}
+        self._saved: dict[str, Entry] = {}
+        """Weights that replace the base model's, by the model's own names."""
+        factors: dict[tuple[str, bool], dict[str, Entry]] = {}
+        for entry in stored:
+            if match := _FACTOR.fullmatch(entry.name):
+                factors.setdefault((match[1], bool(match[2])), {})[match[3]] = entry
+            else:
+                self._add_saved(entry)
+        for (module, is_embedding), pair in factors.items():
+            with reading(next(iter(pair.values())).path):
+                if len(pair) < 2:
+                    raise BadWeightError(f"{module} has only one of its two LoRA factors")
+                self._add_delta(module, is_embedding, pair["A"].tensor(), pair["B"].tensor())
+        if not (self._deltas or self._saved):
+            raise BadWeightError(f"the adapter in {home.name} holds no weights")
+        for alias, first in manifest.tied.items():
+            if not _equal(self._changes(alias), self._changes(first)):
+                raise BadWeightError(
+                    f"the adapter in {home.name} treats {alias} and {first} differently, but the config ties them; "
+                    "pass config={'tie_word_embeddings': False}"
+                )
+
+    def over(self, base: Iterable[Entry], base_is_tied: bool) -> Iterator[Entry]:
+        """The base model's weights, with those that the adapter saved in their place."""
+        seen, embedding, shapes = set(self._saved), None, self._manifest.shapes
+        for entry in base:
+            with reading(entry.path):
+                if (piece := self._manifest.locate(entry.name)) is None:
+                    continue
+            seen.add(piece.name)
+            if piece.box.shape == shapes.get(_HEAD) and piece.name != _HEAD:
+                saved = self._saved.get(piece.name)  # a module's saved copy is not what the head is tied to
+                embedding = saved if saved and ".base_layer." in saved.name else entry
+            if piece.name not in self._saved:
+                yield entry
+        yield from (entry._replace(name=name) for name, entry in self._saved.items())
+        if base_is_tied and embedding and _HEAD not in seen:
+            yield embedding._replace(name=_HEAD)
+
+    def merge(self, piece: Piece, tensor: torch.Tensor) -> tuple[Piece, torch.Tensor]:
+        """A merge stays in fp32, so that its only rounding is the one to the engine's dtype."""
+        deltas = [delta for delta in self._deltas.get(piece.name, ()) if delta.box.overlap(piece.box).size]
+        tensor = tensor.to(torch.float32, copy=True) if deltas else tensor
+        for delta in deltas:
+            box = delta.box.overlap(piece.box)
+            *experts, rows, columns = box.within(delta.box)
+            left, right = delta.left[*experts, rows, :], delta.right[*experts, :, columns]
+            part = tensor[box.within(piece.box)]
+            (part.baddbmm_ if experts else part.addmm_)(left.to(part), right.to(part), alpha=delta.scale)
+        return piece, tensor
+
+    def _add_saved(self, entry: Entry) -> None:
+        with reading(entry.path):
+            if (piece := self._manifest.locate(entry.name.replace(".base_layer.", "."))) is None:
+                return
+            shape, needed = entry.tensor().shape, piece.box.shape
+            if len(shape) == 2 and shape[0] != needed[0] and shape[1:] == needed[1:]:
+                raise BadWeightError(
+                    f"{entry.name} has {shape[0]} rows, but the config gives it {needed[0]}; "
+                    f"if the vocabulary was resized, pass config={{'vocab_size': {shape[0]}}}"
+                )
+        self._saved[piece.name] = entry
+
+    def _add_delta(self, module: str, is_embedding: bool, a: torch.Tensor, b: torch.Tensor) -> None:
+        module = module.replace(".base_layer", "")  # PEFT nests one wrapper for each parameter of a module
+        name = self._fused_experts(module, a, b) or f"{module}.weight"
+        if (piece := self._manifest.locate(name)) is None:
+            raise BadWeightError(f"the model has no weight {name!r}")
+        left, right = b, a
+        if is_embedding or (self._conv1d and piece.name != _HEAD):
+            left, right = a.T, b.T
+        if len(piece.box.shape) == 3:
+            right, left = factors_by_expert(a, b, piece.box.shape[0])
+        rank = left.shape[-1]
+        if (*left.shape[:-1], right.shape[-1]) != piece.box.shape or right.shape[-2] != rank:
+            shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
+            raise BadWeightError(f"LoRA factors of shapes {shapes} do not fit {name} {piece.box.shape}")
+        is_parameter = any(f".{name}".endswith(f".{end}") for end in self._settings.get("target_parameters") or ())
+        patterns = (self._settings.get("alpha_pattern") or {}).items()
+        target = name if is_parameter else module
+        alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", target))
+        divisor = math.sqrt(rank) if self._settings.get("use_rslora") else rank
+        scale = next(alphas, self._settings["lora_alpha"]) / divisor
+        self._deltas.setdefault(piece.name, []).append(Delta(piece.box, scale, left.contiguous(), right.contiguous()))
+
+    def _fused_experts(self, module: str, a: torch.Tensor, b: torch.Tensor) -> str | None:
+        """The file does not say which of a module's stacks of experts a pair of factors is for, but its shapes do."""
+        if not module.endswith(".experts"):
+            return None
+        shapes = self._manifest.shapes.items()
+        fitting = [name for name, shape in shapes if name.startswith(f"{module}.") and shape[1:] == (len(b), len(a.T))]
+        if len(fitting) != 1:
+            raise BadWeightError(f"LoRA factors {tuple(a.shape)} and {tuple(b.shape)} fit no fused experts in {module}")
+        return fitting[0]
+
+    def _changes(self, name: str) -> list[torch.Tensor]:
+        saved = [self._saved[name].tensor()] if name in self._saved else []
+        deltas = self._deltas.get(name, ())
+        return saved + [factor for delta in deltas for factor in (delta.scale * delta.left, delta.right)]
+
+
+def _equal(these: list[torch.Tensor], those: list[torch.Tensor]) -> bool:
+    return len(these) == len(those) and all(map(torch.equal, these, those))
+
+
+def _require_plain_lora(settings: dict[str, Any]) -> None:
+    unusual = [name for name, value in settings.items() if value and _VARIANTS.fullmatch(name)]
+    if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        unusual = [f"init_lora_weights={settings['init_lora_weights']!r}"]
+    if settings.get("peft_type") != "LORA":
+        unusual = [f"peft_type={settings.get('peft_type')!r}"]
+    if unusual:
+        raise BadWeightError(
+            f"the adapter uses {unusual[0]}, but only plain LoRA can be merged; "
+            "save the result of PEFT's merge_and_unload and load that"
+        )

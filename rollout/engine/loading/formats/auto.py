@@ -1,0 +1,81 @@
+"""Streams one rank's slices of a checkpoint to its device, with an adapter merged in if there is one."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import starmap
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ....common.failures import BadWeightError
+from ....errors import ConfigError
+from ....weights.manifest import Manifest, Shard
+from ....weights.regions import Box, Piece
+from ..checkpoint import ADAPTER_FILES, Checkpoint
+from ..config import load_config
+from .adapter import Adapter
+from .entries import Entry
+from .search import find_weights, read_weights
+from .upload import upload
+
+Kept = Mapping[str, list[Box]]
+"""The parts of each weight that this rank keeps."""
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.bin)(?<!\.pt)")
+
+
+def read_checkpoint(model: Checkpoint, manifest: Manifest, kept: Kept, context: Any) -> Iterator[tuple[str, Shard]]:
+    home, name = _choose(model, context.options.get("path"))
+    stored, adapter = read_weights(home, name), None
+    if name in ADAPTER_FILES:
+        adapter = Adapter(home, stored, manifest, context.config.model_type)
+        base = model.base or model
+        if (name := find_weights(base)) in ADAPTER_FILES:
+            raise BadWeightError(f"the base model {base.name} is an adapter itself")
+        config = load_config(base, None) if base.file("config.json") else context.config
+        stored = adapter.over(read_weights(base, name), getattr(config, "tie_word_embeddings", False))
+    pieces = _own_slices(stored, manifest, kept)
+    if context.device.type == "cuda":
+        pieces = upload(pieces, context.device)
+    for piece, tensor in starmap(adapter.merge, pieces) if adapter else pieces:
+        yield piece.name, Shard(tensor, piece.box.offsets)
+
+
+def own_boxes(piece: Piece, manifest: Manifest, kept: Kept) -> list[Box]:
+    return [box for box in map(piece.box.overlap, kept[manifest.first_name(piece.name)]) if box.size]
+
+
+def _choose(model: Checkpoint, path: str | os.PathLike | None) -> tuple[Checkpoint, str]:
+    """A relative path is looked for in the model first."""
+    if path is None:
+        return model, find_weights(model)
+    path = os.path.expanduser(path)
+    for place in (Path(model.name, path), Path(path)):
+        if place.is_file():
+            return Checkpoint(str(place.absolute().parent)), place.name
+        if place.is_dir():
+            return (home := Checkpoint(str(place))), find_weights(home)
+    if path in model.names:
+        return model, path
+    absent = f"the path {path!r} in loader_options does not exist"
+    if not _HUB_NAME.fullmatch(path):
+        raise BadWeightError(absent)
+    try:
+        return (home := Checkpoint(path)), find_weights(home)
+    except ConfigError as error:
+        raise BadWeightError(f"{absent}, and as a hub name: {error}") from error
+
+
+def _own_slices(stored: Iterable[Entry], manifest: Manifest, kept: Kept) -> Iterator[tuple[Piece, torch.Tensor]]:
+    for entry in stored:
+        if ".base_layer." in entry.name or ".lora_" in entry.name:
+            raise BadWeightError(
+                f"{entry.path} holds a PEFT model with its adapter unmerged ({entry.name}), but not the adapter's "
+                "settings; load the folder that PEFT's save_pretrained writes"
+            )
+        if found := entry.identify(manifest):
+            piece, tensor = found
+            for box in own_boxes(piece, manifest, kept):
+                yield Piece(piece.name, box), tensor[box.within(piece.box)]

@@ -1,0 +1,79 @@
+"""What every format has in common: tensors that are listed first and read later."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from ....common.failures import BadWeightError, describe
+from ....weights.manifest import WRAPPED, Manifest
+from ....weights.regions import Piece
+
+T = TypeVar("T")
+
+_PREFIXES = re.compile(rf"^((module|pretrained_model|base_model\.model|{'|'.join(WRAPPED)})\.)+")
+_MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
+_QUANTISED = {
+    "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros|g_idx)$"),
+    "bitsandbytes": re.compile(r"\.(absmax|quant_map|SCB|quant_state\.\w+)$"),
+    "FP8 or another scaled format": re.compile(r"(\.weight_scale|_scale_inv|\.weight_packed|_proj_scales)$"),
+}
+
+
+class Entry(NamedTuple):
+    path: Path
+    name: str
+    read: Callable[[], torch.Tensor]
+
+    def identify(self, manifest: Manifest) -> tuple[Piece, torch.Tensor] | None:
+        with reading(self.path):
+            return manifest.identify((self.name, self.tensor()))
+
+    def tensor(self) -> torch.Tensor:
+        if not (tensor := self.read()).numel():
+            raise BadWeightError(
+                f"{self.name} is empty, as ZeRO-3's placeholders are when a model is saved without gathering it; "
+                "load the folder that DeepSpeed's save_checkpoint wrote, or gather the weights before saving"
+            )
+        return tensor
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Puts the file's name on whatever goes wrong."""
+    try:
+        yield
+    except Exception as error:
+        raise BadWeightError(f"cannot read {path}: {describe(error)}") from error
+
+
+def require_inside(name: str, source: str) -> None:
+    """`source` is the file that gives the `name` of another. Links may lead anywhere, as the hub's cache needs."""
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise BadWeightError(
+            f"{source} names {name!r:.200}, which is no path inside the checkpoint's folder; "
+            "move or link the files into the folder, and name them from there"
+        )
+
+
+def entries(path: Path, readers: Mapping[str, Callable[[], torch.Tensor]]) -> list[Entry]:
+    """Without the prefixes of trainers' wrappers, and without TRL's value head."""
+    for method, pattern in _QUANTISED.items():
+        if name := next(filter(pattern.search, readers), None):
+            raise BadWeightError(f"it is quantised with {method}, which is not supported (it holds {name})")
+    found = (Entry(path, _PREFIXES.sub("", name), read) for name, read in readers.items())
+    return [entry for entry in found if not entry.name.startswith("v_head.")]
+
+
+def model_state(tensors: Mapping[tuple[str, ...], T]) -> dict[str, T]:
+    """Picks the model out of a nested training state, whose tensors are given by their keys from the top down."""
+    homes = sorted({keys[:-1] for keys in tensors if keys[-1].endswith(".weight")})
+    homes = [home for home in homes if home and home[-1] in _MODEL_KEYS] or homes or [()]
+    if len(homes) > 1:
+        raise BadWeightError(f"it holds several models, under {' and '.join(repr('.'.join(home)) for home in homes)}")
+    if not (state := {keys[-1]: value for keys, value in tensors.items() if keys[:-1] == homes[0]}):
+        raise BadWeightError("it holds no state dict of a model")
+    return state

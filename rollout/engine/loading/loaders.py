@@ -1,0 +1,92 @@
+"""Where the first weights come from. A loader is a callable from a `LoadContext` to `(name, tensor)` pairs."""
+
+import os
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...common import validate
+from ...common.failures import describe
+from ...common.plugins import Plugins
+from ...errors import ConfigError, LoadError
+from ...weights.manifest import Manifest
+from ...weights.store import Weights
+from .checkpoint import Checkpoint
+from .formats.auto import Kept, own_boxes, read_checkpoint
+from .progress import Progress
+
+_PLUGINS = Plugins("rollout.loaders")
+
+
+@dataclass(frozen=True)
+class LoadContext:
+    """What a loader is told. `options` is the `loader_options` that the caller gave."""
+
+    model: str
+    config: Any
+    device: torch.device
+    dtype: torch.dtype
+    tp_rank: int
+    tp_size: int
+    options: Mapping[str, Any]
+
+
+Loader = Callable[[LoadContext], Iterable[tuple[str, Any]]]
+
+
+def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> None:
+    manifest, kept, mapper = weights.manifest, weights.kept, weights.mapper()
+    function = _resolve(loader, checkpoint, context, manifest, kept) if isinstance(loader, str) else loader
+    progress = Progress(f"loading {context.model}", sum(box.size for boxes in kept.values() for box in boxes))
+    try:
+        items = function(context)
+        with closing(items) if isinstance(items, Generator) else nullcontext():
+            for item in items.items() if isinstance(items, Mapping) else items:
+                if found := manifest.identify(item):
+                    mapper.write(*found)
+                    if context.tp_rank == 0:
+                        progress.advance(sum(box.size for box in own_boxes(found[0], manifest, kept)))
+        mapper.coverage.require_all()
+        weights.require_finite()
+    except (Exception, SystemExit) as error:  # a training framework's argument parser exits
+        raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {describe(error)}") from error
+    progress.finish()
+
+
+def _resolve(name: str, checkpoint: Checkpoint, context: LoadContext, manifest: Manifest, kept: Kept) -> Loader:
+    if name == "auto":
+        validate.known(ConfigError, "loader option", context.options, ["path"])
+        if not isinstance(path := context.options.get("path"), str | os.PathLike | None):
+            raise ConfigError(f"the loader option 'path' must be a path, but is {path!r:.80}")
+        return partial(read_checkpoint, checkpoint, manifest, kept)
+    if name == "dummy":
+        return partial(_random, manifest)
+    if not _PLUGINS.has(name):
+        choices = ", ".join(["auto", "dummy", "empty", *_PLUGINS.installed])
+        raise ConfigError(f"unknown loader {name!r}; use {choices}, 'package.module:attribute' or a callable")
+    try:
+        return _PLUGINS.load(name)
+    except (Exception, SystemExit) as error:
+        raise LoadError(f"cannot import loader {name!r} on rank {context.tp_rank}: {describe(error)}") from error
+
+
+def _label(loader: str | Loader) -> str:
+    if isinstance(loader, partial):
+        return _label(loader.func)
+    return loader if isinstance(loader, str) else getattr(loader, "__qualname__", type(loader).__name__)
+
+
+def _random(manifest: Manifest, context: LoadContext) -> Iterator[tuple[str, torch.Tensor]]:
+    """Matrices from N(0, 0.02), norms 1 and biases 0; the same on every worker with this kind of device."""
+    generator = torch.Generator(context.device)
+    for name, shape in manifest.shapes.items():
+        tensor = torch.empty(shape, dtype=context.dtype, device=context.device)
+        if len(shape) > 1:
+            yield name, tensor.normal_(0, 0.02, generator=generator.manual_seed(zlib.crc32(name.encode())))
+        else:
+            yield name, tensor.fill_(0 if name.endswith("bias") else 1)

@@ -1,0 +1,1 @@
+"""Runs a model that has no native family through transformers' own modules."""

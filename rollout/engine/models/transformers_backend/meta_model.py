@@ -1,0 +1,157 @@
+"""A transformers model without its weights, which leaves attention to whoever calls it."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar, copy_context
+from types import MethodType
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from ..family import NEEDS_REMOTE_CODE
+from ..rotary import context_limit
+
+_NAME = "rollout_engine"
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.tensor)
+
+
+class UnsupportedError(Exception):
+    """Says why a model cannot run, and becomes a `ConfigError`."""
+
+
+class Attention(Protocol):
+    def mask(self, **settings: Any) -> torch.Tensor | None: ...
+
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **settings: Any) -> Any:
+        """From `[sequences, heads, tokens, head_dim]` to `[sequences, tokens, heads, head_dim]`."""
+
+
+_attention: ContextVar[Attention] = ContextVar("attention")
+
+
+def _attend(module: nn.Module, query: Any, key: Any, value: Any, attention_mask: Any, **settings: Any) -> Any:
+    return _attention.get().attend(query, key, value, attention_mask, **settings), None
+
+
+class Skeleton:
+    def __init__(self, config: Any, dtype: torch.dtype, experts: str | None = None) -> None:
+        """`experts` names one of transformers' implementations of them."""
+        kind, self.config = _causal_model(copy.deepcopy(config))
+        for flag in ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits"):
+            setattr(self.config, flag, False)
+        self.config.return_dict, self.config.dtype = True, dtype
+        self.config._attn_implementation, self.config._experts_implementation = "eager", experts
+        # `from_config` would set torch's default dtype for all threads, and join the trainer's ZeRO-3.
+        with torch.device("meta"), _DefaultDtype(dtype):
+            self.module = kind(self.config).eval()
+        # transformers has no registry per model. Only configs that bear the name reach these entries.
+        AttentionInterface.register(_NAME, _attend)
+        AttentionMaskInterface.register(_NAME, lambda **settings: _attention.get().mask(**settings))
+        self.config._attn_implementation = _NAME
+        self.weights: dict[str, torch.Tensor] = self.module.state_dict(keep_vars=True)
+        """On the meta device, with the buffers that checkpoints hold. Tied ones are the same object."""
+        self._body = [each for each in self.module.modules() if _is_body(each)][-1]
+        self._output: Any = None
+        _compute_buffers(self.module, self.module)
+
+    def fill(self, weights: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        for name in self.weights:
+            path, _, leaf = name.rpartition(".")
+            owner = self.module.get_submodule(path)
+            setattr(owner, leaf, nn.Parameter(weights[name], False) if leaf in owner._parameters else weights[name])
+        for owner in self.module.modules():
+            owner._buffers.update({name: x.to(device) for name, x in owner._buffers.items() if x is not None})
+
+    def fix_rope(self) -> int:
+        """Keep RoPE from following a batch's longest sequence. Gives the length up to which it would not, or 0."""
+        limit = context_limit(self.config) if getattr(self.config, "max_position_embeddings", 0) > 1 else 0
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        for each in (rope, *rope.values()):
+            if isinstance(each, dict) and each.get("rope_type") == "longrope":
+                limit = min(limit, each["original_max_position_embeddings"])
+        for module in self.module.modules():
+            if hasattr(module, "original_max_seq_len") and hasattr(module, "rope_type"):
+                module.forward = MethodType(inspect.unwrap(type(module).forward), module)
+        return limit
+
+    def stock_logits(self, tokens: torch.Tensor, attention: Attention) -> torch.Tensor:
+        """The logits of one sequence, by the call that a trainer makes."""
+        return _call(self.module, attention, tokens[None]).logits[0]
+
+    def hidden(self, tokens: torch.Tensor, positions: torch.Tensor, attention: Attention) -> torch.Tensor:
+        """Each token goes as a sequence of its own, so only `attention` can carry anything from one to another."""
+        output = _call(self._body, attention, tokens[:, None], position_ids=positions[:, None])
+        self._output = type(output)
+        return output.last_hidden_state[:, 0]
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The model's own forward pass, for its caps and scales, with the layers' result given."""
+        self._body.forward = lambda *args, **kwargs: self._output(last_hidden_state=hidden[:, None])
+        try:
+            return self.module(input_ids=hidden.new_zeros(len(hidden), 1, dtype=torch.int64)).logits[:, 0]
+        finally:
+            del self._body.forward
+
+
+def _call(module: nn.Module, attention: Attention, tokens: torch.Tensor, **inputs: torch.Tensor) -> Any:
+    context = copy_context()
+    context.run(_attention.set, attention)
+    # Without a mask, transformers looks through the tokens for padding, which waits for the device.
+    mask = torch.ones_like(tokens, dtype=torch.bool)
+    return context.run(module, input_ids=tokens, attention_mask=mask, use_cache=False, **inputs)
+
+
+def _causal_model(config: Any) -> tuple[Any, Any]:
+    """The class, and the part of the config that it is made from."""
+    if config.is_encoder_decoder:
+        raise UnsupportedError("it is an encoder-decoder")
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if getattr(config, "auto_map", None):
+            raise UnsupportedError(NEEDS_REMOTE_CODE)
+        raise UnsupportedError("transformers has no causal language model of that type")
+    if config.model_type == "rwkv":  # on a GPU, building it downloads and imports a kernel
+        raise UnsupportedError("it mixes tokens outside attention")
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if kind.config_class is config.sub_configs.get("text_config"):
+        config = config.text_config
+    if any(name.startswith(("text", "vision", "image", "audio")) for name in config.sub_configs):
+        raise UnsupportedError("it takes images or audio beside text")
+    if others := set(getattr(config, "layer_types", None) or ()) - {"attention", "full_attention", "sliding_attention"}:
+        raise UnsupportedError(f"it has layers of type {', '.join(sorted(others))}")
+    if getattr(config, "add_cross_attention", False) or getattr(config, "cross_attention_layers", None):
+        raise UnsupportedError("it has cross-attention")
+    return kind, config
+
+
+def _is_body(module: nn.Module) -> bool:
+    """The innermost such module is the one that the model calls for its hidden states."""
+    return isinstance(module, PreTrainedModel) and "input_ids" in inspect.signature(module.forward).parameters
+
+
+def _compute_buffers(module: nn.Module, model: Any) -> None:
+    """Those that no checkpoint holds. `initialize_weights` would do it by patching torch for all threads."""
+    model = module if isinstance(module, PreTrainedModel) else model
+    for child in module.children():
+        _compute_buffers(child, model)
+    own = {name: x for name, x in module.named_buffers(recurse=False) if name in module._non_persistent_buffers_set}
+    for name, buffer in own.items():
+        module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+    if own:
+        with torch.no_grad(), torch.device("cpu"):
+            model._init_weights(module)
+
+
+class _DefaultDtype(TorchFunctionMode):
+    """Like `torch.set_default_dtype`, for this thread alone."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        by_default = func in _FACTORIES and not (kwargs or {}).get("dtype") and result.is_floating_point()
+        return result.to(self._dtype) if by_default else result

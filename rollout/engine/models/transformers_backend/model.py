@@ -1,0 +1,92 @@
+"""Any other decoder: transformers' own modules on the engine's paged attention."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ....distributed.tensor_parallel import Team
+from ....errors import ConfigError
+from ....kernels.attention import Scoring, attention
+from ....kernels.attention_plan import Batch
+from ....kernels.kv_layout import LayerCache
+from ....kernels.rope import rope_and_cache
+from ..base import Cache, Model
+from .meta_model import Skeleton, UnsupportedError
+from .probe import StandIn, probe
+from .weight_names import unsplit_layout
+
+
+class Generic(Model):
+    def __init__(self, config: Any, dtype: torch.dtype, device: torch.device, team: Team) -> None:
+        self._type, self._device, self.team = config.model_type, device, team
+        if team.size > 1:
+            raise ConfigError(
+                f"tensor_parallel_size={team.size} needs a native family, "
+                f"but this {self._type!r} model runs through transformers' modules"
+            )
+        with self._refusing(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            self.dimensions, self._scorings = probe(config)
+            self._skeleton = Skeleton(config, dtype)
+            self._skeleton.fix_rope()
+            self.layout = unsplit_layout(self._skeleton, dtype)
+
+    def attach(self, weights: dict[str, torch.Tensor], max_length: int) -> None:
+        self._skeleton.fill(weights | {alias: weights[name] for alias, name in self.layout.tied.items()}, self._device)
+        rows = torch.zeros(2, dtype=torch.int64, device=self._device)
+        with self._refusing(), _HostWatch(self._device) as watch:
+            self._skeleton.logits(self._skeleton.hidden(rows, rows, StandIn()))
+        self.capturable = not watch.needs_host
+
+    def forward(self, tokens: torch.Tensor, cache: Cache, batch: Batch, cache_only: bool = False) -> torch.Tensor:
+        paged = _Paged(zip(cache.layers, self._scorings, strict=True), batch)
+        return self._skeleton.hidden(tokens.long(), batch.positions.clamp(min=0).long(), paged)
+
+    def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        return out.copy_(self._skeleton.logits(hidden))
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            failure = f"a trial of its modules raised {type(error).__name__}: {error!s:.300}"
+            cause = error if isinstance(error, UnsupportedError) else failure
+            raise ConfigError(f"model_type {self._type!r} is not supported: {cause}") from error
+
+
+class _Paged:
+    """The attention of one pass."""
+
+    def __init__(self, layers: Iterator[tuple[LayerCache, Scoring]], batch: Batch) -> None:
+        self._layers, self._batch = layers, batch
+
+    def mask(self, **settings: Any) -> None:
+        return None
+
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **settings: Any) -> Any:
+        cache, scoring = next(self._layers)
+        qkv = torch.cat([x.flatten(1) for x in (query, key, value)], dim=1).to(cache.keys.dtype)
+        mixed = attention(rope_and_cache(qkv, None, cache, self._batch), cache, self._batch, scoring)
+        return mixed[:, None].to(value.dtype)
+
+
+class _HostWatch(TorchDispatchMode):
+    """Notices ops that wait for the device or take values from the host, which a CUDA graph cannot hold."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self.needs_host = device, False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if name in ("index", "index_put", "index_put_"):
+            waits = any(x is not None and (x.dtype == torch.bool or x.device != args[0].device) for x in args[1])
+        else:  # the grouped product reads its offsets on the host, in most dtypes
+            waits = name == "lift_fresh" or "grouped_mm" in name
+            waits |= torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+        elsewhere = any(isinstance(x, torch.Tensor) and x.device.type != self._device.type for x in (*args, result))
+        self.needs_host |= waits or elsewhere
+        return result

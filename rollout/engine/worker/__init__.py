@@ -1,0 +1,1 @@
+"""One rank's control plane: it answers clients, and carries out updates and sleeps."""

@@ -1,0 +1,93 @@
+"""Builds one rank's model from the options: checks, sizes, loads, and captures its graphs."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+
+from ...device.stream import Stream
+from ...distributed.tensor_parallel import Team
+from ...weights.settings import forward_settings
+from ...weights.store import Weights
+from ..core.memory_plan import plan_limits
+from ..core.model_runner import Runner
+from ..loading.checkpoint import Checkpoint
+from ..loading.config import load_config
+from ..loading.eos import eos_token_ids
+from ..loading.loaders import LoadContext, load_weights
+from ..loading.tokenizer import load_tokenizer
+from ..models.registry import choose_model, resolve_family
+from ..options import DTYPES, Options
+from ..protocol import ModelInfo
+
+
+class Berth(NamedTuple):
+    """Where a worker stands. An `Engine` has only a device."""
+
+    device: torch.device
+    team: Team = Team()
+    node: str | None = None
+    gpu: str | None = None
+    host_bytes: int | None = None
+    """Its share of the node's free memory."""
+    restarted: bool = False
+
+
+class Assembly(NamedTuple):
+    weights: Weights
+    staging: Weights | None
+    runner: Runner
+    model: ModelInfo
+    stream: Stream
+
+
+def assemble(options: Options, berth: Berth) -> Assembly:
+    device, team = berth.device, berth.team
+    checkpoint = Checkpoint(options.model, options.revision)
+    family = resolve_family(options.family)
+    config = load_config(checkpoint, options.config)
+    dtype = _choose_dtype(options.dtype, config, device)
+    model = choose_model(config, family, dtype, device, team)
+    plan, vocab_size = model.layout, model.dimensions.vocab_size
+    tokenizer = load_tokenizer(checkpoint, options)
+    eos_ids = eos_token_ids(checkpoint, options.config, tokenizer, vocab_size)
+
+    team.connect()  # before the free memory is measured, since NCCL takes some
+    digest = zlib.crc32(model.fingerprint.encode())
+    team.require_same("model", f"config {digest:x} in {dtype}, {len(tokenizer or ())} tokens and EOS {sorted(eos_ids)}")
+    limits = plan_limits(model.dimensions, dtype, plan.sizes(dtype), device, options, team.size, berth.host_bytes)
+    pages, length = map(min, zip(*team.share("limits", (limits.pages, limits.max_length)), strict=True))
+    limits = limits._replace(pages=pages, max_length=length)
+
+    stream = Stream(device)
+    with stream.active():
+        weights = Weights(plan, dtype, device)
+        staging = Weights(plan, dtype, device) if options.stage_updates else None
+        if options.loader != "empty":
+            settings = options.loader_options or {}
+            context = LoadContext(options.model, config, device, dtype, team.rank, team.size, settings)
+            load_weights(options.loader, checkpoint, context, weights)
+        team.share("loading", None)
+        if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
+            torch.cuda.empty_cache()
+        model.attach(weights.stored, length)
+        runner = Runner(model, dtype, limits, stream)
+    route_shape = (model.dimensions.routed_layers, model.dimensions.experts_per_token)
+    info = ModelInfo(
+        manifest=weights.manifest,
+        settings=forward_settings(config),
+        vocab_size=vocab_size,
+        max_model_len=length,
+        context_limit=options.max_model_len or model.dimensions.context_limit,
+        eos_ids=eos_ids,
+        tokenizer=tokenizer,
+        seed=options.seed,
+        route_shape=route_shape,
+    )
+    return Assembly(weights, staging, runner, info, stream)
+
+
+def _choose_dtype(asked: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:
+    if asked != "auto":
+        return DTYPES[asked] if isinstance(asked, str) else asked
+    return config.dtype if device.type == "cuda" and config.dtype in DTYPES.values() else torch.float32

@@ -1,0 +1,135 @@
+"""How a batch's attention is cut into pieces of work."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .backend import power_of_two
+
+CHUNK = 256
+"""Tokens in a chunk: keys are reduced chunk by chunk, and the results folded from left to right."""
+
+STRIDE = 64
+"""Tokens in a stride: the unit in which a prefix is read once for all the rows that share it."""
+
+WIDE_LAUNCH_COST = 256
+"""What launching the wide pieces costs on an H100, in the narrow reads of one KV head's chunk that it must replace."""
+
+
+class Batch(NamedTuple):
+    """Where the rows of a batch stand. A row is one token. All tensors are int32."""
+
+    page_table: torch.Tensor
+    """`[slots, pages]`: the pages of the sequence in each slot."""
+    slots: torch.Tensor
+    """`[rows]`: each row's sequence."""
+    positions: torch.Tensor
+    """`[rows]`: each row's position, or -1 for a row that takes no part."""
+    work: torch.Tensor
+    """From `plan_prefill` or `plan_decode`."""
+    partial_starts: torch.Tensor | None = None
+    """Decode only, `[rows]`: where each row's partial results start."""
+    partials: torch.Tensor | None = None
+    """Decode only: scratch from `new_partials`."""
+    wide: bool = False
+    """Decode only: whether the work may hold wide pieces, which take a launch of their own."""
+
+
+def query_tiles(group: int) -> tuple[int, int]:
+    """The narrow and the wide tile: how many queries a program takes at once, given `group` per KV head and row."""
+    return max(16, power_of_two(group)), max(64, power_of_two(group))
+
+
+def most_narrow_rows(group: int) -> int:
+    """Up to two narrow tiles, which meet in L2, beat one wide tile."""
+    return 2 * (query_tiles(group)[0] // group)
+
+
+def new_partials(count: int, heads: int, head_dim: int, device: torch.device) -> torch.Tensor:
+    """Room for `count` (row, chunk) results: per head, the weighted values, the top score and the total."""
+    return torch.empty(count, heads, head_dim + 4, dtype=torch.float32, device=device)
+
+
+def plan_prefill(lengths: list[int], group: int) -> np.ndarray:
+    """Cut runs of consecutive tokens into `(first row, row count)` pieces, late (and so long) ones first."""
+    size = query_tiles(group)[1] // group
+    pieces, first = [], 0
+    for length in lengths:
+        pieces += [(first + at, min(size, length - at)) for at in range(0, length, size)]
+        first += length
+    return np.array(pieces[::-1], dtype=np.int32)
+
+
+class DecodePlan(NamedTuple):
+    order: np.ndarray
+    """The sequences in the order of their rows, with those that share a prefix side by side."""
+    work: np.ndarray
+    """A header with the numbers of wide and of all pieces, then the pieces, wide ones first.
+
+    A piece is `(first row, row count, slot, start, stop)`: its rows attend to those keys of that slot. One that starts
+    inside a chunk goes on from the partial result of a wide piece.
+    """
+    partial_starts: np.ndarray
+
+    @property
+    def wide(self) -> bool:
+        return bool(self.work[0, 0])
+
+
+WORK_WIDTH = 5
+
+
+def plan_decode(
+    slots: np.ndarray, stride_ends: np.ndarray, lengths: np.ndarray, group: int, kv_heads: int
+) -> DecodePlan:
+    """Give keys to the rows that share them, as many rows at once as fit in a tile.
+
+    `stride_ends[i, s]` is the last page of sequence `i`'s stride `s`, or negative if it has none yet. A page stands
+    for the whole prefix that it ends, so equal pages mean equal keys. `lengths` are the most that the sequences can
+    reach while the plan is in use, and so cover all strides that they have.
+    """
+    strides, counts = CHUNK // STRIDE, -(-lengths // CHUNK)
+    ends = stride_ends[:, : counts.max() * strides]
+    order = np.ascontiguousarray(ends, dtype=">i4").view(f"V{4 * ends.shape[1]}")[:, 0].argsort(kind="stable")
+    ends, counts, lengths = ends[order], counts[order], lengths[order]
+
+    # A cell is one chunk of one row, and `common` says how many of its strides are those of the row above.
+    equal = np.zeros(ends.shape, dtype=bool)
+    equal[1:] = (ends[1:] == ends[:-1]) & (ends[1:] >= 0)
+    chunk, row = np.nonzero(np.arange(counts.max())[:, None] < counts)
+    common = np.logical_and.accumulate(equal.reshape(len(ends), -1, strides)[row, chunk], axis=1).sum(axis=1)
+    narrow_rows, wide_rows = (tile // group for tile in query_tiles(group))
+
+    def pieces(
+        cells: np.ndarray, joined: np.ndarray, most_rows: int, start: np.ndarray, stop: np.ndarray
+    ) -> np.ndarray:
+        firsts = np.flatnonzero(_runs(joined[cells])[0] % most_rows == 0)
+        sizes, at = np.diff(firsts, append=len(cells)), cells[firsts]
+        bounds = (chunk[at] * CHUNK + edge[at] * STRIDE for edge in (start, stop))
+        found = np.stack([row[at], sizes, slots[order[row[at]]], *bounds], axis=1)
+        # The longest go first, so that the short ones fill the gaps at the end of the launch.
+        tiles = -(-(np.minimum(found[:, 4], lengths[row[at]]) - found[:, 3]) // STRIDE)
+        return found[np.argsort(-tiles, kind="stable")]
+
+    # Wide pieces take the strides that many rows share, the longest stretches first. Narrow pieces take the rest.
+    taken, in_wide, last = np.zeros_like(common), np.zeros(len(common), dtype=bool), np.full_like(common, strides)
+    for shared in range(strides, 0, -1):
+        joined = (common >= shared) & (taken == 0) & np.roll(taken == 0, 1)
+        chosen = _runs(joined)[1] > most_narrow_rows(group)
+        taken[chosen], in_wide[chosen] = shared, joined[chosen]
+    if taken.sum() * kv_heads < WIDE_LAUNCH_COST * strides * narrow_rows:
+        taken[:] = 0
+    wide = pieces(np.flatnonzero(taken), in_wide, wide_rows, np.zeros_like(taken), taken)
+    rest = (taken < strides) & (chunk * CHUNK + taken * STRIDE < lengths[row])
+    narrow = pieces(np.flatnonzero(rest), common == strides, narrow_rows, taken, last)
+
+    work = np.concatenate([[[len(wide), len(wide) + len(narrow), 0, 0, 0]], wide, narrow], dtype=np.int32)
+    return DecodePlan(order, work, (np.cumsum(counts) - counts).astype(np.int32))
+
+
+def _runs(joined: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each element's place in its run and that run's length, where `joined` marks those that continue a run."""
+    starts = np.flatnonzero(~joined)
+    lengths = np.diff(starts, append=len(joined))
+    return np.arange(len(joined)) - np.repeat(starts, lengths), np.repeat(lengths, lengths)

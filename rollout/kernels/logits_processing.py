@@ -1,0 +1,159 @@
+"""From logits to the scores that are drawn from: bias, masks, penalties, temperature, min-p, top-k and top-p."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from . import backend
+from .backend import cdiv, follow, jit, power_of_two, tl
+from .slots import MAX_BIASED_IDS, MAX_STOP_IDS, SlotState
+from .topk_topp import LOWEST, cutoff, cutoff_reference, lane_tops
+
+_BLOCK = 8192
+
+
+class Scores(NamedTuple):
+    """fp32 scratch. A token can be drawn if its entry is at least its row's cutoff."""
+
+    table: torch.Tensor
+    cutoffs: torch.Tensor
+
+
+def new_scores(rows: int, vocab: int, device: torch.device) -> Scores:
+    return Scores(*(torch.empty(shape, dtype=torch.float32, device=device) for shape in ((rows, vocab), (rows,))))
+
+
+def shape_scores(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: Scores) -> None:
+    """Write the scores of the rows for which `is_shaped` holds."""
+    rows, vocab = logits.shape
+    block = min(_BLOCK, power_of_two(vocab))
+    lanes, depth = max(block // 32, 4), power_of_two(cdiv(vocab, block))
+    backend.launch(
+        _shape_scores,
+        (rows,),
+        *(logits, state, slots, out, out.table.new_empty(rows, block + lanes * depth)),
+        *(vocab, state.tokens.stride(0)),
+        BLOCK=block,
+        LANES=lanes,
+        DEPTH=depth,
+        BIASED_IDS=MAX_BIASED_IDS,
+        STOP_IDS=MAX_STOP_IDS,
+        num_warps=16,
+    )
+
+
+def shape_scores_reference(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: Scores) -> None:
+    """As `shape_scores`, but for every row."""
+    temperature = state.temperature[slots, None]
+    temperature = torch.where(temperature > 0, temperature, 1.0)
+    values = torch.div(logits, temperature, out=out.table[: len(logits)])
+    out.cutoffs.fill_(LOWEST)
+    position = state.position[slots]
+    shaped = (position >= 0) & ((state.shaped[slots] != 0) | (position + 1 < state.min_length[slots]))
+    for row in shaped.nonzero()[:, 0].tolist():
+        own = SlotState(*(field[int(slots[row])] for field in state))
+        values[row] = _edit_reference(logits[row], own) / temperature[row]
+        out.cutoffs[row] = cutoff_reference(values[row], float(own.min_p), int(own.top_k), float(own.top_p))
+
+
+def _edit_reference(logits: torch.Tensor, own: SlotState) -> torch.Tensor:
+    x = logits.to(torch.float32, copy=True)
+    x[own.bias_ids[: own.bias_count]] += own.bias_values[: own.bias_count]
+    history = own.tokens[: own.position + 1]
+    seen = torch.bincount(history, minlength=len(x)) > 0
+    counts = torch.bincount(history[own.prompt_length :], minlength=len(x))
+    x = torch.where(seen, torch.where(x > 0, x / own.repetition_penalty, x * own.repetition_penalty), x)
+    x = x - own.frequency_penalty * counts - own.presence_penalty * (counts > 0)
+    if len(history) < own.min_length:
+        x[own.stop_ids[: own.stop_count]] = -torch.inf
+    return x
+
+
+@jit
+def is_shaped(state, slot):
+    held_back = tl.load(state.position + slot) + 1 < tl.load(state.min_length + slot)
+    return (tl.load(state.shaped + slot) != 0) | held_back
+
+
+@jit
+def _count_tokens(counts, vocab, history, prompt_length, length, BLOCK: tl.constexpr):
+    """Set `counts` to how often each token was generated, plus a fraction if the prompt has it."""
+    index = tl.arange(0, BLOCK)
+    for first in range(0, vocab, BLOCK):
+        tl.store(counts + first + index, 0.0, mask=first + index < vocab)
+    tl.debug_barrier()
+    for first in range(0, prompt_length, BLOCK):
+        inside = first + index < prompt_length
+        tl.store(counts + tl.load(history + first + index, mask=inside, other=0), 0.5, mask=inside)
+    tl.debug_barrier()
+    for first in range(prompt_length, length, BLOCK):
+        inside = first + index < length
+        tl.atomic_add(counts + tl.load(history + first + index, mask=inside, other=0), 1.0, mask=inside)
+    tl.debug_barrier()
+
+
+@jit
+def _score(x, counts, repetition, presence, frequency, temperature):
+    x = tl.where(counts > 0, tl.where(x > 0, x / repetition, x * repetition), x)
+    x = (x - frequency * tl.floor(counts) - tl.where(counts >= 1, presence, 0.0)) / temperature
+    return tl.where(tl.abs(x) < 1e38, x, float("-inf"))  # so that bisection ends; sampling reports bad logits
+
+
+@jit
+def _shape_scores(
+    logits, state, slots, out, scratch, vocab, tokens_width,
+    BLOCK: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr,
+    BIASED_IDS: tl.constexpr, STOP_IDS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    follow(CHAINED)
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + row).to(tl.int64)
+    length = tl.load(state.position + slot) + 1
+    if (length == 0) | (is_shaped(state, slot) == 0):
+        return
+    logits, scores = logits + row * vocab, out.table + row * vocab
+    temperature = tl.load(state.temperature + slot)
+    temperature = tl.where(temperature > 0, temperature, 1.0)
+    repetition = tl.load(state.repetition_penalty + slot)
+    presence = tl.load(state.presence_penalty + slot)
+    frequency = tl.load(state.frequency_penalty + slot)
+
+    # The row of scores first serves as the table of counts. Atomics bypass L1, so its readers must too.
+    counted = tl.where((repetition != 1) | (presence != 0) | (frequency != 0), vocab, 0)
+    if counted > 0:
+        history = state.tokens + slot * tokens_width
+        _count_tokens(scores, vocab, history, tl.load(state.prompt_length + slot), length, BLOCK)
+    entry = tl.arange(0, BIASED_IDS)
+    biased = entry < tl.load(state.bias_count + slot)
+    bias_ids = tl.load(state.bias_ids + slot * BIASED_IDS + entry, mask=biased, other=0)
+    bias_counts = tl.load(scores + bias_ids, mask=bias_ids < counted, other=0.0, cache_modifier=".cg")
+    tl.debug_barrier()
+
+    tops = tl.full([BLOCK], float("-inf"), tl.float32)
+    for first in range(0, vocab, BLOCK):
+        ids = first + tl.arange(0, BLOCK)
+        x = tl.load(logits + ids, mask=ids < vocab, other=0.0).to(tl.float32)
+        counts = tl.load(scores + ids, mask=ids < counted, other=0.0, cache_modifier=".cg")
+        x = tl.where(ids < vocab, _score(x, counts, repetition, presence, frequency, temperature), float("-inf"))
+        tl.store(scores + ids, x, mask=ids < vocab)
+        tops = tl.maximum(tops, x)
+    tl.debug_barrier()
+    moved = tl.load(logits + bias_ids).to(tl.float32) + tl.load(state.bias_values + slot * BIASED_IDS + entry)
+    moved = _score(moved, bias_counts, repetition, presence, frequency, temperature)
+    tl.store(scores + bias_ids, moved, mask=biased)
+    tl.debug_barrier()
+    stop = tl.arange(0, STOP_IDS)
+    held_back = stop < tl.where(length < tl.load(state.min_length + slot), tl.load(state.stop_count + slot), 0)
+    tl.store(scores + tl.load(state.stop_ids + slot * STOP_IDS + stop, held_back, other=0), float("-inf"), held_back)
+    tl.debug_barrier()
+
+    min_p, top_k, top_p = tl.load(state.min_p + slot), tl.load(state.top_k + slot), tl.load(state.top_p + slot)
+    lowest = -1e38
+    if (min_p > 0) | (top_k > 0) | (top_p < 1):
+        if (tl.load(state.bias_count + slot) > 0) | (length < tl.load(state.min_length + slot)):
+            tops = lane_tops(scores, vocab, BLOCK)
+        scratch += row * (BLOCK + LANES * DEPTH)
+        lowest = cutoff(scores, vocab, tops, scratch, min_p, top_k, top_p, LANES, DEPTH)
+    tl.store(out.cutoffs + row, lowest)

@@ -1,0 +1,144 @@
+"""Sockets that carry small JSON messages, and at times raw bytes, for the length of one update."""
+
+import contextlib
+import json
+import secrets
+import socket
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..common.deadline import Deadline
+from ..distributed.network import bare, listen
+
+_GLANCE_SECONDS = 0.05
+_CONNECT_SECONDS = 20
+_NUMBER_BYTES = 4
+
+
+class LineClosedError(ConnectionError):
+    """The other end has hung up, or its process has ended."""
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    token: str
+
+
+class Line:
+    """Every wait ends by the deadline, or as soon as `watch` raises."""
+
+    def __init__(self, connected: socket.socket, peer: str, deadline: Deadline, watch: Callable[[], None]) -> None:
+        self._socket, self._peer, self._deadline, self._watch = connected, peer, deadline, watch
+        self._unread = bytearray()
+        if connected.family != socket.AF_UNIX:
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def send(self, **message: Any) -> None:
+        self.send_bytes(memoryview(json.dumps(message).encode() + b"\n"))
+
+    def send_bytes(self, data: memoryview) -> None:
+        while data:
+            data = data[self._patiently(self._socket.send, data) :]
+
+    def receive(self) -> dict[str, Any]:
+        while (end := self._unread.find(b"\n")) < 0:
+            if not self._read(_GLANCE_SECONDS):
+                self._look_up()
+        message = json.loads(self._unread[:end])
+        del self._unread[: end + 1]
+        return message
+
+    def receive_bytes(self, into: memoryview) -> None:
+        count = min(len(into), len(self._unread))
+        into[:count] = self._unread[:count]
+        del self._unread[:count]
+        while count < len(into):
+            count += self._patiently(self._socket.recv_into, into[count:])
+
+    def pending(self) -> list[dict[str, Any]]:
+        """The messages that `receive` would give without waiting. Not for a line that carries bytes."""
+        self._read(0)
+        return list(map(json.loads, self._unread.split(b"\n")[:-1]))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # a forked child may hold the socket too
+        self._socket.close()
+
+    def _read(self, seconds: float) -> bool:
+        found = self._try(self._socket.recv, 1 << 16, seconds)
+        self._unread += found or b""
+        return bool(found)
+
+    def _patiently(self, operation: Callable[[Any], int], argument: memoryview) -> int:
+        while (count := self._try(operation, argument, _GLANCE_SECONDS)) is None:
+            self._look_up()
+        return count
+
+    def _look_up(self) -> None:
+        self._watch()
+        self._deadline.check(self._peer)
+
+    def _try(self, operation: Callable[[Any], Any], argument: Any, seconds: float) -> Any:
+        try:
+            self._socket.settimeout(seconds)
+            if result := operation(argument):
+                return result
+        except (TimeoutError, BlockingIOError):
+            return None
+        except OSError:
+            pass
+        raise LineClosedError(f"lost the connection to {self._peer}")
+
+
+class Door:
+    """Listens on `host` alone, for callers that know its token. Their lines close with it."""
+
+    def __init__(self, host: str) -> None:
+        self._listener = listen(host)
+        self._listener.settimeout(_GLANCE_SECONDS)
+        self.address = Address(host, self._listener.getsockname()[1], secrets.token_hex(16))
+        self._lines: dict[int, Line] = {}
+
+    def admit(self, peers: dict[int, str], deadline: Deadline, watch: Callable[[], None]) -> dict[int, Line]:
+        """A line to each of `peers`, by the number that it calls with."""
+        token = self.address.token.encode()
+        while absent := [peer for number, peer in peers.items() if number not in self._lines]:
+            watch()
+            deadline.check(absent[0])
+            try:
+                caller, _ = self._listener.accept()
+            except TimeoutError:
+                continue
+            hello = _first_bytes(caller, len(token) + _NUMBER_BYTES, min(deadline.left + 0.1, 5))
+            number = int.from_bytes(hello[len(token) :])
+            if secrets.compare_digest(hello[: len(token)], token) and number in peers:
+                self._lines[number] = Line(caller, peers[number], deadline, watch)
+            else:
+                caller.close()
+        return dict(sorted(self._lines.items()))
+
+    def close(self) -> None:
+        for line in self._lines.values():
+            line.close()
+        self._listener.close()
+
+
+def _first_bytes(caller: socket.socket, count: int, seconds: float) -> bytes:
+    caller.settimeout(seconds)
+    try:
+        found = caller.recv(count)
+    except OSError:
+        return b""
+    return found if len(found) == count else b""
+
+
+def dial(address: Address, number: int, deadline: Deadline) -> socket.socket:
+    host, port, token = address
+    try:
+        connected = socket.create_connection((bare(host), port), min(deadline.left + 1, _CONNECT_SECONDS))
+    except OSError as error:
+        raise ConnectionError(f"cannot reach the sending trainer rank at {bare(host)}:{port}: {error}") from error
+    connected.sendall(token.encode() + number.to_bytes(_NUMBER_BYTES))
+    return connected

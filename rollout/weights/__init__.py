@@ -1,0 +1,1 @@
+"""What loading and updates share: the names, shapes and storage of weights."""

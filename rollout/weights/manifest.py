@@ -1,0 +1,146 @@
+"""What a model's weights are called, how large they are, and what makes a tensor fit to be one."""
+
+import difflib
+import math
+import operator
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..common.failures import BadWeightError
+from .regions import Box, Piece
+
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""What torch's wrappers call the module inside them. DDP and DeepSpeed say `module`."""
+_WRAPPERS = re.compile(rf"(^|(?<=\.))(module|{'|'.join(WRAPPED)})\.")
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_STALE_BUFFER = re.compile(
+    r"(^|\.)((\w+_)?inv_freq(_\w+)?|_?(cos|sin)(_k)?_cached?|(cos_sin|rope)_cache|max_seq_len_cached|freqs_cis"
+    r"|(rotary_emb|rope)\.(cos|sin|freqs)|position_ids|token_type_ids|(causal|attention|attn)_mask|masked_bias"
+    r"|(self_)?(attn|attention)\.(bias|mask))$"
+)
+"""Tables and masks that follow from the config, and that older code saved with the weights."""
+_SCORING_HEAD = re.compile(r"(^|\.)(score|classifier|(v|value|reward)_head)\.")
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """A slice of a weight, with its start in each dimension of the Hugging Face tensor."""
+
+    tensor: torch.Tensor
+    offsets: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The weights of a model, by the names that a live transformers model gives them."""
+
+    shapes: dict[str, tuple[int, ...]]
+    tied: dict[str, str]
+    """Second names of weights, such as a head that is the embedding."""
+    dtype: torch.dtype
+    renames: tuple[tuple[str, str], ...] = ()
+    """Patterns and their replacements, which are applied in turn to a name until it is known."""
+    ignored: tuple[str, ...] = ()
+    """Patterns of what checkpoints hold beside the weights."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def first_name(self, name: str) -> str:
+        return self.tied.get(name, name)
+
+    def locate(self, given: str) -> Piece | None:
+        """What a name stands for: a whole weight, or one expert's part of it. Gives None for what is no weight."""
+        return found[0] if (found := self._find(given)) else None
+
+    def _find(self, given: str) -> tuple[Piece, tuple[int, ...]] | None:
+        """The piece, and the shape of a tensor of that name."""
+        name, renames = _WRAPPERS.sub("", str(given)), iter(self.renames)
+        while not (found := self._whole(name) or self._one_expert(name)):
+            if any(re.search(pattern, name) for pattern in self.ignored):
+                return None
+            if (rename := next(renames, None)) is None:
+                if _STALE_BUFFER.search(str(given)):
+                    return None
+                raise BadWeightError(f"the model has no weight {given!r}{self._hint(str(given))}")
+            name = re.sub(*rename, name)
+        return found
+
+    def _hint(self, unknown: str) -> str:
+        if _SCORING_HEAD.search(unknown):
+            return (
+                ", which is the head of a reward model, a critic or a classifier; the engine runs only causal "
+                "language models, so give it the policy, and run this model in transformers"
+            )
+        near = difflib.get_close_matches(_WRAPPERS.sub("", unknown), self.shapes, n=1)
+        return f" (nearest: {near[0]!r})" if near else ""
+
+    def _whole(self, name: str) -> tuple[Piece, tuple[int, ...]] | None:
+        shape = self.shapes.get(self.first_name(name))
+        return None if shape is None else (Piece(name, Box.whole(shape)), shape)
+
+    def _one_expert(self, name: str) -> tuple[Piece, tuple[int, ...]] | None:
+        if not (match := _ONE_EXPERT.fullmatch(name)):
+            return None
+        expert, kind = int(match[2]), match[3]
+        fused = f"{match[1]}.{'down' if kind == 'down' else 'gate_up'}_proj"
+        if fused not in self.shapes or expert >= self.shapes[fused][0]:
+            return None
+        _, height, width = self.shapes[fused]
+        shape = (height if kind == "down" else height // 2, width)
+        return Piece(fused, Box((expert, shape[0] if kind == "up" else 0, 0), (1, *shape))), shape
+
+    def identify(self, item: Any) -> tuple[Piece, torch.Tensor] | None:
+        """Check one `(name, tensor)` from a loader or a source. Gives None for what is no weight."""
+        if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
+            raise BadWeightError(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
+        if (found := self._find(item[0])) is None:
+            return None
+        (piece, shape), name, value = found, _WRAPPERS.sub("", item[0]), item[1]
+        tensor = value.tensor if isinstance(value, Shard) else value
+        if not isinstance(tensor, torch.Tensor):
+            raise BadWeightError(f"{name} is a {type(tensor).__name__}, not a tensor")
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise BadWeightError(f"{name} has dtype {tensor.dtype}; quantised weights are not supported")
+        if hasattr(tensor, "placements"):
+            raise BadWeightError(f"{name} is a DTensor; pass its full_tensor(), or the module that it belongs to")
+        lacking = len(piece.box.shape) - len(shape)
+        if isinstance(value, Shard):
+            box = Box(tuple(map(operator.index, value.offsets)), tuple(tensor.shape))
+            if not len(box.offsets) == len(box.shape) == len(shape) or box.overlap(Box.whole(shape)) != box:
+                raise BadWeightError(f"a shard of shape {box.shape} at {box.offsets} does not fit in {name} {shape}")
+            offsets = tuple(map(operator.add, piece.box.offsets, (0,) * lacking + box.offsets))
+            piece = Piece(piece.name, Box(offsets, (1,) * lacking + box.shape))
+        elif tuple(tensor.shape) != shape:
+            raise BadWeightError(f"{name} has shape {tuple(tensor.shape)}, but the model needs {shape}")
+        return piece, tensor.detach()[None] if lacking else tensor.detach()
+
+
+def require_equal(alias: str, manifest: Manifest, tensor: torch.Tensor, twin: torch.Tensor) -> None:
+    """`tensor` and `twin` are the same slice of a tied weight, under its two names."""
+    same_view = (tensor.data_ptr(), tensor.stride(), tensor.dtype) == (twin.data_ptr(), twin.stride(), twin.dtype)
+    if not same_view and not torch.equal(tensor.to(twin), twin):
+        raise BadWeightError(
+            f"{alias} differs from {manifest.tied[alias]}, but the config ties them; "
+            "to use both, start the engine with config={'tie_word_embeddings': False}"
+        )
+
+
+def require_finite(named: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype) -> None:
+    """Refuse tensors that hold NaN or infinity, or would once they are cast to `dtype`."""
+    extremes: dict[torch.device, list[tuple[str, torch.Tensor]]] = {}
+    for name, tensor in named:
+        if tensor.is_meta:
+            raise BadWeightError(f"{name} is on the meta device and holds no values")
+        if tensor.numel():
+            extremes.setdefault(tensor.device, []).extend((name, end) for end in tensor.aminmax())
+    for found in extremes.values():
+        finite = torch.stack([end for _, end in found]).to(dtype).isfinite().tolist()
+        if not all(finite):
+            name, value = found[finite.index(False)]
+            raise BadWeightError(f"{name} holds {value.item():g}, which is not finite in {dtype}")

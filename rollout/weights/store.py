@@ -1,0 +1,108 @@
+"""The one road for weights: from Hugging Face names into one rank's fused storage."""
+
+import math
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+
+from ..common.failures import BadWeightError
+from ..device.arena import Arena, aligned
+from .coverage import Coverage
+from .manifest import Manifest, require_equal, require_finite
+from .regions import Box, Piece
+
+_Targets = dict[str, list[tuple[Box, torch.Tensor]]]
+"""For each weight, the boxes of it that are kept, and where."""
+
+
+class Part(NamedTuple):
+    """A Hugging Face tensor, and a box of it that this rank keeps."""
+
+    name: str
+    shape: tuple[int, ...]
+    kept: Box
+
+
+class Layout(NamedTuple):
+    stored: dict[str, list[Part]]
+    """Each stored tensor, as the parts that are stacked along its rows: the last dimension but one, or the only."""
+    interleaved: frozenset[str]
+    """The stored tensors whose parts alternate row by row instead."""
+    tied: dict[str, str]
+    renames: tuple[tuple[str, str], ...] = ()
+    ignored: tuple[str, ...] = ()
+    """These three are as in `Manifest`."""
+
+    def sizes(self, dtype: torch.dtype) -> list[int]:
+        """The bytes that each stored tensor takes in the arena."""
+        return [aligned(sum(part.kept.size for part in parts) * dtype.itemsize) for parts in self.stored.values()]
+
+
+class Weights:
+    """One rank's weights, in one arena."""
+
+    def __init__(self, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
+        sizes = layout.sizes(dtype)
+        self.arena = Arena(sum(sizes), device)
+        self.arena.bytes.zero_()  # the gaps between tensors are part of the checksum
+        self.stored: dict[str, torch.Tensor] = {}
+        self._targets: _Targets = {}
+        for (key, parts), memory in zip(layout.stored.items(), self.arena.bytes.split(sizes), strict=True):
+            shape = list(parts[0].kept.shape)
+            axis = max(len(shape) - 2, 0)
+            shape[axis] = sum(heights := [part.kept.shape[axis] for part in parts])
+            fused = self.stored[key] = memory.view(dtype)[: math.prod(shape)].view(shape)
+            if key in layout.interleaved:
+                views = fused.unflatten(axis, (-1, len(parts))).unbind(axis + 1)
+            else:
+                views = fused.split(heights, axis)
+            for part, view in zip(parts, views, strict=True):
+                self._targets.setdefault(part.name, []).append((part.kept, view))
+        self.kept = {name: [box for box, _ in own] for name, own in self._targets.items()}
+        shapes = {part.name: part.shape for parts in layout.stored.values() for part in parts}
+        self.manifest = Manifest(shapes, layout.tied, dtype, layout.renames, layout.ignored)
+
+    def mapper(self) -> "Mapper":
+        return Mapper(Coverage(self.manifest, self.kept), self.manifest, self._targets)
+
+    def checksum(self) -> int:
+        return int(self.arena.bytes.view(torch.int64).sum())
+
+    def require_finite(self) -> None:
+        """Stored tensors are contiguous, and so quicker to scan than their parts, which only name the culprit."""
+        try:
+            require_finite(self.stored.items(), self.manifest.dtype)
+        except BadWeightError:
+            parts = ((name, view) for name, own in self._targets.items() for _, view in own)
+            require_finite(parts, self.manifest.dtype)
+            raise
+
+
+class Mapper:
+    """Writes one load or one update in place, and knows what it still lacks."""
+
+    def __init__(self, coverage: Coverage, manifest: Manifest, targets: _Targets) -> None:
+        self.coverage, self.manifest, self._targets = coverage, manifest, targets
+
+    def write(self, piece: Piece, tensor: torch.Tensor) -> None:
+        for part in self.coverage.admit(piece, tensor):
+            self.place(*part)
+
+    def place(self, piece: Piece, tensor: torch.Tensor) -> None:
+        """Write or compare this rank's slices of a part that `Coverage.admit` has given, here or in the sender."""
+        for kept, target in self._targets[self.manifest.first_name(piece.name)]:
+            self._place(piece, tensor, kept, target)
+
+    def _place(self, piece: Piece, tensor: torch.Tensor, kept: Box, target: torch.Tensor) -> None:
+        if piece.box != kept:
+            if not (box := piece.box.overlap(kept)).size:
+                return
+            target, tensor = target[box.within(kept)], tensor[box.within(piece.box)]
+        if piece.name in self.manifest.tied:
+            require_equal(piece.name, self.manifest, tensor, target)
+            return
+        if not target.is_contiguous() and (tensor.dtype, tensor.device) == (target.dtype, target.device):
+            with suppress(RuntimeError):  # a strided copy is nearly twice as fast in words, if the rows allow them
+                target, tensor = target.view(torch.int64), tensor.view(torch.int64)
+        target.copy_(tensor)
