@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from triton.testing import do_bench_cudagraph
 
-from rollout.kernels.attention_plan import Batch
+from rollout.kernels.attention_plan import AttentionMetadata
 from rollout.kernels.backend import Chip, chip, compile_ahead
 from rollout.kernels.experts import choose_tiling, grouped_linear
 from rollout.kernels.kv_layout import PAGE
@@ -35,7 +35,7 @@ def random_choice(rows: int, count: int, chosen: int, skew: float) -> Choice:
     logits = torch.randn(rows, count, device="cuda") + skew * torch.randn(count, device="cuda")
     zeros = torch.zeros(rows, dtype=torch.int32, device="cuda")
     routes = torch.empty(PAGE, chosen, dtype=torch.int16, device="cuda")
-    batch, counts = Batch(zeros[None], zeros, zeros, zeros), new_counts(1, count, zeros.device)[0]
+    batch, counts = AttentionMetadata(zeros[None], zeros, zeros, zeros), new_counts(1, count, zeros.device)[0]
     return route(logits, renormalise=True, batch=batch, routes=routes, counts=counts)
 
 

@@ -7,7 +7,7 @@ import torch
 
 _ATTENTION = {"_prefill": "prefill", "_decode": "decode", "_merge": "decode"}
 _KINDS = {"_linear": "matmul", "_grouped_linear": "experts", **dict.fromkeys(_ATTENTION, "attention")}
-_SAMPLING = ("_shape_scores", "_summarise_blocks", "_draw", "_advance")
+_SAMPLING = ("_process_logits", "_summarise_blocks", "_draw", "_advance")
 _IDLE_NS = 20_000
 """A shorter gap is the cost of a launch, and counts towards the kernel after it."""
 

@@ -19,7 +19,7 @@ from torch import distributed as dist
 import rollout
 from rollout.common.deadline import Deadline, in_thread
 from rollout.distributed.network import ONE_NODE, open_store
-from rollout.distributed.process_group import Channel, Invitation
+from rollout.distributed.process_group import Channel, GroupInitInfo
 
 SHAPES = Path(__file__).parent / "shapes"
 GPU = torch.device("cuda", 0)
@@ -109,9 +109,9 @@ def staged(folder: Path) -> dict[str, Any]:
     )
 
 
-def broadcast(holder: Any, invitation: Invitation, size: int, store: dist.Store | None = None) -> float:
+def broadcast(holder: Any, init_info: GroupInitInfo, size: int, store: dist.Store | None = None) -> float:
     """The best of three. `holder` keeps the channel open, since the other end may not have finished yet."""
-    holder.channel = Channel(invitation, GPU, store)
+    holder.channel = Channel(init_info, GPU, store)
     holder.channel.connect(Deadline(300), lambda: None)
     data = torch.empty(size, dtype=torch.uint8, device=GPU)
 
@@ -131,9 +131,9 @@ def nccl(folder: Path) -> dict[str, Any]:
         weights = trainer_weights(pool)
         reports = [pool.update_weights(weights) for _ in range(4)]
         store, size = open_store(ONE_NODE), reports[0].num_bytes
-        invitation = Invitation("bare", "nccl", ONE_NODE, store.port, 0, 2)
-        receiving = in_worker(pool, broadcast, invitation._replace(rank=1), size)
-        bare = broadcast(own := SimpleNamespace(), invitation, size, store)
+        init_info = GroupInitInfo("bare", "nccl", ONE_NODE, store.port, 0, 2)
+        receiving = in_worker(pool, broadcast, init_info._replace(rank=1), size)
+        bare = broadcast(own := SimpleNamespace(), init_info, size, store)
         receiving()
         own.channel.close()
         del os.environ["NCCL_HOSTID"]

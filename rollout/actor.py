@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.metrics import Gauge
 
-from .cluster.launch import Recipe, start_replica
-from .cluster.placement import Placement, Site
-from .cluster.recovery import Journal
+from .cluster.launch import WorkerConfig, start_replica
+from .cluster.placement import PlacementArgs, WorkerPlacement
+from .cluster.recovery import RecoveryStore
 from .cluster.reservation import Reservation, given_by_ray
 from .cluster.rpc import kill
 from .cluster.startup import START_SECONDS, start_seconds, within_start_timeout
@@ -23,7 +23,7 @@ from .engine import stats
 from .engine.client.engine_client import TIMEOUT
 from .engine.client.future import gather
 from .engine.client.prompts import as_batch
-from .engine.client.session import Connection
+from .engine.client.session import ClientSession
 from .engine.engine import Engine
 from .engine.limits import warn_of_a_small_cache
 from .engine.options import Options
@@ -40,12 +40,12 @@ _OTHER_WEIGHTS = "after a restart, the loader gave other weights than before; a 
 _METRICS_SECONDS = 2
 
 
-class Orders(NamedTuple):
+class ActorConfig(NamedTuple):
     """What a pool has settled for one of its actors."""
 
-    sites: list[Site]
-    recipe: Recipe
-    journal: Journal
+    placements: list[WorkerPlacement]
+    config: WorkerConfig
+    journal: RecoveryStore
 
 
 @ray.remote(num_cpus=0, max_concurrency=10_000, enable_task_events=False)  # type: ignore[call-overload]
@@ -68,27 +68,27 @@ class RolloutActor:
         gpus_per_worker: float = 1.0,
         share_gpus_for_tests: bool = False,
         start_timeout: float = START_SECONDS,
-        _orders: Orders | None = None,
+        _actor_config: ActorConfig | None = None,
         **options: Any,
     ) -> None:
         name, own = str(ray.get_runtime_context().get_actor_id()), given_by_ray()
-        self._reservation, self._notes = Reservation(), Journal(name)
+        self._reservation, self._notes = Reservation(), RecoveryStore(name)
 
         def start() -> Worker:
-            if _orders:
-                return _start(_orders, name)
-            placement = Placement(
+            if _actor_config:
+                return _start(_actor_config, name)
+            placement_args = PlacementArgs(
                 devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests
             )
-            recipe = Recipe.of(Options.parse(model, options), start_seconds(start_timeout))
+            config = WorkerConfig.of(Options.parse(model, options), start_seconds(start_timeout))
             try:
-                sites, *more = placement.plan(self._reservation, own)
+                placements, *more = placement_args.plan(self._reservation, own)
                 if more:
                     raise PlacementError(
-                        f"a RolloutActor is one replica, but was given {len(sites) * (1 + len(more))} devices "
+                        f"a RolloutActor is one replica, but was given {len(placements) * (1 + len(more))} devices "
                         f"for tensor_parallel_size={tensor_parallel_size}"
                     )
-                worker = _start(Orders(sites, recipe, self._notes), name)
+                worker = _start(ActorConfig(placements, config, self._notes), name)
                 warn_of_a_small_cache(worker.model)
                 return worker
             except BaseException:
@@ -131,7 +131,7 @@ class RolloutActor:
         if not self._worker.done() or self._worker.exception():
             state = f"failed to start: {self._worker.exception()}" if self._worker.done() else "is starting"
             raise WorkerDiedError(f"a worker {state}")
-        worker = await self._caught_up() if method in ("greet", "catch_up") else self._worker.result()
+        worker = await self._caught_up() if method in ("handshake", "catch_up") else self._worker.result()
         return None if method == "catch_up" else await asyncio.wrap_future(worker.call(method, *args))
 
     async def _health(self) -> tuple[bool, str | None]:
@@ -168,15 +168,15 @@ async def _run(start: Callable[[], list[Any]], kind: str, progress: bool = False
         raise
 
 
-def _start(orders: Orders, name: str) -> Worker:
-    sites, recipe, journal = orders
+def _start(actor_config: ActorConfig, name: str) -> Worker:
+    placements, config, journal = actor_config
     dropped = _missed_commit(journal)
     if first_life := journal.recall(name):  # the handles count on the same limits as before
         overrides = first_life["sizes"] | ({"loader": "empty"} if dropped else {})
-        recipe = recipe._replace(overrides=overrides, restarted=True)
+        config = config._replace(overrides=overrides, restarted=True)
     with within_start_timeout(), _backing_off(journal, f"{name}/crashes"):
-        starting = in_thread(start_replica, sites, recipe)
-        (worker,) = Deadline(recipe.seconds).results([starting], "the model to load")
+        starting = in_thread(start_replica, placements, config)
+        (worker,) = Deadline(config.seconds).results([starting], "the model to load")
     if commit := _missed_commit(journal) or dropped:
         worker.transactions.missed(*commit)
     elif first_life and worker.checksums() != first_life["checksums"]:
@@ -187,11 +187,11 @@ def _start(orders: Orders, name: str) -> Worker:
     if sleep := journal.recall("sleep"):
         _change_state(worker, "sleep", (sleep["keep_weights"], "wait"))
     worker.transactions.remember = journal.keep
-    in_thread(_export_metrics, worker, sites[0].gpu)
+    in_thread(_export_metrics, worker, placements[0].gpu)
     return worker
 
 
-def _catch_up(worker: Worker, notes: Journal) -> None:
+def _catch_up(worker: Worker, notes: RecoveryStore) -> None:
     """A pool may have made an update, slept or woken while it could not reach this replica, and have closed since."""
     if commit := notes.recall("commit"):
         worker.transactions.hear_of(commit[1])
@@ -201,17 +201,17 @@ def _catch_up(worker: Worker, notes: Journal) -> None:
 
 
 def _change_state(worker: Worker, name: str, args: Sequence[Any]) -> None:
-    with contextlib.closing(Connection([worker])) as own:
+    with contextlib.closing(ClientSession([worker])) as own:
         own.change_state(name, tuple(args), None, Deadline(TIMEOUT))
 
 
-def _missed_commit(journal: Journal) -> tuple[int, int] | None:
+def _missed_commit(journal: RecoveryStore) -> tuple[int, int] | None:
     """The version and the epoch to take over, unless the loader's weights are still the current ones."""
     return journal.recall("commit") or ((0, 0) if journal.recall("updating") else None)
 
 
 @contextlib.contextmanager
-def _backing_off(journal: Journal, topic: str) -> Iterator[None]:
+def _backing_off(journal: RecoveryStore, topic: str) -> Iterator[None]:
     """Ray restarts a process at once, however often it has died in this block."""
     if crashes := journal.recall(topic) or 0:
         logger.warning("this worker's process has died %d times in a row while it started; out of memory?", crashes)

@@ -14,20 +14,20 @@ from torch import distributed as dist
 
 from .cluster import trainer_group
 from .cluster.connect import address_for, ensure_ray, own_cluster, seal, unseal
-from .cluster.launch import Recipe
-from .cluster.placement import Placement
+from .cluster.launch import WorkerConfig
+from .cluster.placement import PlacementArgs
 from .cluster.rpc import RemoteReplica
 from .cluster.startup import START_SECONDS, start_seconds
 from .common.deadline import Deadline
-from .engine.client.engine_client import Frontend, check_group, failing_together
-from .engine.client.session import Connection
+from .engine.client.engine_client import EngineClient, check_group, failing_together
+from .engine.client.session import ClientSession
 from .engine.limits import warn_of_a_small_cache
 from .engine.options import Options
 from .errors import ConfigError, NotReadyError
 from .supervisor import Supervisor, await_actors
 
 
-class RolloutPool(Frontend):
+class RolloutPool(EngineClient):
     """Replicas of `model`, each on `tensor_parallel_size` of the `devices` or of the placement group's `bundles`.
 
     With neither, it reserves one replica's GPUs from Ray, or uses the CPU if the cluster has none. With `group`, all
@@ -49,11 +49,11 @@ class RolloutPool(Frontend):
         start_timeout: float = START_SECONDS,
         **options: Any,
     ) -> None:
-        def parse() -> tuple[Placement, Recipe]:
-            placement = Placement(
+        def parse() -> tuple[PlacementArgs, WorkerConfig]:
+            placement_args = PlacementArgs(
                 devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests
             )
-            return placement, Recipe.of(Options.parse(model, options), seconds)
+            return placement_args, WorkerConfig.of(Options.parse(model, options), seconds)
 
         check_group(group)
         with failing_together(lambda: group, start_timeout):
@@ -61,9 +61,9 @@ class RolloutPool(Frontend):
         self._reset()
         try:
             if group is None:
-                placement, recipe = parse()
+                placement_args, config = parse()
                 ensure_ray()
-                self._start_actors(placement, recipe)
+                self._start_actors(placement_args, config)
                 self._open()
             else:
                 self._start_together(group, parse, seconds)
@@ -90,12 +90,12 @@ class RolloutPool(Frontend):
     def _reset(self) -> None:
         self._lock, self._closed = threading.Lock(), False
         self._sealed: tuple[str, bytes] | None = None
-        self._own: Connection | None = None
+        self._own: ClientSession | None = None
         self._steps_to_close: list[Callable[[], Any]] = []
         self._finalizer = weakref.finalize(self, _close, self._steps_to_close)
 
-    def _start_actors(self, placement: Placement, recipe: Recipe) -> None:
-        supervisor = Supervisor(placement, recipe)
+    def _start_actors(self, placement_args: PlacementArgs, config: WorkerConfig) -> None:
+        supervisor = Supervisor(placement_args, config)
         self._actors = supervisor.actors
         self._steps_to_close.append(supervisor.stop)
 
@@ -107,31 +107,31 @@ class RolloutPool(Frontend):
             return f"model={parsed[1].model!r}, {parsed[0]}"
 
         trainer_group.require_same_arguments(trainer_group.meet(group, deadline, describe))
-        placement, recipe = parsed
+        placement_args, config = parsed
         own_devices = trainer_group.join_one_cluster(group, deadline)
 
         def start() -> tuple[str, str] | None:
             if group.rank():
                 return None
-            placement.devices = own_devices if placement.is_open else placement.devices
-            self._start_actors(placement, recipe._replace(seconds=deadline.left))
+            placement_args.devices = own_devices if placement_args.is_open else placement_args.devices
+            self._start_actors(placement_args, config._replace(seconds=deadline.left))
             address, actors = self.__getstate__()
             return address, base64.b64encode(actors).decode()
 
         address, actors = trainer_group.meet(group, deadline, start)[0]
         if group.rank():
             self._sealed = address, base64.b64decode(actors)
-        members = trainer_group.meet(group, deadline, lambda: self._connection().roster.id)
+        members = trainer_group.meet(group, deadline, lambda: self._connection().replica_set.id)
         if not group.rank():
             self._steps_to_close.append(partial(trainer_group.outstay, self._connection(), members[1:]))
 
-    def _open(self) -> Connection:
-        self._own = Connection([RemoteReplica(actor) for actor in self._actors], address_for)
+    def _open(self) -> ClientSession:
+        self._own = ClientSession([RemoteReplica(actor) for actor in self._actors], address_for)
         self._steps_to_close.append(self._own.close)
         atexit.register(self._finalizer)  # so that it runs before Ray's own exit hook
         return self._own
 
-    def _open_connection(self) -> Connection:
+    def _open_connection(self) -> ClientSession:
         with self._lock:
             if self._closed:
                 raise NotReadyError("the pool has been closed")

@@ -11,11 +11,11 @@ from typing import Any
 
 from ray.exceptions import ActorUnavailableError, RayTaskError
 
-from .actor import LONGEST_PAUSE_SECONDS, Orders, RolloutActor
-from .cluster.launch import Recipe
+from .actor import LONGEST_PAUSE_SECONDS, ActorConfig, RolloutActor
+from .cluster.launch import WorkerConfig
 from .cluster.nodes import live_nodes
-from .cluster.placement import Placement, Site
-from .cluster.recovery import Journal
+from .cluster.placement import PlacementArgs, WorkerPlacement
+from .cluster.recovery import RecoveryStore
 from .cluster.reservation import Reservation
 from .cluster.rpc import RemoteReplica, as_future, kill
 from .cluster.startup import await_scheduling, within_start_timeout
@@ -28,17 +28,17 @@ logger = logging.getLogger(__name__)
 class Supervisor:
     """Ray restarts an actor whose process has ended, and handles on it stay valid. So a faulty one is killed."""
 
-    def __init__(self, placement: Placement, recipe: Recipe) -> None:
+    def __init__(self, placement_args: PlacementArgs, config: WorkerConfig) -> None:
         self.actors: list[Any] = []
-        self._reservation, self._journal = Reservation(), Journal(uuid.uuid4().hex)
+        self._reservation, self._journal = Reservation(), RecoveryStore(uuid.uuid4().hex)
         self._stopped, self._pid = threading.Event(), os.getpid()
-        deadline = Deadline(recipe.seconds)
+        deadline = Deadline(config.seconds)
         actor_class: Any = RolloutActor
         try:
-            replicas = placement.plan(self._reservation)
-            for sites in replicas:
-                starter = actor_class.options(max_restarts=-1, **sites[0].ray_options())
-                self.actors.append(starter.remote(None, _orders=Orders(sites, recipe, self._journal)))
+            replicas = placement_args.plan(self._reservation)
+            for placements in replicas:
+                starter = actor_class.options(max_restarts=-1, **placements[0].ray_options())
+                self.actors.append(starter.remote(None, _actor_config=ActorConfig(placements, config, self._journal)))
             _await([in_thread(_started, *own) for own in zip(self.actors, replicas, strict=True)], deadline)
         except BaseException:
             self._release()
@@ -55,10 +55,10 @@ class Supervisor:
 
     def _release(self) -> None:
         kill([*self.actors, *self._reservation.holders])
-        for journal in (self._journal, *(Journal(RemoteReplica(actor).id) for actor in self.actors)):
+        for journal in (self._journal, *(RecoveryStore(RemoteReplica(actor).id) for actor in self.actors)):
             journal.erase()
 
-    def _watch(self, index: int, actor: Any, sites: list[Site]) -> None:
+    def _watch(self, index: int, actor: Any, placements: list[WorkerPlacement]) -> None:
         pause = 1
         while not self._stopped.wait(pause):
             call = as_future(actor._health.remote)
@@ -69,7 +69,7 @@ class Supervisor:
             if serves:
                 pause = 1
             elif fault and not self._stopped.is_set():
-                if gone := {site.node for site in sites} - live_nodes().keys():
+                if gone := {placement.node for placement in placements} - live_nodes().keys():
                     logger.warning("giving up replica %d: node %s has left the cluster", index, gone.pop())
                     return kill([actor])
                 logger.warning("restarting replica %d: %s", index, fault)
@@ -77,14 +77,14 @@ class Supervisor:
                 pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
 
-def _started(actor: Any, sites: list[Site]) -> None:
+def _started(actor: Any, placements: list[WorkerPlacement]) -> None:
     try:
         await_scheduling(actor)
         as_future(actor.ready.remote).result()
     except RolloutError as error:
         if isinstance(error.__cause__, RayTaskError):  # the worker's own word, which says where it was
             raise
-        raise type(error)(f"rank 0 on {sites[0]} did not start: {error}") from error
+        raise type(error)(f"rank 0 on {placements[0]} did not start: {error}") from error
 
 
 def await_actors(actors: list[Any], deadline: Deadline) -> None:

@@ -20,7 +20,7 @@ from rollout import (
     WeightSyncError,
     WorkerDiedError,
 )
-from rollout.cluster.placement import Placement
+from rollout.cluster.placement import PlacementArgs
 from rollout.cluster.reservation import Reservation
 from rollout.weight_sync.buckets import BUCKET_BYTES
 
@@ -224,7 +224,7 @@ def test_an_actor_serves_alone_or_in_a_pool_and_its_death_is_an_error(local_ray,
 def test_a_gpu_is_named_by_id_uuid_or_torch_device_and_can_be_shared_with_the_trainer(local_ray, folder):
     uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
     forms = [0, "cuda:0", torch.device("cuda", 0), uuid]
-    assert {site.gpu for (site,) in Placement(forms, share_gpus_for_tests=True).plan(Reservation())} == {uuid}
+    assert {site.gpu for (site,) in PlacementArgs(forms, share_gpus_for_tests=True).plan(Reservation())} == {uuid}
     actor = RolloutActor.remote(folder, devices=[uuid], max_num_seqs=4)
     with RolloutPool.from_actors([actor]) as pool:
         assert pool.workers()[0].uuid == uuid

@@ -11,7 +11,7 @@ from torch import nn
 from ..engine.models.family import find_family
 from ..engine.models.spec import ModelSpec, unsupported_setting
 from ..errors import ConfigError
-from ..kernels.attention import Scoring
+from ..kernels.attention import AttentionOptions
 from . import forwards
 from .body import Body
 from .packing import Packer
@@ -69,7 +69,10 @@ def _replacements(causal_lm: Any) -> Iterator[tuple[nn.Module, Callable[..., Any
         yield norm, partial(forwards.norm, norm)
     projections = [causal_lm.get_output_embeddings()]
     for attention in parts(body, "Attention", spec.layers):
-        yield attention, partial(forwards.attention, attention, spec, Scoring(window=spec.windows[attention.layer_idx]))
+        yield (
+            attention,
+            partial(forwards.attention, attention, spec, AttentionOptions(window=spec.windows[attention.layer_idx])),
+        )
         projections += [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
     for mlp in parts(body, "MLP", spec.layers):
         yield mlp, partial(forwards.mlp, mlp)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.function import Function, once_differentiable
 
-from ..kernels.attention import Scoring, attention, attention_reference
+from ..kernels.attention import AttentionOptions, attention, attention_reference
 from ..kernels.kv_layout import LayerCache
 from ..kernels.rope import HeadNorm, rope_and_cache
 from .launching import launch
@@ -21,7 +21,7 @@ class Attention(Function):
     """From the three projections, `[tokens, heads * head_dim]`, and the fields of a `HeadNorm` if there is one."""
 
     @staticmethod
-    def forward(ctx: Any, packing: Packing, scoring: Scoring, *inputs: Any) -> torch.Tensor:
+    def forward(ctx: Any, packing: Packing, scoring: AttentionOptions, *inputs: Any) -> torch.Tensor:
         projections, norm = inputs[:3], HeadNorm(*inputs[3:]) if inputs[3:] else None
         queries, cache = _rotated(torch.cat(projections, dim=1), packing.rotation, packing, norm)
         log_totals = queries.new_empty(queries.shape[:2], dtype=torch.float32)
@@ -60,7 +60,7 @@ def _attention_gradients(
     out: torch.Tensor,
     log_totals: torch.Tensor,
     packing: Packing,
-    scoring: Scoring,
+    scoring: AttentionOptions,
     grad: torch.Tensor,
 ) -> Any:
     """For the rotated queries, the rotated keys and the values, each `[tokens, heads, head_dim]`."""

@@ -10,13 +10,13 @@ from torch import nn
 
 from ..engine.models.spec import ModelSpec
 from ..errors import ConfigError
-from ..kernels.attention import Scoring
+from ..kernels.attention import AttentionOptions
 from . import ops
 from .attention import Attention
 
 
 @torch.compiler.disable
-def attention(module: Any, spec: ModelSpec, scoring: Scoring, *arguments: Any, **named: Any) -> Any:
+def attention(module: Any, spec: ModelSpec, scoring: AttentionOptions, *arguments: Any, **named: Any) -> Any:
     if "packing" not in named:
         return type(module).forward(module, *arguments, **named)
     x = (arguments[0] if arguments else named["hidden_states"]).squeeze(0)
@@ -48,8 +48,8 @@ def linear(module: nn.Linear, x: torch.Tensor) -> torch.Tensor:
         raise ConfigError(f"an aligned model needs whole, plain weights, but one is a {type(weight).__name__}")
     operands = (_cast(weight, x.dtype), None if bias is None else _cast(bias, x.dtype))
     if x.ndim == 2:
-        return ops.Product.apply(x, *operands)
-    return ops.Product.apply(x.reshape(-1, x.shape[-1]), *operands).view(*x.shape[:-1], module.out_features)
+        return ops.Matmul.apply(x, *operands)
+    return ops.Matmul.apply(x.reshape(-1, x.shape[-1]), *operands).view(*x.shape[:-1], module.out_features)
 
 
 def in_compute_dtype(x: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from ..kernels.norm import rms_norm
 from .launching import launch
 
 
-class Product(Function):
+class Matmul(Function):
     """`x @ weight.T + bias`, for a matrix `x`."""
 
     @staticmethod

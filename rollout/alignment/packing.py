@@ -8,7 +8,7 @@ import torch
 from ..engine.models.rotary import rotary_table
 from ..engine.models.spec import ModelSpec
 from ..errors import InvalidRequestError
-from ..kernels.attention_plan import STRIDE, Batch, plan_prefill
+from ..kernels.attention_plan import STRIDE, AttentionMetadata, plan_prefill
 from ..kernels.backend import power_of_two
 
 
@@ -57,7 +57,7 @@ class Packing:
         slots, width = bounds[:-1].repeat(lengths), self.longest + STRIDE
         table = torch.arange(len(slots) + width, dtype=torch.int32, device=cos_sin.device).unfold(0, width, 1)
         work = plan_prefill(lengths.tolist(), spec.heads // spec.kv_heads)
-        self.batch = Batch(table, upload(slots), upload(np.arange(len(slots)) - slots), upload(work))
+        self.batch = AttentionMetadata(table, upload(slots), upload(np.arange(len(slots)) - slots), upload(work))
         self.cache_shape = (len(slots), spec.kv_heads, 1, spec.head_dim)
         cos, sin = cos_sin[: self.longest].chunk(2, dim=1)
         self.rotation, self.reverse_rotation = cos_sin, torch.cat([cos, -sin], dim=1)

@@ -16,19 +16,19 @@ from ray import cloudpickle
 
 from ..common.deadline import Deadline, answer, in_thread
 from ..distributed.network import open_store
-from ..distributed.process_group import Invitation
-from ..distributed.tensor_parallel import ParallelTeam, Team
+from ..distributed.process_group import GroupInitInfo
+from ..distributed.tensor_parallel import DistributedTPGroup, TPGroup
 from ..engine.options import Options
-from ..engine.worker.build import Berth
+from ..engine.worker.build import WorkerContext
 from ..engine.worker.worker import Worker
 from ..errors import ConfigError, LoadError, RolloutError, WorkerDiedError
 from .connect import address_for
-from .placement import Site
+from .placement import WorkerPlacement
 from .rpc import RemoteReplica, as_future, kill
 from .startup import await_scheduling, freeze_heap
 
 
-class Recipe(NamedTuple):
+class WorkerConfig(NamedTuple):
     """What every rank starts from."""
 
     model: str
@@ -39,7 +39,7 @@ class Recipe(NamedTuple):
     restarted: bool = False
 
     @classmethod
-    def of(cls, options: Options, seconds: float) -> "Recipe":
+    def of(cls, options: Options, seconds: float) -> "WorkerConfig":
         try:
             return cls(options.model, cloudpickle.dumps(vars(options)), {}, seconds)
         except Exception as error:
@@ -56,69 +56,75 @@ class _Following(RemoteReplica):
 
 
 @contextlib.contextmanager
-def naming(rank: int, site: Site) -> Iterator[None]:
+def naming(rank: int, placement: WorkerPlacement) -> Iterator[None]:
     """Says in any error where it happened."""
     try:
         yield
     except RolloutError as error:
-        raise type(error)(f"rank {rank} on {site}: {error}") from error
+        raise type(error)(f"rank {rank} on {placement}: {error}") from error
     except Exception as error:
-        raise WorkerDiedError(f"rank {rank} on {site} failed to start: {type(error).__name__}: {error}") from error
+        raise WorkerDiedError(f"rank {rank} on {placement} failed to start: {type(error).__name__}: {error}") from error
 
 
-def start_replica(sites: list[Site], recipe: Recipe) -> Worker:
-    deadline = Deadline(recipe.seconds)
-    with naming(0, sites[0]):
-        device = sites[0].occupy()
-    if len(sites) == 1:
-        return _start_rank(recipe, sites[0], device, Team(), [])
+def start_replica(placements: list[WorkerPlacement], config: WorkerConfig) -> Worker:
+    deadline = Deadline(config.seconds)
+    with naming(0, placements[0]):
+        device = placements[0].bind_device()
+    if len(placements) == 1:
+        return _start_rank(config, placements[0], device, TPGroup(), [])
 
-    host = address_for({site.node for site in sites})
+    host = address_for({placement.node for placement in placements})
     store, transport = open_store(host), "nccl" if device.type == "cuda" else "gloo"
-    invitation = Invitation(uuid.uuid4().hex, transport, host, store.port, 0, len(sites))
-    team = ParallelTeam(invitation, device, deadline, store)
+    init_info = GroupInitInfo(uuid.uuid4().hex, transport, host, store.port, 0, len(placements))
+    tp_group = DistributedTPGroup(init_info, device, deadline, store)
     actors = [
-        _Follower.options(**site.ray_options()).remote(recipe, site, invitation._replace(rank=rank))  # type: ignore[attr-defined]
-        for rank, site in enumerate(sites[1:], 1)
+        _Follower.options(**placement.ray_options()).remote(config, placement, init_info._replace(rank=rank))  # type: ignore[attr-defined]
+        for rank, placement in enumerate(placements[1:], 1)
     ]
     followers: list[RemoteReplica] = [_Following(actor) for actor in actors]
     try:
-        starts = [in_thread(_start_rank, recipe, sites[0], device, team, followers)]
-        starts += [in_thread(_await_follower, rank, sites[rank], own) for rank, own in enumerate(followers, 1)]
+        starts = [in_thread(_start_rank, config, placements[0], device, tp_group, followers)]
+        starts += [in_thread(_await_follower, rank, placements[rank], own) for rank, own in enumerate(followers, 1)]
         worker = deadline.results(starts, "the ranks to load the model")[0]
     except BaseException:
         kill(actors)
-        team.close()
+        tp_group.close()
         raise
-    in_thread(_watch, worker, sites, followers)
+    in_thread(_watch, worker, placements, followers)
     return worker
 
 
-def _await_follower(rank: int, site: Site, follower: RemoteReplica) -> None:
-    with naming(rank, site):
+def _await_follower(rank: int, placement: WorkerPlacement, follower: RemoteReplica) -> None:
+    with naming(rank, placement):
         await_scheduling(follower.actor)
         failure = as_future(follower.actor.start_failure.remote).result()  # the caller has the deadline
     if failure:
         raise failure
 
 
-def _start_rank(recipe: Recipe, site: Site, device: torch.device, team: Team, followers: list[Any]) -> Worker:
-    with naming(team.rank, site):
+def _start_rank(
+    config: WorkerConfig, placement: WorkerPlacement, device: torch.device, tp_group: TPGroup, followers: list[Any]
+) -> Worker:
+    with naming(tp_group.rank, placement):
         try:
-            options = Options(**cloudpickle.loads(recipe.options) | recipe.overrides)
+            options = Options(**cloudpickle.loads(config.options) | config.overrides)
         except Exception as error:
             raise LoadError(f"cannot import the loader or its options: {error!r}") from error
         if device.type == "cuda":
             torch.cuda.set_device(device)  # a setting of each thread
-        gpu = None if site.gpu == "cpu" else site.gpu
-        worker = Worker(options, Berth(device, team, site.node, gpu, site.host_bytes, recipe.restarted), followers)
+        gpu = None if placement.gpu == "cpu" else placement.gpu
+        worker = Worker(
+            options,
+            WorkerContext(device, tp_group, placement.node, gpu, placement.host_bytes, config.restarted),
+            followers,
+        )
     freeze_heap()
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return worker
 
 
-def _watch(worker: Worker, sites: list[Site], followers: list[RemoteReplica]) -> None:
+def _watch(worker: Worker, placements: list[WorkerPlacement], followers: list[RemoteReplica]) -> None:
     """A collective would wait for a lost rank, so the replica is ended from outside."""
     with contextlib.suppress(RolloutError):  # it has ended
         while True:
@@ -127,7 +133,7 @@ def _watch(worker: Worker, sites: list[Site], followers: list[RemoteReplica]) ->
                 try:
                     answer(call)
                 except RolloutError as error:
-                    worker.fail(WorkerDiedError(f"rank {rank} on {sites[rank]} is lost: {error}"))
+                    worker.fail(WorkerDiedError(f"rank {rank} on {placements[rank]} is lost: {error}"))
             time.sleep(1)
     kill(follower.actor for follower in followers)
     worker.fail(WorkerDiedError(f"the replica in process {os.getpid()} has ended"))
@@ -135,12 +141,12 @@ def _watch(worker: Worker, sites: list[Site], followers: list[RemoteReplica]) ->
 
 @ray.remote(num_cpus=0, max_concurrency=100, enable_task_events=False)  # type: ignore[call-overload]
 class _Follower:
-    def __init__(self, recipe: Recipe, site: Site, invitation: Invitation) -> None:
+    def __init__(self, config: WorkerConfig, placement: WorkerPlacement, init_info: GroupInitInfo) -> None:
         def start() -> Worker:
-            with naming(invitation.rank, site):
-                device = site.occupy()
+            with naming(init_info.rank, placement):
+                device = placement.bind_device()
             return _start_rank(
-                recipe, site, device, ParallelTeam(invitation, device, Deadline(recipe.seconds), None), []
+                config, placement, device, DistributedTPGroup(init_info, device, Deadline(config.seconds), None), []
             )
 
         self._worker = in_thread(start)

@@ -20,7 +20,7 @@ SCHEDULING_SECONDS = 120
 """How long Ray may take to start a process."""
 
 
-class Survey(NamedTuple):
+class NodeInfo(NamedTuple):
     gpus: list[Gpu]
     nvml_error: str | None
     free_bytes: int
@@ -79,8 +79,8 @@ def on_each(nodes: Iterable[str], function: Callable[[], Any]) -> dict[str, Any]
     return results
 
 
-def survey() -> Survey:
-    return Survey(*gpus.inventory(), free_host_bytes(), _bytecode_cache())
+def node_info() -> NodeInfo:
+    return NodeInfo(*gpus.inventory(), free_host_bytes(), _bytecode_cache())
 
 
 def _bytecode_cache() -> str | None:

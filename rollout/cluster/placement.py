@@ -18,7 +18,7 @@ from ..errors import ConfigError, PlacementError
 from ..weight_sync.transports import gpu_uuid
 from . import gpus
 from .connect import is_client
-from .nodes import Survey, live_nodes, node_id, on_each, on_node, own_node, survey
+from .nodes import NodeInfo, live_nodes, node_id, node_info, on_each, on_node, own_node
 from .reservation import Given, Reservation, in_bundle
 
 
@@ -30,7 +30,7 @@ class Device:
     node: str | None = None
 
 
-class Site(NamedTuple):
+class WorkerPlacement(NamedTuple):
     """Where one worker runs, and its share of the node."""
 
     gpu: str
@@ -62,7 +62,7 @@ class Site(NamedTuple):
         strategy = in_bundle(*self.bundle) if self.bundle else on_node(self.node)
         return {"scheduling_strategy": strategy, "runtime_env": {"env_vars": variables}}
 
-    def occupy(self) -> torch.device:
+    def bind_device(self) -> torch.device:
         """Make this worker process use the site, and verify that it does."""
         if self.node != own_node():
             raise PlacementError(f"Ray started this actor on node {own_node()}; schedule it where its first device is")
@@ -76,7 +76,7 @@ class Site(NamedTuple):
         return torch.device("cpu") if self.gpu == "cpu" else gpus.attach(self.gpu)
 
 
-class Placement:
+class PlacementArgs:
     """The placement arguments, checked as far as that is possible without Ray."""
 
     def __init__(
@@ -110,7 +110,7 @@ class Placement:
         """Whether the caller has said nothing of where to run."""
         return self.devices is None and self._group is None
 
-    def plan(self, reservation: Reservation, own: Given | None = None) -> list[list[Site]]:
+    def plan(self, reservation: Reservation, own: Given | None = None) -> list[list[WorkerPlacement]]:
         """The sites of each replica. `own` is what Ray gave the calling actor, if that is to be a worker itself."""
         bundles: list[Any] = []
         if self.devices is not None:
@@ -130,23 +130,23 @@ class Placement:
             raise PlacementError(f"Ray gave this actor {len(named)} GPUs, but bundles has {len(labels)} entries")
 
         nodes = [node_id(device.node) if isinstance(device, Device) else own_node() for device in named]
-        surveys: dict[str, Survey] = on_each(nodes, survey)
-        if self.is_open and not own and named[0] == "cpu" and (error := surveys[nodes[0]].nvml_error):
+        node_infos: dict[str, NodeInfo] = on_each(nodes, node_info)
+        if self.is_open and not own and named[0] == "cpu" and (error := node_infos[nodes[0]].nvml_error):
             raise PlacementError(
                 f"Ray has found no GPU, and NVML fails on node {nodes[0]}: {error}. "
                 "Repair the driver until nvidia-smi works, or ask for the CPU with devices=['cpu']"
             )
         places = [
-            (_uuid(device.gpu if isinstance(device, Device) else device, label, node, surveys[node]), node)
+            (_uuid(device.gpu if isinstance(device, Device) else device, label, node, node_infos[node]), node)
             for device, label, node in zip(named, labels, nodes, strict=True)
         ]
         for i, place in enumerate(places):
             if place[0] != "cpu" and place in places[:i] and not self._may_repeat:
                 raise PlacementError(f"{labels[places.index(place)]} and {labels[i]} are the same GPU, {place[0]}")
-        sites = _sites(places, bundles or [None] * len(places), surveys)
-        replicas = [sites[first : first + self.ranks] for first in range(0, len(sites), self.ranks)]
+        placements = _placements(places, bundles or [None] * len(places), node_infos)
+        replicas = [placements[first : first + self.ranks] for first in range(0, len(placements), self.ranks)]
         for replica in replicas:
-            if len({site.gpu == "cpu" for site in replica}) > 1:
+            if len({placement.gpu == "cpu" for placement in replica}) > 1:
                 raise PlacementError(f"a replica cannot mix GPUs and the CPU: {', '.join(map(str, replica))}")
         return replicas
 
@@ -191,7 +191,7 @@ def _devices(given: list[Given]) -> list[Any]:
     return [Device(int(gpu) if gpu.isdigit() else gpu, node) for node, ids in given for gpu in ids or ["cpu"]]
 
 
-def _uuid(gpu: Any, label: str, node: str, surveyed: Survey) -> str:
+def _uuid(gpu: Any, label: str, node: str, surveyed: NodeInfo) -> str:
     if isinstance(gpu, torch.device) or (isinstance(gpu, str) and gpu.partition(":")[0] in ("cpu", "cuda")):
         if (gpu := gpu_uuid(own_device(gpu))) is None:
             return "cpu"
@@ -209,14 +209,16 @@ def _uuid(gpu: Any, label: str, node: str, surveyed: Survey) -> str:
     return str(found[int(gpu)]) if _is_integer(gpu) else gpu
 
 
-def _sites(places: list[tuple[str, str]], bundles: list[Any], surveys: dict[str, Survey]) -> list[Site]:
-    workers, nodes, sites = Counter(node for _, node in places), live_nodes(), []
+def _placements(
+    places: list[tuple[str, str]], bundles: list[Any], node_infos: dict[str, NodeInfo]
+) -> list[WorkerPlacement]:
+    workers, nodes, placements = Counter(node for _, node in places), live_nodes(), []
     settings = tuple(nccl.settings_for_workers().items())
     for (gpu, node), bundle in zip(places, bundles, strict=True):
         resources, alike = nodes[node]["Resources"], places.count((gpu, node))
-        free = min(surveys[node].free_bytes, int(resources.get("memory", surveys[node].free_bytes)))
+        free = min(node_infos[node].free_bytes, int(resources.get("memory", node_infos[node].free_bytes)))
         threads = max(int(resources.get("CPU", 1)) // alike, 1) if gpu == "cpu" else 1
         shared, alone = gpu != "cpu" and alike > 1, len(nodes) == 1 and not is_client()
-        host_bytes, cache = free // workers[node], surveys[node].bytecode_cache
-        sites.append(Site(gpu, node, bundle, host_bytes, threads, shared, alone, cache, settings))
-    return sites
+        host_bytes, cache = free // workers[node], node_infos[node].bytecode_cache
+        placements.append(WorkerPlacement(gpu, node, bundle, host_bytes, threads, shared, alone, cache, settings))
+    return placements

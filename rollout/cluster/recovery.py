@@ -9,7 +9,7 @@ from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _in
 _NAMESPACE = "rollout"
 
 
-class Journal:
+class RecoveryStore:
     """Each actor has one, named by its id. The replicas that a pool starts also share one, and use that to restart."""
 
     def __init__(self, name: str) -> None:

@@ -16,7 +16,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..errors import PlacementError
-from .nodes import Survey, live_nodes, on_each, own_node, survey
+from .nodes import NodeInfo, live_nodes, node_info, on_each, own_node
 from .rpc import kill
 
 _GRACE_SECONDS = 5
@@ -59,20 +59,22 @@ class Reservation:
         free = _require_free("GPU", workers * share, f"the cluster ({listing})")
         amounts = [workers] if share == 1 and workers <= max(per_node.values()) else [share] * workers
         given = self._hold(list(map(_anywhere, amounts)), lambda _: True)
-        survey_of = functools.cache(lambda node: on_each([node], survey)[node])
-        if not any(survey_of(node).fault(gpu) for node, ids in given for gpu in ids):
+        node_info_of = functools.cache(lambda node: on_each([node], node_info)[node])
+        if not any(node_info_of(node).fault(gpu) for node, ids in given for gpu in ids):
             return given
         kill(self.holders)
-        usable = self._hold_usable(workers, share, int(free / share + 1e-6), survey_of)
+        usable = self._hold_usable(workers, share, int(free / share + 1e-6), node_info_of)
         return usable if len(usable) == workers else given  # which the caller refuses, with NVML's error
 
-    def _hold_usable(self, workers: int, share: float, tries: int, survey_of: Callable[[str], Survey]) -> list[Given]:
+    def _hold_usable(
+        self, workers: int, share: float, tries: int, node_info_of: Callable[[str], NodeInfo]
+    ) -> list[Given]:
         """Ray also hands out GPUs that NVML cannot open. So they are taken one by one, until a node has enough."""
         found: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         for _ in range(min(tries, workers + _MOST_BLOCKERS)):
             holder = self._new_holder(_anywhere(share))
             node, (gpu,) = _given_to(holder)
-            if not survey_of(node).fault(gpu):
+            if not node_info_of(node).fault(gpu):
                 found[node].setdefault(gpu, holder)
             if len(found[node]) == workers:
                 break

@@ -10,7 +10,7 @@ from ray._private.worker import _connect_or_shutdown_lock
 from ray.exceptions import ActorHandleNotFoundError, RayTaskError
 
 from ..errors import RolloutError, WorkerDiedError, fresh_copy
-from .recovery import Journal
+from .recovery import RecoveryStore
 
 
 class RemoteReplica:
@@ -23,7 +23,7 @@ class RemoteReplica:
         return as_future(lambda: self.actor._call.remote(method, *args))
 
     def leave_note(self, topic: str, value: Any) -> None:
-        Journal(self.id).keep(topic, value)
+        RecoveryStore(self.id).keep(topic, value)
         self.call("catch_up")  # in case it is back already
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import distributed as dist
 
 from ..common.deadline import Deadline
-from ..distributed.rank_sync import Meetings
-from ..engine.client.session import Connection
+from ..distributed.rank_sync import RankSync
+from ..engine.client.session import ClientSession
 from ..errors import ConfigError, PlacementError, RolloutError
 from ..weight_sync.transports import gpu_uuid
 from .connect import ensure_ray, is_loopback, own_cluster
@@ -38,7 +38,7 @@ def meet(group: dist.ProcessGroup, deadline: Deadline, step: Callable[[], Any]) 
             raise PlacementError(f"cannot start the pool: {type(error).__name__}: {error}") from error
 
     with within_start_timeout():
-        return Meetings(group, "RolloutPool", deadline).hold(guarded)
+        return RankSync(group, "RolloutPool", deadline).hold(guarded)
 
 
 def require_same_arguments(described: list[str]) -> None:
@@ -69,12 +69,12 @@ def join_one_cluster(group: dist.ProcessGroup, deadline: Deadline) -> list[Devic
     return [Device(*own) for own in meet(group, deadline, partial(join, *first))]
 
 
-def outstay(own: Connection, others: list[str]) -> None:
-    """Rank 0 may finish first, and must not take the workers from the other ranks' front ends."""
+def outstay(own: ClientSession, others: list[str]) -> None:
+    """Rank 0 may finish first, and must not take the workers from the other ranks' clients."""
     patience = Deadline(PATIENCE_SECONDS)
     with contextlib.suppress(RolloutError):
         while patience.left and not own.forked:
-            departed, busy = zip(*own.roster.ask("attendance", others).values(), strict=True)
+            departed, busy = zip(*own.replica_set.ask("client_status", others).values(), strict=True)
             if not set(others).difference(*departed):
                 return
             patience = Deadline(PATIENCE_SECONDS) if any(busy) else patience

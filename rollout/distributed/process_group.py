@@ -45,7 +45,7 @@ def advice(transport: str) -> str:
     return f"Try: {'; '.join(steps)}; open the firewall between the nodes. `rollout doctor` tests this with no model."
 
 
-class Invitation(NamedTuple):
+class GroupInitInfo(NamedTuple):
     """How to join a channel. The sender is rank 0."""
 
     id: str
@@ -59,10 +59,10 @@ class Invitation(NamedTuple):
 class Channel:
     """One end of a broadcast group. After any failure it must be closed, and a new one made."""
 
-    def __init__(self, invitation: Invitation, device: torch.device, store: dist.Store | None = None) -> None:
-        self.invitation = invitation
-        self.device = device if invitation.transport == "nccl" else torch.device("cpu")
-        self.store: Any = store and dist.PrefixStore(invitation.id, store)
+    def __init__(self, init_info: GroupInitInfo, device: torch.device, store: dist.Store | None = None) -> None:
+        self.init_info = init_info
+        self.device = device if init_info.transport == "nccl" else torch.device("cpu")
+        self.store: Any = store and dist.PrefixStore(init_info.id, store)
         self.group: Any = None
         self._works: deque[Any] = deque()
         self._aborting, self.aborted, self._closed = threading.Lock(), False, False
@@ -73,19 +73,19 @@ class Channel:
         self._stop_if_closed()
 
     def _find_store(self, deadline: Deadline) -> dist.Store:
-        name, _, host, port, *_ = self.invitation
+        name, _, host, port, *_ = self.init_info
         store = dist.TCPStore(bare(host), port, is_master=False, timeout=deadline.torch_timeout)
         return dist.PrefixStore(name, store)
 
     def connect(self, deadline: Deadline, watch: Callable[[], None]) -> None:
         # Joining may block in C++, so it is left to a thread that can be abandoned.
-        what = f"the {self.invitation.transport} group to form"
+        what = f"the {self.init_info.transport} group to form"
         joining = in_torch_thread(self._join_with_all, deadline, what)
         deadline.poll(joining.done, what, watch)
         joining.result()
         # NCCL connects lazily, and blocks the host while it does.
         greeting = in_torch_thread(self.start, torch.zeros(1, dtype=torch.float32, device=self.device), deadline)
-        deadline.poll(greeting.done, f"a first {self.invitation.transport} broadcast", watch)
+        deadline.poll(greeting.done, f"a first {self.init_info.transport} broadcast", watch)
         greeting.result()
         self.finish(deadline, watch)
 
@@ -93,11 +93,11 @@ class Channel:
         self.reach_store(deadline)
         self._open_store.add("present", 1)
         # Torch's own wait for a missing rank cannot be called off, and it locks the store against all other threads.
-        deadline.poll(lambda: self._open_store.add("present", 0) >= self.invitation.size, what)
+        deadline.poll(lambda: self._open_store.add("present", 0) >= self.init_info.size, what)
         self._form_group(deadline)
 
     def _form_group(self, deadline: Deadline) -> None:
-        _, transport, host, port, rank, size = self.invitation
+        _, transport, host, port, rank, size = self.init_info
         self._open_store.set_timeout(timeout := deadline.torch_timeout)
         if transport == "gloo":
             options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
@@ -127,7 +127,7 @@ class Channel:
 
     def finish(self, deadline: Deadline, watch: Callable[[], None]) -> None:
         """Wait for the oldest broadcast that has been started."""
-        deadline.poll(self._works[0].is_completed, f"a {self.invitation.transport} broadcast", watch)
+        deadline.poll(self._works[0].is_completed, f"a {self.init_info.transport} broadcast", watch)
         self._works.popleft().wait()
 
     def abort(self) -> None:
@@ -147,7 +147,7 @@ class Channel:
 
     def _abort(self, group: Any) -> None:
         with self._aborting:
-            if group is not None and self.invitation.transport == "nccl" and not self.aborted:
+            if group is not None and self.init_info.transport == "nccl" and not self.aborted:
                 self.aborted = True
                 group.abort()
 

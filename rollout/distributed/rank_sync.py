@@ -22,7 +22,7 @@ _NONCE = uuid.uuid4().hex
 """Tells this process from one with its pid, on another node or in a restarted container."""
 
 
-class Meetings:
+class RankSync:
     """Those of one call. They are numbered, so that a rank which comes late cannot join the others' next call."""
 
     def __init__(

@@ -13,20 +13,20 @@ from ..common.deadline import Deadline, in_torch_thread
 from ..errors import PlacementError, WorkerDiedError
 from ..kernels.backend import cdiv
 from . import nccl
-from .process_group import Channel, Invitation, advice, library_version
+from .process_group import Channel, GroupInitInfo, advice, library_version
 
 STEP_TIMEOUT = 600.0
 """Seconds after which a step that has not ended means that the device is stuck."""
 CONNECT_SECONDS = 120.0
 
 
-def portion(total: int, rank: int, size: int) -> range:
+def shard_range(total: int, rank: int, size: int) -> range:
     """A rank's share of `total` things. With fewer things than ranks, neighbours get the same one."""
     first = rank * total // size
     return range(first, max((rank + 1) * total // size, first + 1))
 
 
-class Team:
+class TPGroup:
     """A team of one, in which there is nothing to exchange."""
 
     rank, size = 0, 1
@@ -50,38 +50,40 @@ class Team:
         """Rank 0's count, on the host."""
         return count
 
-    def sum(self, x: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """Add the ranks' tensors, in place."""
         return x
 
-    def copy_from_first(self, x: torch.Tensor) -> None:
+    def broadcast(self, x: torch.Tensor) -> None:
         """Give every rank the values of rank 0."""
 
-    def join_columns(self, own: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        """Fill `out` from each rank's `portion` of its columns."""
+    def all_gather(self, own: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """Fill `out` from each rank's `shard_range` of its columns."""
         return out.copy_(own)
 
     def close(self) -> None:
         """End any wait for the others."""
 
 
-class ParallelTeam(Team):
+class DistributedTPGroup(TPGroup):
     """Tensors go over the invitation's transport, on the current stream, so that a CUDA graph can hold them."""
 
-    def __init__(self, invitation: Invitation, device: torch.device, start: Deadline, store: dist.Store | None) -> None:
+    def __init__(
+        self, init_info: GroupInitInfo, device: torch.device, start: Deadline, store: dist.Store | None
+    ) -> None:
         """Rank 0 brings the store that the invitation names. `start` bounds all waits for slower ranks to start."""
-        self.rank, self.size = invitation.rank, invitation.size
-        self._host = Channel(invitation._replace(id=f"{invitation.id}/host", transport="gloo"), device, store)
-        self._data = Channel(invitation, device, store)
+        self.rank, self.size = init_info.rank, init_info.size
+        self._host = Channel(init_info._replace(id=f"{init_info.id}/host", transport="gloo"), device, store)
+        self._data = Channel(init_info, device, store)
         self._start, self._closed = start, False
 
     def connect(self, seconds: float = CONNECT_SECONDS) -> None:
         channel = self._host
         try:
             channel.reach_store(Deadline(seconds))
-            if self._data.invitation.transport == "nccl":
+            if self._data.init_info.transport == "nccl":
                 self._require_same_cumem()
-            self.require_same("library", library_version(self._data.invitation.transport))
+            self.require_same("library", library_version(self._data.init_info.transport))
             deadline = Deadline(seconds)
             for channel in (self._host, self._data):
                 channel.connect(deadline, self._check_open)
@@ -89,7 +91,7 @@ class ParallelTeam(Team):
         except PlacementError:
             raise
         except Exception as error:
-            transport = channel.invitation.transport
+            transport = channel.init_info.transport
             cause = f"{type(error).__name__}: {error}".strip()
             raise PlacementError(f"{transport} failed among {self.size} ranks: {cause}\n{advice(transport)}") from error
 
@@ -100,7 +102,7 @@ class ParallelTeam(Team):
 
     def _try_collectives(self) -> None:
         own = torch.full((1, 1), self.rank + 1.0, device=self._data.device)
-        found = [*self.join_columns(own, own.new_empty(1, self.size))[0].tolist(), self.sum(own).item()]
+        found = [*self.all_gather(own, own.new_empty(1, self.size))[0].tolist(), self.all_reduce(own).item()]
         if found != [*range(1, self.size + 1), self.size * (self.size + 1) / 2]:
             raise ArithmeticError(f"gathering and adding the numbers from 1 to {self.size} gave {found}")
 
@@ -115,21 +117,21 @@ class ParallelTeam(Team):
         _finish(self._host.group.broadcast([message], _blocking(dist.BroadcastOptions())))
         return int(message)
 
-    def sum(self, x: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         _finish(self._data.group.allreduce([x], _blocking(dist.AllreduceOptions())))
         return x
 
-    def copy_from_first(self, x: torch.Tensor) -> None:
+    def broadcast(self, x: torch.Tensor) -> None:
         _finish(self._data.group.broadcast([x], _blocking(dist.BroadcastOptions())))
 
-    def join_columns(self, own: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, own: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         rows, columns = out.shape
         width = cdiv(columns, self.size)
         padded = own if own.shape[1] == width else functional.pad(own, (0, width - own.shape[1]))
         parts = own.new_empty(self.size, rows, width)
         _finish(self._data.group._allgather_base(parts.view(-1), padded.view(-1), _blocking(AllgatherOptions())))
         for rank, part in enumerate(parts):
-            place = portion(columns, rank, self.size)
+            place = shard_range(columns, rank, self.size)
             out[:, place.start : place.stop] = part[:, : len(place)]
         return out
 

@@ -16,13 +16,13 @@ from ray.exceptions import RayTaskError
 
 from ..cluster.connect import address_for, ensure_ray
 from ..cluster.nodes import SCHEDULING_SECONDS, live_nodes, node_id, on_each
-from ..cluster.placement import Device, Placement, Site
+from ..cluster.placement import Device, PlacementArgs, WorkerPlacement
 from ..cluster.reservation import Reservation
 from ..cluster.rpc import as_future, kill
 from ..common.deadline import Deadline, in_thread
 from ..distributed.network import open_store
-from ..distributed.process_group import Invitation, advice
-from ..distributed.tensor_parallel import ParallelTeam
+from ..distributed.process_group import GroupInitInfo, advice
+from ..distributed.tensor_parallel import DistributedTPGroup
 from ..errors import RolloutError
 from . import checkup
 from .checkup import Facts, Finding
@@ -34,9 +34,9 @@ _GRACE_SECONDS = 2
 
 @ray.remote(num_cpus=0)
 class _Rank:
-    def occupy(self, site: Site) -> str:
+    def bind_device(self, placement: WorkerPlacement) -> str:
         """The type of the device, once it has run a kernel."""
-        self._device = site.occupy()
+        self._device = placement.bind_device()
         torch.ones(2, device=self._device).sum().item()
         return self._device.type
 
@@ -45,10 +45,10 @@ class _Rank:
         self._store = open_store(host)
         return host, self._store.port
 
-    def connect(self, invitation: Invitation, seconds: float) -> None:
-        store = None if invitation.rank else self._store
-        self._team = ParallelTeam(invitation, self._device, Deadline(seconds), store)
-        self._team.connect(seconds)
+    def connect(self, init_info: GroupInitInfo, seconds: float) -> None:
+        store = None if init_info.rank else self._store
+        self._tp_group = DistributedTPGroup(init_info, self._device, Deadline(seconds), store)
+        self._tp_group.connect(seconds)
 
 
 class Doctor:
@@ -116,11 +116,11 @@ class Doctor:
     def _check_devices(self, named: list[str] | None, nodes: dict[str, Facts]) -> None:
         _say("\nDevices")
         if named:
-            sites = self._resolve([name for names in named for name in names.split(",")])
+            placements = self._resolve([name for names in named for name in names.split(",")])
         else:
             every = [Device(gpu, node) for node, facts in nodes.items() for gpu in facts.usable_gpus]
-            sites = self._plan(every * 2 if len(every) == 1 and self._may_repeat else every)
-        ranks, on_gpus = self._start(sites)
+            placements = self._plan(every * 2 if len(every) == 1 and self._may_repeat else every)
+        ranks, on_gpus = self._start(placements)
         if len(ranks) < 2 and nodes:
             _say("With fewer than two usable devices, CPU processes stand in for the collective.")
             everywhere = [Device("cpu", node) for node in nodes]
@@ -133,16 +133,16 @@ class Doctor:
         if len(ranks) < 2 or not on_gpus:
             _say("NCCL between GPUs was not tested.")
 
-    def _plan(self, devices: list[Device]) -> list[Site]:
+    def _plan(self, devices: list[Device]) -> list[WorkerPlacement]:
         if not devices:
             return []
-        placement = Placement(devices, len(devices), share_gpus_for_tests=self._may_repeat)
-        return _within(SCHEDULING_SECONDS, "the nodes to list their GPUs", placement.plan, Reservation())[0]
+        placement_args = PlacementArgs(devices, len(devices), share_gpus_for_tests=self._may_repeat)
+        return _within(SCHEDULING_SECONDS, "the nodes to list their GPUs", placement_args.plan, Reservation())[0]
 
-    def _resolve(self, names: list[str]) -> list[Site]:
+    def _resolve(self, names: list[str]) -> list[WorkerPlacement]:
         """The sites of the good devices. They are added one by one, so that each bad one is reported."""
         devices: list[Device] = []
-        sites: list[Site] = []
+        placements: list[WorkerPlacement] = []
         for name in names:
             gpu, _, where = name.partition("@")
             place = f"device {name}"
@@ -150,7 +150,7 @@ class Doctor:
                 node = _within(_JOIN_SECONDS, "the list of nodes", node_id, where or None)
                 place = f"device {gpu} of node {node}"
                 device = Device(int(gpu) if gpu.isdecimal() else gpu, node)
-                sites = self._plan([*devices, device])
+                placements = self._plan([*devices, device])
                 devices.append(device)
             except (RolloutError, TimeoutError) as error:
                 remedy = (
@@ -159,51 +159,56 @@ class Doctor:
                 )
                 problem = re.sub(r"Device\(gpu=(.*?), node='\w+'\)", r"\1", _gist(error))
                 self._note(Finding(problem, remedy), place)
-        return sites
+        return placements
 
-    def _start(self, sites: list[Site]) -> tuple[list[tuple[Site, Any]], bool]:
+    def _start(self, placements: list[WorkerPlacement]) -> tuple[list[tuple[WorkerPlacement, Any]], bool]:
         """An actor on each site that works, and whether all of those compute on a GPU."""
-        actors = [_Rank.options(**site.ray_options()).remote() for site in sites]  # type: ignore[attr-defined]
+        actors = [_Rank.options(**placement.ray_options()).remote() for placement in placements]  # type: ignore[attr-defined]
         self._actors += actors
-        calls = [as_future(partial(actor.occupy.remote, site)) for site, actor in zip(sites, actors, strict=True)]
+        calls = [
+            as_future(partial(actor.bind_device.remote, placement))
+            for placement, actor in zip(placements, actors, strict=True)
+        ]
         deadline, ranks, types = Deadline(SCHEDULING_SECONDS), [], set()
-        for rank, (site, actor, call) in enumerate(zip(sites, actors, calls, strict=True)):
+        for rank, (placement, actor, call) in enumerate(zip(placements, actors, calls, strict=True)):
             try:
                 types.update(deadline.results([call], "its process"))
             except (RolloutError, TimeoutError) as error:
                 remedy = "check the node's free memory, and read Ray's logs there"
-                if site.gpu != "cpu":
+                if placement.gpu != "cpu":
                     remedy = (
                         "see in nvidia-smi that the GPU has free memory and is not in exclusive mode, and that the "
                         "driver supports torch's CUDA; else install a build of torch for an older one"
                     )
-                self._note(Finding(_gist(error), remedy), f"rank {rank} on {site}")
+                self._note(Finding(_gist(error), remedy), f"rank {rank} on {placement}")
             else:
-                ranks.append((site, actor))
-                _say(f"OK    torch computes on {site}")
+                ranks.append((placement, actor))
+                _say(f"OK    torch computes on {placement}")
         return ranks, types == {"cuda"}
 
-    def _check_collective(self, ranks: list[tuple[Site, Any]], transport: str) -> None:
-        sites, actors = zip(*ranks, strict=True)
-        _table({f"rank {rank}": str(site) for rank, site in enumerate(sites)})
-        calls = [as_future(partial(actors[0].open_store.remote, {site.node for site in sites}))]
+    def _check_collective(self, ranks: list[tuple[WorkerPlacement, Any]], transport: str) -> None:
+        placements, actors = zip(*ranks, strict=True)
+        _table({f"rank {rank}": str(placement) for rank, placement in enumerate(placements)})
+        calls = [as_future(partial(actors[0].open_store.remote, {placement.node for placement in placements}))]
         deadline = Deadline(_JOIN_SECONDS)
         if _all_succeed(calls, deadline):
             host, port = calls[0].result()
-            invitation, deadline = (
-                Invitation(uuid.uuid4().hex, transport, host, port, 0, len(sites)),
+            init_info, deadline = (
+                GroupInitInfo(uuid.uuid4().hex, transport, host, port, 0, len(placements)),
                 Deadline(self._seconds),
             )
             calls = [
-                as_future(partial(actor.connect.remote, invitation._replace(rank=rank), self._seconds))
+                as_future(partial(actor.connect.remote, init_info._replace(rank=rank), self._seconds))
                 for rank, actor in enumerate(actors)
             ]
             if _all_succeed(calls, deadline):
-                _say(f"OK    {transport} among {len(sites)} ranks: a broadcast, an all-gather and an all-reduce")
+                _say(f"OK    {transport} among {len(placements)} ranks: a broadcast, an all-gather and an all-reduce")
                 return
-        self._explain(calls, sites, deadline, transport)
+        self._explain(calls, placements, deadline, transport)
 
-    def _explain(self, calls: list[Future], sites: tuple[Site, ...], deadline: Deadline, transport: str) -> None:
+    def _explain(
+        self, calls: list[Future], placements: tuple[WorkerPlacement, ...], deadline: Deadline, transport: str
+    ) -> None:
         """Until the deadline, a silent rank is only waiting for one that has failed."""
         late = not deadline.left
         futures.wait(calls, _GRACE_SECONDS)
@@ -217,7 +222,7 @@ class Doctor:
             remedy = (remedy or advice(transport).removeprefix("Try: ")).partition(". `rollout doctor`")[0]
             if late:
                 remedy = f"raise --timeout from {self._seconds:g} s; {remedy}"
-            self._note(Finding(problem, remedy), f"rank {rank} on {sites[rank]}")
+            self._note(Finding(problem, remedy), f"rank {rank} on {placements[rank]}")
 
 
 def _join(address: str) -> None:

@@ -1,1 +1,1 @@
-"""Generation on one device, and the front end that every way in shares. Nothing here knows Ray."""
+"""Generation on one device, and the client that every way in shares. Nothing here knows Ray."""

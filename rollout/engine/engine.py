@@ -9,17 +9,17 @@ import torch
 
 from ..common.interrupts import deferring_interrupts
 from ..errors import NotReadyError, PlacementError
-from .client.engine_client import Frontend
+from .client.engine_client import EngineClient
 from .client.future import RequestFuture
 from .client.input_processor import Job
-from .client.session import Connection
+from .client.session import ClientSession
 from .limits import warn_of_a_small_cache
 from .options import Options
-from .worker.build import Berth
+from .worker.build import WorkerContext
 from .worker.worker import Worker
 
 
-class Engine(Frontend):
+class Engine(EngineClient):
     """A model on one device of this process, with no Ray. docs/api.md lists the options.
 
     `model` is a hub name or a folder. `device="auto"` is the current CUDA device, or else the CPU.
@@ -27,7 +27,7 @@ class Engine(Frontend):
 
     def __init__(self, model: str | os.PathLike, *, device: str | torch.device = "auto", **options: Any) -> None:
         parsed, place = Options.parse(model, options), own_device(device)
-        self._hold(worker := Worker(parsed, Berth(place)))
+        self._hold(worker := Worker(parsed, WorkerContext(place)))
         warn_of_a_small_cache(worker.model)
 
     @classmethod
@@ -37,11 +37,11 @@ class Engine(Frontend):
         return engine
 
     def _hold(self, worker: Worker) -> None:
-        self._parts: tuple[Worker, Connection] | None = (worker, Connection([worker]))
+        self._parts: tuple[Worker, ClientSession] | None = (worker, ClientSession([worker]))
         self._finalizer = weakref.finalize(self, _close, *self._parts)
         atexit.register(self._finalizer)  # weakref's own hook would skip other engines after a Ctrl-C in this one
 
-    def _open_connection(self) -> Connection:
+    def _open_connection(self) -> ClientSession:
         if (parts := self._parts) is None:
             raise NotReadyError("the engine has been closed")
         return parts[1]
@@ -59,7 +59,7 @@ class Engine(Frontend):
 
 
 @deferring_interrupts()
-def _close(worker: Worker, connection: Connection) -> None:
+def _close(worker: Worker, connection: ClientSession) -> None:
     if connection.forked:
         return
     try:

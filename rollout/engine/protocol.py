@@ -1,4 +1,4 @@
-"""What front ends and the core say to each other. Token ids and logprobs travel as compact arrays."""
+"""What clients and the core say to each other. Token ids and logprobs travel as compact arrays."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -79,13 +79,13 @@ class Pause(NamedTuple):
     """Stop between two steps, and hold back later requests until `Resume`."""
 
     running: str
-    ticket: str
+    txn_id: str
 
 
 class Resume(NamedTuple):
     version: int | None = None
     """The version of new weights, or None if there are none."""
-    doubt: str | None = None
+    not_ready_reason: str | None = None
     """Why the weights cannot be used, if they cannot."""
 
 
@@ -93,7 +93,7 @@ class Sleep(NamedTuple):
     """The memory has been given back, during a pause that this ends."""
 
     running: str
-    doubt: str | None
+    not_ready_reason: str | None
 
 
 class Wake(NamedTuple):
@@ -120,7 +120,7 @@ class WorkerInfo:
 
 
 class ModelInfo(NamedTuple):
-    """What a front end must know of the model."""
+    """What a client must know of the model."""
 
     manifest: Manifest
     settings: Settings
@@ -142,12 +142,12 @@ class Status(NamedTuple):
     epoch: int
     """The last commit that it took part in."""
     load: int
-    """The cost of the other front ends' open requests."""
+    """The cost of the other clients' open requests."""
     roll_calls: int
-    """When this grows, a front end moves its requests off any replica that is lost, before it collects again."""
+    """When this grows, a client moves its requests off any replica that is lost, before it collects again."""
 
 
-class Greeting(NamedTuple):
+class Handshake(NamedTuple):
     workers: list[WorkerInfo]
     model: ModelInfo
     version: int

@@ -1,4 +1,4 @@
-"""The gated activation of the MLP. The engine runs it as the last stage of the matrix product before it."""
+"""The gated activation of the MLP. The engine runs it as the last stage of the matrix matmul before it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from . import backend
-from .backend import cdiv, follow, jit, tl
+from .backend import cdiv, jit, pdl_wait, tl
 
 _BLOCK = 2048
 
@@ -41,8 +41,8 @@ def swiglu(gate_up):
 
 
 @jit
-def _gated(gate, up, out, count, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    follow(CHAINED)
+def _gated(gate, up, out, count, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    pdl_wait(PDL)
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < count
     result = _activate(tl.load(gate + at, inside).to(tl.float32), tl.load(up + at, inside).to(tl.float32))

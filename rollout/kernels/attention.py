@@ -15,15 +15,15 @@ import torch
 from torch.nn import functional
 
 from . import backend
-from .attention_plan import CHUNK, STRIDE, Batch, query_tiles
-from .backend import follow, jit, load_hot, power_of_two, tl
+from .attention_plan import CHUNK, STRIDE, AttentionMetadata, query_tiles
+from .backend import jit, load_hot, pdl_wait, power_of_two, tl
 from .kv_layout import LayerCache
 
 _REFERENCE_KEYS = 1 << 16
 """The most keys that the reference gathers at once."""
 
 
-class Scoring(NamedTuple):
+class AttentionOptions(NamedTuple):
     """How a query scores the keys."""
 
     scale: float | None = None
@@ -34,14 +34,14 @@ class Scoring(NamedTuple):
     """A score becomes `cap * tanh(score / cap)`."""
 
 
-_PLAIN = Scoring()
+_PLAIN = AttentionOptions()
 
 
 def attention(
     queries: torch.Tensor,
     cache: LayerCache,
-    batch: Batch,
-    scoring: Scoring = _PLAIN,
+    batch: AttentionMetadata,
+    scoring: AttentionOptions = _PLAIN,
     log_totals: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attend from `queries`, `[rows, heads, head_dim]`, to the cached tokens up to each row's own.
@@ -73,7 +73,7 @@ def attention(
     return out
 
 
-def _constants(queries: torch.Tensor, cache: LayerCache, scoring: Scoring) -> dict[str, Any]:
+def _constants(queries: torch.Tensor, cache: LayerCache, scoring: AttentionOptions) -> dict[str, Any]:
     heads, (_, kv_heads, page, dim) = queries.shape[1], cache.keys.shape
     padded = max(power_of_two(dim), 16)
     return {
@@ -92,7 +92,7 @@ def _constants(queries: torch.Tensor, cache: LayerCache, scoring: Scoring) -> di
 
 
 def attention_reference(
-    queries: torch.Tensor, cache: LayerCache, batch: Batch, scoring: Scoring = _PLAIN
+    queries: torch.Tensor, cache: LayerCache, batch: AttentionMetadata, scoring: AttentionOptions = _PLAIN
 ) -> torch.Tensor:
     out = torch.zeros_like(queries)
     live = (batch.positions >= 0).nonzero()[:, 0]
@@ -111,7 +111,7 @@ def attention_reference(
 
 
 def _attend_reference(
-    queries: torch.Tensor, cache: LayerCache, batch: Batch, scoring: Scoring, rows: torch.Tensor
+    queries: torch.Tensor, cache: LayerCache, batch: AttentionMetadata, scoring: AttentionOptions, rows: torch.Tensor
 ) -> torch.Tensor:
     """Attention for `rows`, `[sequences, tokens]`, in which each line belongs to one sequence."""
     _, kv_heads, page, dim = cache.keys.shape
@@ -220,9 +220,9 @@ def _prefill(
     queries, keys, values, page_table, table_width, positions, work, slots, out, log_totals,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    pdl_wait(PDL)
     piece, head = work + 2 * (tl.program_id(0) // KV_HEADS), tl.program_id(0) % KV_HEADS
     first, count = load_hot(piece), load_hot(piece + 1)
     row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
@@ -257,9 +257,9 @@ def _decode(
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    pdl_wait(PDL)
     begin = 0 if WIDE else load_hot(work)
     end = load_hot(work if WIDE else work + 1)
     for task in range(begin * KV_HEADS + tl.program_id(0), end * KV_HEADS, tl.num_programs(0)):
@@ -297,9 +297,9 @@ def _decode(
 @jit
 def _merge(
     positions, partial_starts, partials, out,
-    WINDOW: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr,
+    WINDOW: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    pdl_wait(PDL)
     head, heads, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
     position = load_hot(positions + row)
     chunks = (position + CHUNK) // CHUNK

@@ -17,7 +17,7 @@ WIDE_LAUNCH_COST = 256
 """What launching the wide pieces costs on an H100, in the narrow reads of one KV head's chunk that it must replace."""
 
 
-class Batch(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where the rows of a batch stand. A row is one token. All tensors are int32."""
 
     page_table: torch.Tensor

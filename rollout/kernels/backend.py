@@ -29,10 +29,10 @@ __all__ = [
     "cdiv",
     "chip",
     "compile_ahead",
-    "follow",
     "jit",
     "launch",
     "load_hot",
+    "pdl_wait",
     "power_of_two",
     "tl",
     "use_triton",
@@ -63,7 +63,7 @@ def use_triton(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
-def chains_launches() -> bool:
+def uses_pdl() -> bool:
     return torch.cuda.is_initialized() and chip(torch.device("cuda", torch.cuda.current_device())).hopper
 
 
@@ -99,14 +99,14 @@ def _build_launcher(pending: Any) -> None:
 
 def launch_options() -> dict[str, bool]:
     """Contraction is off, so that a kernel's roundings are the ones that its source shows."""
-    chained = chains_launches()
-    return {"enable_fp_fusion": False, "launch_pdl": chained, "CHAINED": chained}
+    pdl = uses_pdl()
+    return {"enable_fp_fusion": False, "launch_pdl": pdl, "PDL": pdl}
 
 
 @jit
-def follow(CHAINED: tl.constexpr):
+def pdl_wait(PDL: tl.constexpr):
     """Wait for the kernel before, which a chained launch does not. Every kernel calls it before it touches memory."""
-    if CHAINED:
+    if PDL:
         tl.extra.cuda.gdc_wait()
 
 

@@ -1,4 +1,4 @@
-"""A mixture of gated MLPs: two grouped matrix products, and each row's weighted sum.
+"""A mixture of gated MLPs: two grouped matrix matmuls, and each row's weighted sum.
 
 As in `linear`, every element is one fp32 sum in order, so a row's bits depend neither on the tile shape nor on which
 other rows chose its experts.
@@ -12,7 +12,7 @@ import torch
 
 from . import backend
 from .activation import swiglu
-from .backend import Chip, TensorDescriptor, cdiv, follow, jit, load_hot, tl
+from .backend import Chip, TensorDescriptor, cdiv, jit, load_hot, pdl_wait, tl
 from .linear import FP32_TILING, Tiling, linear_reference
 from .router import Choice
 
@@ -33,30 +33,30 @@ def experts(
     """The weights are `[experts, out, in]`, with gate and up rows alternating. A row at position -1 gets zeros."""
     if not backend.use_triton(x):
         return experts_reference(x, gate_up, down, choice, positions)
-    tiling = choose_tiling(choice.shares.numel() / len(down), x.element_size(), backend.chip(x.device))
+    tiling = choose_tiling(choice.topk_weights.numel() / len(down), x.element_size(), backend.chip(x.device))
     outputs = grouped_linear(tiling, grouped_linear(tiling, x, gate_up, choice, gated=True), down, choice)
     (rows, width), out = x.shape, torch.empty_like(x)
-    sizes = {"WIDTH": width, "BLOCK": 1024, "CHOSEN": choice.shares.shape[1]}
-    backend.launch(_combine, (rows, cdiv(width, 1024)), outputs, choice.shares, positions, out, **sizes)
+    sizes = {"WIDTH": width, "BLOCK": 1024, "CHOSEN": choice.topk_weights.shape[1]}
+    backend.launch(_combine, (rows, cdiv(width, 1024)), outputs, choice.topk_weights, positions, out, **sizes)
     return out
 
 
 def experts_reference(
     x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, choice: Choice, positions: torch.Tensor
 ) -> torch.Tensor:
-    rows, chosen = choice.shares.shape
+    rows, chosen = choice.topk_weights.shape
     outputs = x.new_empty(rows * chosen, x.shape[1])
     for expert, count in enumerate(choice.counts.tolist()):
         if count:
             pairs = choice.pairs[expert, :count]
             hidden = linear_reference(x[pairs // chosen], gate_up[expert], gated=True)
             outputs[pairs] = linear_reference(hidden, down[expert])
-    total = (outputs.view(rows, chosen, -1) * choice.shares[:, :, None]).sum(dim=1)
+    total = (outputs.view(rows, chosen, -1) * choice.topk_weights[:, :, None]).sum(dim=1)
     return total.masked_fill_(positions[:, None] < 0, 0).to(x.dtype)
 
 
 def compile_experts(most_rows: int, chosen: int, gate_up: torch.Tensor, down: torch.Tensor) -> None:
-    """Compile every product that `experts` may pick for these weights."""
+    """Compile every matmul that `experts` may pick for these weights."""
     count, chip = len(down), backend.chip(down.device)
     nobody = torch.zeros(count, 1, dtype=torch.int32, device=down.device)
     choice = Choice(down.new_empty(1, chosen), nobody, nobody)
@@ -74,7 +74,7 @@ def grouped_linear(
     tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, choice: Choice, gated: bool = False
 ) -> torch.Tensor:
     """A row for each pair, with its expert's weight. If `gated`, `x` has a row per token, and else one per pair."""
-    (rows, chosen), (count, columns, depth) = choice.shares.shape, weight.shape
+    (rows, chosen), (count, columns, depth) = choice.topk_weights.shape, weight.shape
     pairs = rows * chosen
     out = x.new_empty(pairs, columns >> gated)
     # A graph fixes the grid, so it is that of the worst routing, in which every expert leaves a tile nearly empty.
@@ -107,9 +107,9 @@ def grouped_linear(
 def _grouped_linear(
     x, weight, out, pairs, counts, rows, columns, depth, EXPERTS: tl.constexpr, EXPERTS_PADDED: tl.constexpr,
     CHOSEN: tl.constexpr, BAND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    TMA: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
+    TMA: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    pdl_wait(PDL)
     tile, left = tl.program_id(1) * BAND + tl.program_id(0) % BAND, tl.program_id(0) // BAND * COLUMNS
     index = tl.arange(0, EXPERTS_PADDED)
     tiles = tl.cdiv(load_hot(counts + index, mask=index < EXPERTS, other=0), ROWS)
@@ -142,13 +142,15 @@ def _grouped_linear(
 
 @jit
 def _combine(
-    outputs, shares, positions, out,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHOSEN: tl.constexpr, CHAINED: tl.constexpr,
+    outputs, topk_weights, positions, out,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHOSEN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    pdl_wait(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for rank in tl.static_range(CHOSEN):
         pair = row * CHOSEN + rank
-        total += tl.load(shares + pair) * tl.load(outputs + pair * WIDTH + columns, mask=columns < WIDTH).to(tl.float32)
+        total += tl.load(topk_weights + pair) * tl.load(outputs + pair * WIDTH + columns, mask=columns < WIDTH).to(
+            tl.float32
+        )
     tl.store(out + row * WIDTH + columns, tl.where(load_hot(positions + row) < 0, 0.0, total), mask=columns < WIDTH)

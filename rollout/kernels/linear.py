@@ -1,4 +1,4 @@
-"""Matrix products whose bits do not depend on the batch.
+"""Matrix matmuls whose bits do not depend on the batch.
 
 Every output element is one fp32 sum, taken in order along the inner dimension. The tile shape only
 decides which program takes it, so it can be chosen freely for speed.
@@ -13,7 +13,7 @@ import torch
 
 from . import backend
 from .activation import swiglu, swiglu_reference
-from .backend import Chip, TensorDescriptor, cdiv, follow, jit, load_hot, tl
+from .backend import Chip, TensorDescriptor, cdiv, jit, load_hot, pdl_wait, tl
 
 
 class Tiling(NamedTuple):
@@ -198,9 +198,9 @@ def _tile(
 @jit(do_not_specialize=["rows"])
 def _linear(
     x, weight, out, bias, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    TMA: tl.constexpr, PERSISTENT: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
+    TMA: tl.constexpr, PERSISTENT: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    pdl_wait(PDL)
     first = tl.program_id(0)
     if PERSISTENT:
         for tile in tl.range(first, tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS), tl.num_programs(0), flatten=True):

@@ -7,31 +7,33 @@ from typing import NamedTuple
 import torch
 
 from . import backend
-from .backend import cdiv, follow, jit, power_of_two, tl
+from .backend import cdiv, jit, pdl_wait, power_of_two, tl
 from .slots import MAX_BIASED_IDS, MAX_STOP_IDS, SlotState
 from .topk_topp import LOWEST, cutoff, cutoff_reference, lane_tops
 
 _BLOCK = 8192
 
 
-class Scores(NamedTuple):
+class ProcessedLogits(NamedTuple):
     """fp32 scratch. A token can be drawn if its entry is at least its row's cutoff."""
 
     table: torch.Tensor
     cutoffs: torch.Tensor
 
 
-def new_scores(rows: int, vocab: int, device: torch.device) -> Scores:
-    return Scores(*(torch.empty(shape, dtype=torch.float32, device=device) for shape in ((rows, vocab), (rows,))))
+def new_processed_logits(rows: int, vocab: int, device: torch.device) -> ProcessedLogits:
+    return ProcessedLogits(
+        *(torch.empty(shape, dtype=torch.float32, device=device) for shape in ((rows, vocab), (rows,)))
+    )
 
 
-def shape_scores(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: Scores) -> None:
-    """Write the scores of the rows for which `is_shaped` holds."""
+def process_logits(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: ProcessedLogits) -> None:
+    """Write the scores of the rows for which `is_processed` holds."""
     rows, vocab = logits.shape
     block = min(_BLOCK, power_of_two(vocab))
     lanes, depth = max(block // 32, 4), power_of_two(cdiv(vocab, block))
     backend.launch(
-        _shape_scores,
+        _process_logits,
         (rows,),
         *(logits, state, slots, out, out.table.new_empty(rows, block + lanes * depth)),
         *(vocab, state.tokens.stride(0)),
@@ -44,15 +46,15 @@ def shape_scores(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, ou
     )
 
 
-def shape_scores_reference(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: Scores) -> None:
-    """As `shape_scores`, but for every row."""
+def process_logits_reference(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: ProcessedLogits) -> None:
+    """As `process_logits`, but for every row."""
     temperature = state.temperature[slots, None]
     temperature = torch.where(temperature > 0, temperature, 1.0)
     values = torch.div(logits, temperature, out=out.table[: len(logits)])
     out.cutoffs.fill_(LOWEST)
     position = state.position[slots]
-    shaped = (position >= 0) & ((state.shaped[slots] != 0) | (position + 1 < state.min_length[slots]))
-    for row in shaped.nonzero()[:, 0].tolist():
+    processed = (position >= 0) & ((state.processed[slots] != 0) | (position + 1 < state.min_length[slots]))
+    for row in processed.nonzero()[:, 0].tolist():
         own = SlotState(*(field[int(slots[row])] for field in state))
         values[row] = _edit_reference(logits[row], own) / temperature[row]
         out.cutoffs[row] = cutoff_reference(values[row], float(own.min_p), int(own.top_k), float(own.top_p))
@@ -72,9 +74,9 @@ def _edit_reference(logits: torch.Tensor, own: SlotState) -> torch.Tensor:
 
 
 @jit
-def is_shaped(state, slot):
+def is_processed(state, slot):
     held_back = tl.load(state.position + slot) + 1 < tl.load(state.min_length + slot)
-    return (tl.load(state.shaped + slot) != 0) | held_back
+    return (tl.load(state.processed + slot) != 0) | held_back
 
 
 @jit
@@ -102,16 +104,16 @@ def _score(x, counts, repetition, presence, frequency, temperature):
 
 
 @jit
-def _shape_scores(
+def _process_logits(
     logits, state, slots, out, scratch, vocab, tokens_width,
     BLOCK: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr,
-    BIASED_IDS: tl.constexpr, STOP_IDS: tl.constexpr, CHAINED: tl.constexpr,
+    BIASED_IDS: tl.constexpr, STOP_IDS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row).to(tl.int64)
     length = tl.load(state.position + slot) + 1
-    if (length == 0) | (is_shaped(state, slot) == 0):
+    if (length == 0) | (is_processed(state, slot) == 0):
         return
     logits, scores = logits + row * vocab, out.table + row * vocab
     temperature = tl.load(state.temperature + slot)

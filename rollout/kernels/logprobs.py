@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from . import backend
-from .backend import cdiv, follow, jit, power_of_two, tl
+from .backend import cdiv, jit, pdl_wait, power_of_two, tl
 
 BLOCK = 2048
 
@@ -58,18 +58,16 @@ def combine(summary, blocks, BLOCKS: tl.constexpr):
 
 
 @jit
-def _summarise_logits(logits, temperatures, summaries, vocab, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    follow(CHAINED)
+def _summarise_logits(logits, temperatures, summaries, vocab, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    pdl_wait(PDL)
     block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
     scores = load_scaled(logits + row * vocab, block * BLOCK + tl.arange(0, BLOCK), vocab, tl.load(temperatures + row))
     summarise(scores, summaries + 2 * row * blocks + block, blocks)
 
 
 @jit(do_not_specialize=["count"])
-def _pick(
-    logits, temperatures, summaries, vocab, tokens, out, count, blocks, BLOCKS: tl.constexpr, CHAINED: tl.constexpr
-):
-    follow(CHAINED)
+def _pick(logits, temperatures, summaries, vocab, tokens, out, count, blocks, BLOCKS: tl.constexpr, PDL: tl.constexpr):
+    pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     top, log_mass, _, _ = combine(summaries + 2 * row * blocks, blocks, BLOCKS)
     for first in range(0, count, 128):

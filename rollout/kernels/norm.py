@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from . import backend
-from .backend import follow, jit, load_hot, power_of_two, tl
+from .backend import jit, load_hot, pdl_wait, power_of_two, tl
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, add: torch.Tensor | None = None) -> torch.Tensor:
@@ -35,8 +35,8 @@ def normalised(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tenso
 
 
 @jit
-def _rms_norm(x, add, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    follow(CHAINED)
+def _rms_norm(x, add, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    pdl_wait(PDL)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns

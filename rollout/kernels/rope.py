@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from . import backend
-from .attention_plan import Batch
-from .backend import follow, jit, load_hot, power_of_two, tl
+from .attention_plan import AttentionMetadata
+from .backend import jit, load_hot, pdl_wait, power_of_two, tl
 from .kv_layout import LayerCache
 from .norm import normalised
 
@@ -22,7 +22,11 @@ class HeadNorm(NamedTuple):
 
 
 def rope_and_cache(
-    qkv: torch.Tensor, cos_sin: torch.Tensor | None, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
+    qkv: torch.Tensor,
+    cos_sin: torch.Tensor | None,
+    cache: LayerCache,
+    batch: AttentionMetadata,
+    norm: HeadNorm | None = None,
 ) -> torch.Tensor:
     """Store the rotated keys and the values, and return the rotated queries, `[rows, heads, head_dim]`.
 
@@ -52,7 +56,11 @@ def rope_and_cache(
 
 
 def rope_and_cache_reference(
-    qkv: torch.Tensor, cos_sin: torch.Tensor | None, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
+    qkv: torch.Tensor,
+    cos_sin: torch.Tensor | None,
+    cache: LayerCache,
+    batch: AttentionMetadata,
+    norm: HeadNorm | None = None,
 ) -> torch.Tensor:
     _, kv_heads, page, dim = cache.keys.shape
     all_heads = qkv.view(len(qkv), -1, dim)
@@ -98,9 +106,9 @@ def _rotate(source, target, inside, sound, columns, cos_sin, position, weight, e
 def _rope_and_cache(
     qkv, cos_sin, queries, keys, values, page_table, table_width, slots, positions, query_norm, key_norm, eps,
     HEADS: tl.constexpr, HEADS_PADDED: tl.constexpr, KV_HEADS: tl.constexpr, KV_HEADS_PADDED: tl.constexpr,
-    DIM: tl.constexpr, HALF_PADDED: tl.constexpr, PAGE: tl.constexpr, CHAINED: tl.constexpr,
+    DIM: tl.constexpr, HALF_PADDED: tl.constexpr, PAGE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     position = load_hot(positions + row)
     slot = load_hot(slots + row)

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 
 from . import backend
-from .attention_plan import Batch
-from .backend import follow, jit, load_hot, power_of_two, tl
+from .attention_plan import AttentionMetadata
+from .backend import jit, load_hot, pdl_wait, power_of_two, tl
 from .kv_layout import PAGE
 
 
 class Choice(NamedTuple):
     """A pair is a row and one of its experts, and has the number `row * chosen + rank`."""
 
-    shares: torch.Tensor
+    topk_weights: torch.Tensor
     """`[rows, chosen]`, fp32: what each pair's output is multiplied by."""
     pairs: torch.Tensor
     """`[experts, rows]`: each expert's pairs, in no fixed order."""
@@ -28,7 +28,9 @@ def new_counts(layers: int, experts: int, device: torch.device) -> torch.Tensor:
     return torch.zeros(layers, power_of_two(max(experts, 4)), dtype=torch.int32, device=device)
 
 
-def route(logits: torch.Tensor, renormalise: bool, batch: Batch, routes: torch.Tensor, counts: torch.Tensor) -> Choice:
+def route(
+    logits: torch.Tensor, renormalise: bool, batch: AttentionMetadata, routes: torch.Tensor, counts: torch.Tensor
+) -> Choice:
     """Give each live row its likeliest experts, the lowest index first among equals.
 
     They are also written to `routes`, `[pages * PAGE, chosen]`, at the place of the row's key. `counts` is a fresh
@@ -53,11 +55,11 @@ def route(logits: torch.Tensor, renormalise: bool, batch: Batch, routes: torch.T
 
 
 def route_reference(
-    logits: torch.Tensor, renormalise: bool, batch: Batch, routes: torch.Tensor, counts: torch.Tensor
+    logits: torch.Tensor, renormalise: bool, batch: AttentionMetadata, routes: torch.Tensor, counts: torch.Tensor
 ) -> Choice:
     (rows, experts), chosen = logits.shape, routes.shape[1]
     ids = logits.argsort(dim=1, descending=True, stable=True)[:, :chosen]
-    shares = logits.float().softmax(dim=1).gather(1, ids)
+    topk_weights = logits.float().softmax(dim=1).gather(1, ids)
     live = batch.positions >= 0
     positions = batch.positions[live]
     routes[batch.page_table[batch.slots[live], positions // PAGE] * PAGE + positions % PAGE] = ids[live].to(routes)
@@ -66,16 +68,16 @@ def route_reference(
     for expert in ids[live].unique().tolist():
         own = ((ids == expert) & live[:, None]).flatten().nonzero()[:, 0]
         pairs[expert, : len(own)], counts[expert] = own, len(own)
-    return Choice(shares / shares.sum(dim=1, keepdim=True) if renormalise else shares, pairs, counts)
+    return Choice(topk_weights / topk_weights.sum(dim=1, keepdim=True) if renormalise else topk_weights, pairs, counts)
 
 
 @jit
 def _route(
-    logits, shares, pairs, counts, routes, page_table, table_width, slots, positions,
+    logits, topk_weights, pairs, counts, routes, page_table, table_width, slots, positions,
     EXPERTS: tl.constexpr, EXPERTS_PADDED: tl.constexpr, CHOSEN: tl.constexpr, RENORMALISE: tl.constexpr,
-    PAGE: tl.constexpr, CHAINED: tl.constexpr,
+    PAGE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    pdl_wait(PDL)
     row, expert = tl.program_id(0), tl.arange(0, EXPERTS_PADDED)
     position, slot = load_hot(positions + row), load_hot(slots + row)
     logit = tl.load(logits + row * EXPERTS + expert, mask=expert < EXPERTS, other=float("-inf")).to(tl.float32)
@@ -94,6 +96,6 @@ def _route(
     # The order of a list differs from run to run, and changes no row's result.
     place = tl.atomic_add(counts + expert, 1, mask=chosen, sem="relaxed")
     mass = tl.exp(logit - tl.max(score))
-    tl.store(shares + pair, mass / tl.sum(tl.where(chosen, mass, 0.0) if RENORMALISE else mass), mask=chosen)
+    tl.store(topk_weights + pair, mass / tl.sum(tl.where(chosen, mass, 0.0) if RENORMALISE else mass), mask=chosen)
     tl.store(routes + (page * PAGE + position % PAGE) * CHOSEN + rank, expert, mask=chosen)
     tl.store(pairs + expert * tl.num_programs(0) + place, pair, mask=chosen)

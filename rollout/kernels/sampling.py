@@ -10,17 +10,17 @@ import torch
 from torch.nn import functional
 
 from . import backend
-from .backend import cdiv, follow, jit, power_of_two, tl
-from .logits_processing import Scores, is_shaped, shape_scores, shape_scores_reference
+from .backend import cdiv, jit, pdl_wait, power_of_two, tl
+from .logits_processing import ProcessedLogits, is_processed, process_logits, process_logits_reference
 from .logprobs import BLOCK, combine, load_scaled, logprobs_reference, summarise
 from .noise import gumbel, gumbel_reference
-from .slots import FAILED, Draws, SlotState, new_draws
+from .slots import FAILED, SamplerOutput, SlotState, new_sampler_output
 
 
-def sample(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, scores: Scores) -> Draws:
+def sample(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, scores: ProcessedLogits) -> SamplerOutput:
     """Draw the next token of the live sequences in `slots`.
 
-    `scores` is left as `shape_scores` leaves it. A row with NaN in its logits, or with every token excluded, gets
+    `scores` is left as `process_logits` leaves it. A row with NaN in its logits, or with every token excluded, gets
     `FAILED`.
     """
     if not backend.use_triton(logits):
@@ -28,16 +28,18 @@ def sample(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, scores: 
     rows, vocab = logits.shape
     blocks = cdiv(vocab, BLOCK)
     summaries = scores.table.new_empty(rows, 4, blocks)
-    draws = new_draws(rows, device=logits.device)
-    shape_scores(logits, state, slots, scores)
+    draws = new_sampler_output(rows, device=logits.device)
+    process_logits(logits, state, slots, scores)
     shared = (logits, scores, state, slots, summaries, vocab)
     backend.launch(_summarise_blocks, (blocks, rows), *shared, BLOCK=BLOCK)
     backend.launch(_draw, (rows,), *shared, draws, blocks, BLOCK=BLOCK, BLOCKS=power_of_two(blocks), num_warps=8)
     return draws
 
 
-def sample_reference(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, scores: Scores) -> Draws:
-    shape_scores_reference(logits, state, slots, scores)
+def sample_reference(
+    logits: torch.Tensor, state: SlotState, slots: torch.Tensor, scores: ProcessedLogits
+) -> SamplerOutput:
+    process_logits_reference(logits, state, slots, scores)
     rows, vocab = logits.shape
     key, position, temperature = state.key[slots, None], state.position[slots, None], state.temperature[slots, None]
     values = scores.table[:rows]
@@ -56,12 +58,14 @@ def sample_reference(logits: torch.Tensor, state: SlotState, slots: torch.Tensor
 
     drawn = relative[every_row, tokens] - log_masses.logsumexp(dim=1)
     raw = logprobs_reference(logits, tokens[:, None], torch.where(greedy, 1.0, temperature[:, 0]))[:, 0]
-    return Draws(torch.where((raw + drawn).isfinite(), tokens, FAILED).int(), raw, drawn.masked_fill(greedy, 0.0))
+    return SamplerOutput(
+        torch.where((raw + drawn).isfinite(), tokens, FAILED).int(), raw, drawn.masked_fill(greedy, 0.0)
+    )
 
 
 @jit
-def _load_scores(logits, scores, row, vocab, ids, temperature, shaped):
-    if shaped:
+def _load_scores(logits, scores, row, vocab, ids, temperature, processed):
+    if processed:
         x = tl.load(scores.table + row * vocab + ids, mask=ids < vocab, other=float("-inf"))
         x = tl.where(x >= tl.load(scores.cutoffs + row), x, float("-inf"))
     else:
@@ -70,19 +74,19 @@ def _load_scores(logits, scores, row, vocab, ids, temperature, shaped):
 
 
 @jit
-def _summarise_blocks(logits, scores, state, slots, summaries, vocab, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def _summarise_blocks(logits, scores, state, slots, summaries, vocab, BLOCK: tl.constexpr, PDL: tl.constexpr):
     """Summarise each block twice: as the model gave it, and as it is drawn from."""
-    follow(CHAINED)
+    pdl_wait(PDL)
     block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
     slot = tl.load(slots + row)
     temperature = tl.load(state.temperature + slot)
     temperature = tl.where(temperature > 0, temperature, 1.0)
-    shaped = is_shaped(state, slot)
+    processed = is_processed(state, slot)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     logits, summary = logits + row * vocab, summaries + 4 * row * blocks + block
     top, mass = summarise(load_scaled(logits, ids, vocab, temperature), summary, blocks)
-    if shaped:
-        summarise(_load_scores(logits, scores, row, vocab, ids, temperature, shaped), summary + 2 * blocks, blocks)
+    if processed:
+        summarise(_load_scores(logits, scores, row, vocab, ids, temperature, processed), summary + 2 * blocks, blocks)
     else:
         tl.store(summary + 2 * blocks, top)
         tl.store(summary + 3 * blocks, mass)
@@ -91,9 +95,9 @@ def _summarise_blocks(logits, scores, state, slots, summaries, vocab, BLOCK: tl.
 @jit
 def _draw(
     logits, scores, state, slots, summaries, vocab, draws, blocks,
-    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row)
     position, key = tl.load(state.position + slot), tl.load(state.key + slot)
@@ -109,7 +113,7 @@ def _draw(
     noise = gumbel(key, position, 2 * tl.arange(0, BLOCKS) + 1)
     block = tl.argmax(tl.where(greedy, tops, tops + log_masses + noise), axis=0)
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    x = _load_scores(logits, scores, row, vocab, ids, temperature, is_shaped(state, slot)) - top
+    x = _load_scores(logits, scores, row, vocab, ids, temperature, is_processed(state, slot)) - top
     token = block * BLOCK + tl.argmax(tl.where(greedy, x, x + gumbel(key, position, 2 * ids)), axis=0)
 
     drawn = tl.max(tl.where(ids == token, x, float("-inf"))) - log_mass

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from . import backend
-from .backend import follow, jit, tl
+from .backend import jit, pdl_wait, tl
 
 MAX_STOP_IDS = 512
 MAX_BIASED_IDS = 4096
@@ -28,7 +28,7 @@ class SlotState(NamedTuple):
     key: torch.Tensor
     temperature: torch.Tensor
     """0 for greedy."""
-    shaped: torch.Tensor
+    processed: torch.Tensor
     """Whether any of the settings from here to `bias_values` is not neutral."""
     top_k: torch.Tensor
     top_p: torch.Tensor
@@ -57,7 +57,7 @@ def new_slot_state(slots: int, max_length: int, device: torch.device) -> SlotSta
     return state
 
 
-class Draws(NamedTuple):
+class SamplerOutput(NamedTuple):
     """Tokens with their logprobs: `[rows]` for one step, `[rows, steps]` as a record of several."""
 
     tokens: torch.Tensor
@@ -65,12 +65,14 @@ class Draws(NamedTuple):
     sampler_logprobs: torch.Tensor
 
 
-def new_draws(*shape: int, device: torch.device) -> Draws:
+def new_sampler_output(*shape: int, device: torch.device) -> SamplerOutput:
     dtypes = (torch.int32, torch.float32, torch.float32)
-    return Draws(*(torch.empty(shape, dtype=dtype, device=device) for dtype in dtypes))
+    return SamplerOutput(*(torch.empty(shape, dtype=dtype, device=device) for dtype in dtypes))
 
 
-def advance(state: SlotState, slots: torch.Tensor, draws: Draws, record: Draws, counts: torch.Tensor) -> None:
+def advance(
+    state: SlotState, slots: torch.Tensor, draws: SamplerOutput, record: SamplerOutput, counts: torch.Tensor
+) -> None:
     """Append each live row's draw to its sequence and, at `counts`, to `record`. End the sequences that stop."""
     if not backend.use_triton(slots):
         return advance_reference(state, slots, draws, record, counts)
@@ -78,7 +80,9 @@ def advance(state: SlotState, slots: torch.Tensor, draws: Draws, record: Draws, 
     backend.launch(_advance, (len(slots),), state, slots, draws, record, counts, *strides, STOP_IDS=MAX_STOP_IDS)
 
 
-def advance_reference(state: SlotState, slots: torch.Tensor, draws: Draws, record: Draws, counts: torch.Tensor) -> None:
+def advance_reference(
+    state: SlotState, slots: torch.Tensor, draws: SamplerOutput, record: SamplerOutput, counts: torch.Tensor
+) -> None:
     rows = (state.position[slots] >= 0).nonzero()[:, 0]
     live, tokens = slots[rows], draws.tokens[rows]
     for kept, drawn in zip(record, draws, strict=True):
@@ -94,9 +98,9 @@ def advance_reference(state: SlotState, slots: torch.Tensor, draws: Draws, recor
 
 @jit
 def _advance(
-    state, slots, draws, record, counts, tokens_width, record_width, STOP_IDS: tl.constexpr, CHAINED: tl.constexpr
+    state, slots, draws, record, counts, tokens_width, record_width, STOP_IDS: tl.constexpr, PDL: tl.constexpr
 ):
-    follow(CHAINED)
+    pdl_wait(PDL)
     row = tl.program_id(0)
     slot = tl.load(slots + row).to(tl.int64)
     position = tl.load(state.position + slot) + 1

@@ -8,7 +8,7 @@ import torch
 
 from ..kernels.backend import cdiv
 from ..weights.manifest import Manifest, require_finite
-from ..weights.regions import Box, Piece
+from ..weights.regions import Region, WeightSlice
 
 BUCKET_BYTES = {"cuda": 128 << 20, "cpu": 64 << 20}
 _CHECKSUM_ROW_BYTES = 1 << 16
@@ -16,22 +16,22 @@ _CHECKSUM_ROW_BYTES = 1 << 16
 
 class Bucket(NamedTuple):
     number: int
-    pieces: list[Piece]
+    pieces: list[WeightSlice]
     data: torch.Tensor
     checksum: int
 
     @classmethod
     def announced(cls, header: dict[str, Any], buffers: torch.Tensor) -> "Bucket":
         """The bucket that a `header` describes, in the one of two `buffers` whose turn it is."""
-        number, pieces = header["number"], list(map(Piece.from_json, header["pieces"]))
+        number, pieces = header["number"], list(map(WeightSlice.from_json, header["pieces"]))
         return cls(number, pieces, buffers[number % 2, : header["size"]], header["checksum"])
 
     def header(self) -> dict[str, Any]:
         return {"number": self.number, "pieces": self.pieces, "size": len(self.data), "checksum": self.checksum}
 
-    def tensors(self) -> Iterator[tuple[Piece, torch.Tensor]]:
-        parts = self.data.split([piece.box.size for piece in self.pieces])
-        return ((piece, part.view(piece.box.shape)) for piece, part in zip(self.pieces, parts, strict=True))
+    def tensors(self) -> Iterator[tuple[WeightSlice, torch.Tensor]]:
+        parts = self.data.split([piece.region.size for piece in self.pieces])
+        return ((piece, part.view(piece.region.shape)) for piece, part in zip(self.pieces, parts, strict=True))
 
 
 def checksum(data: torch.Tensor) -> int:
@@ -44,9 +44,9 @@ def checksum(data: torch.Tensor) -> int:
 
 def capacity(manifest: Manifest, wanted_bytes: int) -> int:
     """How many elements a bucket holds: no more than the model, at least its widest row, and a round number."""
-    boxes = [Box.whole(shape) for shape in set(manifest.shapes.values())]
+    regions = [Region.whole(shape) for shape in set(manifest.shapes.values())]
     most = min(wanted_bytes // manifest.dtype.itemsize, manifest.size)
-    return cdiv(max(most, *(box.size // box.shape[0] for box in boxes)), 64) * 64
+    return cdiv(max(most, *(region.size // region.shape[0] for region in regions)), 64) * 64
 
 
 class Packer:
@@ -54,18 +54,20 @@ class Packer:
 
     def __init__(self, buffers: torch.Tensor, send: Callable[[Bucket], None], known_finite: bool) -> None:
         self._buffers, self._send, self._known_finite = buffers.unbind(), send, known_finite
-        self._pieces: list[Piece] = []
+        self._pieces: list[WeightSlice] = []
         self._number = self._used = self.sent_bytes = 0
 
-    def add(self, piece: Piece, tensor: torch.Tensor) -> None:
-        height, row = piece.box.shape[0], 0
-        width = piece.box.size // height
+    def add(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
+        height, row = piece.region.shape[0], 0
+        width = piece.region.size // height
         while row < height:
             buffer = self._buffers[self._number % 2]
             if rows := min((len(buffer) - self._used) // width, height - row):
-                box, part = (piece.box, tensor) if rows == height else (piece.box.rows(row, rows), tensor[row:][:rows])
-                buffer[self._used : self._used + rows * width].view(box.shape).copy_(part)
-                self._pieces.append(Piece(piece.name, box))
+                region, part = (
+                    (piece.region, tensor) if rows == height else (piece.region.rows(row, rows), tensor[row:][:rows])
+                )
+                buffer[self._used : self._used + rows * width].view(region.shape).copy_(part)
+                self._pieces.append(WeightSlice(piece.name, region))
                 row, self._used = row + rows, self._used + rows * width
             else:
                 self.flush()

@@ -15,7 +15,7 @@ _CONNECT_SECONDS = 20
 _NUMBER_BYTES = 4
 
 
-class LineClosedError(ConnectionError):
+class SocketClosedError(ConnectionError):
     """The other end has hung up, or its process has ended."""
 
 
@@ -25,7 +25,7 @@ class Address(NamedTuple):
     token: str
 
 
-class Line:
+class ControlSocket:
     """Every wait ends by the deadline, or as soon as `watch` raises."""
 
     def __init__(self, connected: socket.socket, peer: str, deadline: Deadline, watch: Callable[[], None]) -> None:
@@ -89,22 +89,22 @@ class Line:
             return None
         except OSError:
             pass
-        raise LineClosedError(f"lost the connection to {self._peer}")
+        raise SocketClosedError(f"lost the connection to {self._peer}")
 
 
-class Door:
+class ControlListener:
     """Listens on `host` alone, for callers that know its token. Their lines close with it."""
 
     def __init__(self, host: str) -> None:
         self._listener = listen(host)
         self._listener.settimeout(_GLANCE_SECONDS)
         self.address = Address(host, self._listener.getsockname()[1], secrets.token_hex(16))
-        self._lines: dict[int, Line] = {}
+        self._controls: dict[int, ControlSocket] = {}
 
-    def admit(self, peers: dict[int, str], deadline: Deadline, watch: Callable[[], None]) -> dict[int, Line]:
+    def admit(self, peers: dict[int, str], deadline: Deadline, watch: Callable[[], None]) -> dict[int, ControlSocket]:
         """A line to each of `peers`, by the number that it calls with."""
         token = self.address.token.encode()
-        while absent := [peer for number, peer in peers.items() if number not in self._lines]:
+        while absent := [peer for number, peer in peers.items() if number not in self._controls]:
             watch()
             deadline.check(absent[0])
             try:
@@ -114,14 +114,14 @@ class Door:
             hello = _first_bytes(caller, len(token) + _NUMBER_BYTES, min(deadline.left + 0.1, 5))
             number = int.from_bytes(hello[len(token) :])
             if secrets.compare_digest(hello[: len(token)], token) and number in peers:
-                self._lines[number] = Line(caller, peers[number], deadline, watch)
+                self._controls[number] = ControlSocket(caller, peers[number], deadline, watch)
             else:
                 caller.close()
-        return dict(sorted(self._lines.items()))
+        return dict(sorted(self._controls.items()))
 
     def close(self) -> None:
-        for line in self._lines.values():
-            line.close()
+        for control in self._controls.values():
+            control.close()
         self._listener.close()
 
 
@@ -134,7 +134,7 @@ def _first_bytes(caller: socket.socket, count: int, seconds: float) -> bytes:
     return found if len(found) == count else b""
 
 
-def dial(address: Address, number: int, deadline: Deadline) -> socket.socket:
+def connect_to(address: Address, number: int, deadline: Deadline) -> socket.socket:
     host, port, token = address
     try:
         connected = socket.create_connection((bare(host), port), min(deadline.left + 1, _CONNECT_SECONDS))

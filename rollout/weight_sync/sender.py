@@ -15,20 +15,20 @@ from torch import distributed as dist
 
 from ..common.deadline import Deadline
 from ..common.failures import BadWeightError, failing_as
-from ..distributed.rank_sync import Meetings, host_for, whereabouts
+from ..distributed.rank_sync import RankSync, host_for, whereabouts
 from ..errors import WeightSyncError
 from ..weights.coverage import require_covered
 from ..weights.manifest import Manifest
-from ..weights.regions import Piece
+from ..weights.regions import WeightSlice
 from ..weights.settings import Settings
 from .buckets import Packer
-from .control_socket import Address, Door
+from .control_socket import Address, ControlListener
 from .modules import implied_group
-from .shard_merge import Contribution, Union
+from .shard_merge import ShardMerger, ShardSender
 from .sources import Source, as_source
-from .transaction import Target, Turn
+from .transaction import Target, Transaction
 from .transfer import Transfer
-from .transport_cache import Carriers
+from .transport_cache import TransportCache
 
 _failing = bind(failing_as, WeightSyncError, "weight update")
 
@@ -45,7 +45,7 @@ class UpdateReport:
     """`"nccl"`, `"ipc"`, `"gloo"` or `"direct"`; several are joined by `+`."""
 
 
-class Terms(NamedTuple):
+class UpdateArgs(NamedTuple):
     """The arguments of `update_weights`, once checked."""
 
     version: int | None
@@ -74,24 +74,24 @@ class Sender:
     def __init__(self, manifest: Manifest, settings: Settings, pool_id: str, local_device: torch.device | None) -> None:
         """`local_device` is that of a replica which lives in this process."""
         self.manifest, self.settings, self.pool_id, self.local_device = manifest, settings, pool_id, local_device
-        self.carriers, self.busy = Carriers(), threading.Lock()
+        self.cache, self.busy = TransportCache(), threading.Lock()
 
     @_failing()
     def update(
-        self, weights: Any, terms: Terms, group: Any, prepare: Prepare
+        self, weights: Any, update_args: UpdateArgs, group: Any, prepare: Prepare
     ) -> tuple[UpdateReport, int, list[tuple[str, bool]]]:
-        """Returns the report, the commit's epoch, and for each replica that took part, its id and whether it serves."""
+        """Returns the report, the commit's epoch, and each replica's id with whether it serves."""
         group = group or (implied_group(weights) if isinstance(weights, torch.nn.Module) else None)
-        call = f"update_weights(version={terms.version}, running={terms.running!r}, partial={terms.partial})"
-        meetings, update = Meetings(group, call, terms.deadline), _Update(self, terms, group)
+        call = "update_weights(version={}, running={!r}, partial={})".format(*update_args)
+        rank_sync, update = RankSync(group, call, update_args.deadline), _Update(self, update_args, group)
 
         def meet(step: Callable[..., Any], *args: Any) -> list[Any]:
-            return meetings.hold(_failing()(bind(step, *args)), update.give_up)
+            return rank_sync.hold(_failing()(bind(step, *args)), update.give_up)
 
         try:
             offers = [_Offer(*offer) for offer in meet(update.check, weights)]
-            if any(doors := meet(update.begin, offers, prepare)):
-                meet(update.dial, doors)
+            if any(listeners := meet(update.begin, offers, prepare)):
+                meet(update.connect_to, listeners)
             meet(update.stream)
             report, epoch, serving = meet(update.commit)[update.leader]
         except BaseException as error:
@@ -102,7 +102,7 @@ class Sender:
         return UpdateReport(*report), epoch, serving
 
     def close(self) -> None:
-        self.carriers.close()
+        self.cache.close()
 
 
 class _Update:
@@ -111,22 +111,27 @@ class _Update:
     # Known from `begin` on, the last three on a leader only.
     leader: int
     _givers: dict[int, list[int]]
-    _promised: dict[int, list[Piece]]
-    _door: Door
+    _promised: dict[int, list[WeightSlice]]
+    _listener: ControlListener
     _packer: Packer
 
-    def __init__(self, sender: Sender, terms: Terms, group: dist.ProcessGroup | None) -> None:
-        self._sender, self._manifest, self._terms, self._deadline = sender, sender.manifest, terms, terms.deadline
+    def __init__(self, sender: Sender, update_args: UpdateArgs, group: dist.ProcessGroup | None) -> None:
+        self._sender, self._manifest, self._update_args, self._deadline = (
+            sender,
+            sender.manifest,
+            update_args,
+            update_args.deadline,
+        )
         self._group = group if group and group.size() > 1 else None
         self._rank, self._start = group.rank() if group else 0, time.perf_counter()
-        self._turn = Turn(terms.deadline)
-        self._transfer = Transfer(self._turn, sender.carriers, terms.running, terms.partial)
+        self._turn = Transaction(update_args.deadline)
+        self._transfer = Transfer(self._turn, sender.cache, update_args.running, update_args.partial)
         self._source = Source((), self._manifest)
-        self._outlets: list[Contribution] = []
+        self._outlets: list[ShardSender] = []
         self._held, self._streaming, self._committed = ExitStack(), False, False
 
     def check(self, weights: Any) -> _Offer:
-        settings, partial = self._sender.settings, self._terms.partial
+        settings, partial = self._sender.settings, self._update_args.partial
         self._source = source = as_source(weights, self._manifest, settings, partial, alone=not self._group)
         where = whereabouts(self._group) if self._group else None
         return _Offer(self._sender.pool_id, source.module_names, source.complete, source.pieces, where)
@@ -141,19 +146,19 @@ class _Update:
         if self._rank != self.leader:
             return None
         givers = self._givers[self._rank]
-        self._promised = {rank: list(map(Piece.from_json, offers[rank].pieces or ())) for rank in givers}
-        if not self._terms.partial and all(offers[rank].pieces is not None for rank in givers):
+        self._promised = {rank: list(map(WeightSlice.from_json, offers[rank].pieces or ())) for rank in givers}
+        if not self._update_args.partial and all(offers[rank].pieces is not None for rank in givers):
             require_covered(self._manifest, chain(*self._promised.values()))
         self._open_transfer(prepare)
         if not (others := [offers[rank].whereabouts for rank in givers if rank != self._rank]):
             return None
-        self._door = self._held.enter_context(closing(Door(host_for(others))))
-        return self._door.address
+        self._listener = self._held.enter_context(closing(ControlListener(host_for(others))))
+        return self._listener.address
 
-    def dial(self, doors: list[Any]) -> None:
+    def connect_to(self, listeners: list[Any]) -> None:
         for leader, givers in self._givers.items():
             if self._rank in givers and self._rank != leader:
-                outlet = Contribution(Address(*doors[leader]), self._rank, self._manifest.dtype, self._deadline)
+                outlet = ShardSender(Address(*listeners[leader]), self._rank, self._manifest.dtype, self._deadline)
                 self._outlets.append(self._held.enter_context(closing(outlet)))
 
     def stream(self) -> None:
@@ -164,7 +169,7 @@ class _Update:
     def commit(self) -> tuple[Any, ...] | None:
         if self._rank != self.leader:
             return None
-        turn, (version, running, *_) = self._turn, self._terms
+        turn, (version, running, *_) = self._turn, self._update_args
         if running == "wait" and any(claim.stages for claim in turn.claims.values()):
             turn.ask(f"requests to end ({running=})", "pause", running)
         newest = max(turn.claims.values(), key=lambda claim: (claim.latest_epoch, claim.epoch))
@@ -197,14 +202,14 @@ class _Update:
         self._held.callback(self._cancel_unless_committed)
         targets, host = prepare()
         self._turn.claim(targets)
-        if self._terms.partial:
+        if self._update_args.partial:
             self._dismiss_the_incomplete()
         self._transfer.begin(self._manifest, host, self._sender.local_device or self._packing_device())
 
     def _cancel_unless_committed(self) -> None:
         if not self._committed:
             self._turn.cancel()
-            self._sender.carriers.close()
+            self._sender.cache.close()
 
     def _dismiss_the_incomplete(self) -> None:
         claims = self._turn.claims
@@ -231,16 +236,16 @@ class _Update:
                 others, buffers = [other for other in self._givers[rank] if other != rank], self._transfer.buffers
                 self._packer = Packer(buffers, self._transfer.send, source.known_finite and not others)
                 if others:
-                    union = Union(self._packer, buffers.device, self._manifest, self._promised)
+                    union = ShardMerger(self._packer, buffers.device, self._manifest, self._promised)
                     coverage = union.coverage
-                    stack.enter_context(union.serving(self._door, others, self._deadline))
+                    stack.enter_context(union.serving(self._listener, others, self._deadline))
                 if rank in self._givers[rank]:
                     takers.append(bind(union.add, rank) if others else self._packer.add)
             for part in source.parts() if takers else ():
                 for take in takers:
                     take(*part)
         if leads:
-            if not self._terms.partial:
+            if not self._update_args.partial:
                 coverage.require_all()  # before the last bucket, which may be the first
             self._packer.flush()
             if not self._packer.sent_bytes:

@@ -18,52 +18,54 @@ from ..common.failures import BadWeightError, describe
 from ..device.driver import cuda_driver
 from ..weights.coverage import Coverage
 from ..weights.manifest import Manifest
-from ..weights.regions import Box, Piece
+from ..weights.regions import Region, WeightSlice
 from .buckets import Packer, checksum
-from .control_socket import Address, Door, Line, LineClosedError, dial
+from .control_socket import Address, ControlListener, ControlSocket, SocketClosedError, connect_to
 
 _BLOCK_ELEMENTS = 2 << 20
 _PATIENCE_SECONDS = 0.1
 """For how long a rank that has so far repeated lower ones waits to see whether it does so again."""
 
 
-class Contribution:
+class ShardSender:
     """One rank's end. If the sender hangs up, the rest is dropped: its own error will say why."""
 
     def __init__(self, address: Address, rank: int, dtype: torch.dtype, deadline: Deadline) -> None:
-        self._line = Line(dial(address, rank, deadline), "the sending trainer rank", deadline, lambda: None)
+        self._control = ControlSocket(
+            connect_to(address, rank, deadline), "the sending trainer rank", deadline, lambda: None
+        )
         self._dtype = dtype
 
-    def add(self, piece: Piece, tensor: torch.Tensor) -> None:
-        with suppress(LineClosedError):
-            self._line.send(piece=piece)
-            for box in _blocks([Box(*map(tuple, box)) for box in self._line.receive()["boxes"]]):
-                data = torch.empty(box.size, dtype=self._dtype, device="cpu")
-                data.view(box.shape).copy_(tensor[box.within(piece.box)])
-                self._line.send(checksum=checksum(data))
-                self._line.send_bytes(data.view(torch.uint8).numpy().data)
+    def add(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
+        with suppress(SocketClosedError):
+            self._control.send(piece=piece)
+            for region in _blocks([Region(*map(tuple, region)) for region in self._control.receive()["boxes"]]):
+                data = torch.empty(region.size, dtype=self._dtype, device="cpu")
+                data.view(region.shape).copy_(tensor[region.within(piece.region)])
+                self._control.send(checksum=checksum(data))
+                self._control.send_bytes(data.view(torch.uint8).numpy().data)
 
-    def __enter__(self) -> "Contribution":
+    def __enter__(self) -> "ShardSender":
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with suppress(OSError):
-            self._line.send(error=describe(error)) if error else self._line.send(end=True)
+            self._control.send(error=describe(error)) if error else self._control.send(end=True)
 
     def close(self) -> None:
-        self._line.close()
+        self._control.close()
 
 
-class Union:
+class ShardMerger:
     """The sender's end, with a thread for each other rank. `promised` has the pieces of those that can list them."""
 
     def __init__(
-        self, packer: Packer, device: torch.device, manifest: Manifest, promised: dict[int, list[Piece]]
+        self, packer: Packer, device: torch.device, manifest: Manifest, promised: dict[int, list[WeightSlice]]
     ) -> None:
         self.coverage = Coverage(manifest)
         self._packer, self._device, self._manifest = packer, device, manifest
         self._stream = _private_stream(device) if device.type == "cuda" else None
-        self._offered: dict[str, set[tuple[int, Box]]] = {}
+        self._offered: dict[str, set[tuple[int, Region]]] = {}
         self._news, self._packing = threading.Condition(), threading.Lock()
         self._failure: BaseException | None = None
         _await_stream(device)  # the buffers may be memory that the trainer's queued work still uses
@@ -72,12 +74,12 @@ class Union:
                 self._offer(rank, piece)
 
     @contextmanager
-    def serving(self, door: Door, ranks: list[int], deadline: Deadline) -> Iterator[None]:
+    def serving(self, listener: ControlListener, ranks: list[int], deadline: Deadline) -> Iterator[None]:
         """Takes in the slices of `ranks` during the block, and at its end waits for the rest of them."""
         threads: list[Future] = []
         try:
-            lines = door.admit({rank: f"trainer rank {rank}" for rank in ranks}, deadline, self._check)
-            threads = [in_thread(self._serve, rank, line) for rank, line in lines.items()]
+            controls = listener.admit({rank: f"trainer rank {rank}" for rank in ranks}, deadline, self._check)
+            threads = [in_thread(self._serve, rank, control) for rank, control in controls.items()]
             yield
             deadline.poll(lambda: all(thread.done() for thread in threads), "the other trainer ranks", self._check)
             self._check()
@@ -86,60 +88,60 @@ class Union:
             with self._packing:  # from here on, no thread touches the buffers
                 raise
 
-    def add(self, rank: int, piece: Piece, tensor: torch.Tensor) -> None:
+    def add(self, rank: int, piece: WeightSlice, tensor: torch.Tensor) -> None:
         self._offer(rank, piece)
         self._pack(rank, piece, tensor)
 
-    def _serve(self, rank: int, line: Line) -> None:
+    def _serve(self, rank: int, control: ControlSocket) -> None:
         repeats = True
         # The caller's stream may be waiting in a gather for the very rank that this thread serves.
-        with closing(line), torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        with closing(control), torch.cuda.stream(self._stream) if self._stream else nullcontext():
             try:
-                while "piece" in (message := line.receive()):
+                while "piece" in (message := control.receive()):
                     self._check()
-                    piece = Piece.from_json(message["piece"])
+                    piece = WeightSlice.from_json(message["piece"])
                     self._offer(rank, piece, _PATIENCE_SECONDS if repeats else 0)
-                    boxes = self._wanted(rank, piece)
-                    line.send(boxes=boxes)
-                    for box in _blocks(boxes):
-                        self._pack(rank, Piece(piece.name, box), self._receive(rank, line, box))
-                    repeats = not boxes
+                    regions = self._wanted(rank, piece)
+                    control.send(regions=regions)
+                    for region in _blocks(regions):
+                        self._pack(rank, WeightSlice(piece.name, region), self._receive(rank, control, region))
+                    repeats = not regions
                 if "error" in message:
                     raise BadWeightError(f"{message['error']} (from trainer rank {rank})")
             except BaseException as error:
                 self._failure = self._failure or error
 
-    def _receive(self, rank: int, line: Line, box: Box) -> torch.Tensor:
-        header, data = line.receive(), torch.empty(box.size, dtype=self._manifest.dtype, device="cpu")
+    def _receive(self, rank: int, control: ControlSocket, region: Region) -> torch.Tensor:
+        header, data = control.receive(), torch.empty(region.size, dtype=self._manifest.dtype, device="cpu")
         if "error" in header:
             raise BadWeightError(f"{header['error']} (from trainer rank {rank})")
-        line.receive_bytes(data.view(torch.uint8).numpy().data)
+        control.receive_bytes(data.view(torch.uint8).numpy().data)
         if checksum(data) != header["checksum"]:
             raise BadWeightError(f"a slice from trainer rank {rank} has arrived with a wrong checksum")
-        return data.view(box.shape)
+        return data.view(region.shape)
 
-    def _offer(self, rank: int, piece: Piece, patience: float = 0) -> None:
+    def _offer(self, rank: int, piece: WeightSlice, patience: float = 0) -> None:
         with self._news:
             offers = self._offered.setdefault(self._manifest.first_name(piece.name), set())
-            offers.add((rank, piece.box))
+            offers.add((rank, piece.region))
             self._news.notify_all()
             self._news.wait_for(lambda: not rank or any(other < rank for other, _ in offers), patience)
 
-    def _wanted(self, rank: int, piece: Piece) -> list[Box]:
+    def _wanted(self, rank: int, piece: WeightSlice) -> list[Region]:
         with self._news:
             offers = self._offered[self._manifest.first_name(piece.name)]
-            return piece.box.without([box for other, box in offers if other < rank])
+            return piece.region.without([region for other, region in offers if other < rank])
 
-    def _pack(self, rank: int, piece: Piece, tensor: torch.Tensor) -> None:
+    def _pack(self, rank: int, piece: WeightSlice, tensor: torch.Tensor) -> None:
         """What a lower rank offers later is packed later, and so is written over this."""
         _await_stream(tensor.device)  # a gather must not be waited for while others wait for the lock
         _await_stream(self._device)
         with self._packing:
             self._check()
             try:
-                for box in self._wanted(rank, piece):
-                    self._packer.add(Piece(piece.name, box), tensor[box.within(piece.box)])
-                    self.coverage.add(Piece(piece.name, box))
+                for region in self._wanted(rank, piece):
+                    self._packer.add(WeightSlice(piece.name, region), tensor[region.within(piece.region)])
+                    self.coverage.add(WeightSlice(piece.name, region))
             except BaseException as error:
                 self._failure = self._failure or error
                 raise
@@ -167,8 +169,8 @@ def _await_stream(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def _blocks(boxes: list[Box]) -> Iterator[Box]:
-    for box in boxes:
-        height = box.shape[0]
-        rows = max(_BLOCK_ELEMENTS // (box.size // height), 1)
-        yield from (box.rows(first, min(rows, height - first)) for first in range(0, height, rows))
+def _blocks(regions: list[Region]) -> Iterator[Region]:
+    for region in regions:
+        height = region.shape[0]
+        rows = max(_BLOCK_ELEMENTS // (region.size // height), 1)
+        yield from (region.rows(first, min(rows, height - first)) for first in range(0, height, rows))

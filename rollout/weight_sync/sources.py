@@ -10,7 +10,7 @@ import torch
 from ..common.failures import BadWeightError
 from ..weights.coverage import Coverage, require_covered
 from ..weights.manifest import Manifest, require_equal, require_finite
-from ..weights.regions import Piece
+from ..weights.regions import WeightSlice
 from ..weights.settings import Settings
 from .buckets import BUCKET_BYTES
 from .modules import ModuleWeights
@@ -26,7 +26,7 @@ class Source:
     known_finite = False
     complete = False
     """Whether it is known to leave nothing for other ranks to add."""
-    pieces: list[Piece] | None = None
+    pieces: list[WeightSlice] | None = None
     """What it holds, if that is known and not complete."""
     device: torch.device | None = None
     module_names: int | None = None
@@ -36,7 +36,7 @@ class Source:
         self._items, self._manifest = items, manifest
         self.coverage = Coverage(manifest)
 
-    def parts(self) -> Generator[tuple[Piece, torch.Tensor]]:
+    def parts(self) -> Generator[tuple[WeightSlice, torch.Tensor]]:
         """As `Coverage.admit` gives them. Each tensor is valid until the next is asked for."""
         for found in filter(None, map(self._manifest.identify, self._items)):
             yield from self.coverage.admit(*found)
@@ -58,15 +58,15 @@ class _Listed(Source):
         parts = list(super().parts())
         require_finite(((piece.name, tensor) for piece, tensor in parts), manifest.dtype)
         self._parts = [part for part in parts if part[0].name not in manifest.tied]
-        for (alias, box), tensor in (part for part in parts if part[0].name in manifest.tied):
+        for (alias, region), tensor in (part for part in parts if part[0].name in manifest.tied):
             for piece, twin in self._parts:
-                if piece.name == manifest.tied[alias] and (both := box.overlap(piece.box)).size:
-                    require_equal(alias, manifest, tensor[both.within(box)], twin[both.within(piece.box)])
+                if piece.name == manifest.tied[alias] and (both := region.overlap(piece.region)).size:
+                    require_equal(alias, manifest, tensor[both.within(region)], twin[both.within(piece.region)])
         self.complete = not self.coverage.missing()
         self.pieces = None if self.complete else [piece for piece, _ in self._parts]
         self.device = parts[0][1].device if parts else None
 
-    def parts(self) -> Generator[tuple[Piece, torch.Tensor]]:
+    def parts(self) -> Generator[tuple[WeightSlice, torch.Tensor]]:
         yield from self._parts
 
 

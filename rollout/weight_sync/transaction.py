@@ -10,7 +10,7 @@ from ..errors import WorkerDiedError
 from .transports import Receiver
 
 
-class Claim(NamedTuple):
+class LockGrant(NamedTuple):
     """A replica's answer when it is a caller's turn."""
 
     version: int
@@ -25,13 +25,13 @@ class Claim(NamedTuple):
 
 
 class Replica(Protocol):
-    """A worker, in this process or behind Ray. To a front end, that of rank 0 stands for the replica."""
+    """A worker, in this process or behind Ray. To a client, that of rank 0 stands for the replica."""
 
     id: str
     """The same for every handle on it, and after a restart."""
 
     def call(self, method: str, *args: Any) -> Future:
-        """Start a method of `Worker`, `Transactions` or `Participant`. Calls may run at once and in any order."""
+        """Start a method of `Worker`, `Coordinator` or `RankTransaction`. Calls may run at once and in any order."""
 
     def leave_note(self, topic: str, value: Any) -> None:
         """Record a change that it took no part in, where it will look when it is back."""
@@ -47,10 +47,10 @@ class Target(Protocol):
     def call(self, method: str, *args: Any) -> Future: ...
 
 
-class Turn:
+class Transaction:
     def __init__(self, deadline: Deadline) -> None:
-        self.claims: dict[Target, Claim] = {}
-        self.deadline, self.ticket = deadline, uuid.uuid4().hex
+        self.claims: dict[Target, LockGrant] = {}
+        self.deadline, self.txn_id = deadline, uuid.uuid4().hex
         self._tried: list[Target] = []
 
     def claim(self, targets: list[Target]) -> None:
@@ -59,7 +59,7 @@ class Turn:
         while waiting:
             # Whoever holds the first replica gets the others, so two callers cannot each hold some.
             batch, waiting = (waiting, []) if self.claims else (waiting[:1], waiting[1:])
-            calls = {target: target.call("claim", self.ticket, target.id, self.deadline.left) for target in batch}
+            calls = {target: target.call("claim", self.txn_id, target.id, self.deadline.left) for target in batch}
             try:
                 self.claims |= self._answers(calls, "another update or sleep to end")
             except WorkerDiedError:
@@ -68,7 +68,7 @@ class Turn:
 
     def ask(self, what: str, method: str, *args: Any) -> dict[Target, Any]:
         """The answers of the claimed replicas that are still alive. Raises if none is."""
-        return self._answers({target: target.call(method, self.ticket, *args) for target in self.claims}, what)
+        return self._answers({target: target.call(method, self.txn_id, *args) for target in self.claims}, what)
 
     def commit(self, method: str, *args: Any) -> dict[Target, Any]:
         """Like `ask`, but a commit cannot be taken back, so it gets a moment more."""
@@ -78,7 +78,7 @@ class Turn:
     def dismiss(self, targets: list[Target]) -> list[Future]:
         """Even one that is taken for lost is told, since it may wake up and find the claim."""
         self.claims = {target: claim for target, claim in self.claims.items() if target not in targets}
-        return [target.replica.call("cancel", self.ticket) for target in targets]
+        return [target.replica.call("cancel", self.txn_id) for target in targets]
 
     def cancel(self) -> None:
         tried, self._tried = self._tried, []

@@ -19,12 +19,12 @@ import torch
 from ..common.deadline import in_thread, raise_failed
 from ..common.failures import StepError
 from ..device.ipc import IpcDeniedError, SharedMemory
-from ..distributed.process_group import Channel, Invitation
+from ..distributed.process_group import Channel, GroupInitInfo
 from ..weights.manifest import Manifest
 from .buckets import BUCKET_BYTES, Bucket, capacity
-from .control_socket import Address, Door, Line
-from .transaction import Turn
-from .transport_cache import Carriers
+from .control_socket import Address, ControlListener, ControlSocket
+from .transaction import Transaction
+from .transport_cache import TransportCache
 
 logger = logging.getLogger(__name__)
 
@@ -32,25 +32,25 @@ _IPC_FACTORS = (8, 4, 2)
 """For larger buckets where memory allows. Two processes take turns on one GPU, and on an H100 a turn costs 1 ms."""
 
 
-class Summons(NamedTuple):
+class ReceiveSpec(NamedTuple):
     """What a rank needs to receive an update."""
 
     running: str
     partial: bool
-    door: Address | socket.socket
+    listener: Address | socket.socket
     number: int
     capacity: int
-    carrier: Invitation | bytes | torch.Tensor
+    carrier: GroupInitInfo | bytes | torch.Tensor
     """A channel to join, the IPC handle of the sender's buffers, or those buffers."""
 
 
 class Transfer:
-    def __init__(self, turn: Turn, carriers: Carriers, running: str, partial: bool) -> None:
-        self._turn, self._deadline, self._carriers = turn, turn.deadline, carriers
+    def __init__(self, turn: Transaction, cache: TransportCache, running: str, partial: bool) -> None:
+        self._turn, self._deadline, self._cache = turn, turn.deadline, cache
         self._running, self._partial = running, partial
         self._shared: SharedMemory | None = None
         self._calls: list[Future] = []
-        self._lines: list[Line] = []
+        self._controls: list[ControlSocket] = []
         self._sockets = ExitStack()
         self._unwritten: deque[Bucket] = deque()
         self._started = 0
@@ -74,8 +74,8 @@ class Transfer:
 
         def conclude() -> None:
             self._advance(0)
-            _tell(self._lines, end=True)
-            _hear(self._lines)
+            _tell(self._controls, end=True)
+            _hear(self._controls)
 
         self._persist(conclude)
 
@@ -88,7 +88,7 @@ class Transfer:
 
     def _allocate(self, manifest: Manifest) -> torch.Tensor:
         size, dtype = BUCKET_BYTES[self._device.type], manifest.dtype
-        chosen = set() if self._host is None else set(self._carriers.choose(self._turn.claims, self._device))
+        chosen = set() if self._host is None else set(self._cache.choose(self._turn.claims, self._device))
         if "ipc" not in chosen:
             return torch.empty(2, capacity(manifest, size), dtype=dtype, device=self._device)
         if chosen == {"ipc"}:
@@ -102,14 +102,14 @@ class Transfer:
         self._deadline.check("the source of the weights")
         while True:
             try:
-                if not self._lines:
+                if not self._controls:
                     self._connect()
                 return step()
             except IpcDeniedError as error:
                 logger.warning(
                     "CUDA IPC is denied (%s), so workers on the trainer's GPU get gloo, which is slow", error
                 )
-                self._carriers.ipc_allowed = False
+                self._cache.ipc_allowed = False
                 self._drop_the_dead()
             except Exception:
                 if not self._deadline.left or not self._drop_the_dead():
@@ -125,52 +125,57 @@ class Transfer:
         if self._host is None:
             ours, theirs = socket.socketpair()
             self._sockets.enter_context(theirs)
-            self.transports, self._lines = ["direct"], [Line(ours, "the engine", self._deadline, self._watch)]
+            self.transports, self._controls = (
+                ["direct"],
+                [ControlSocket(ours, "the engine", self._deadline, self._watch)],
+            )
             self._summon(theirs, [self.buffers])
         else:
-            self.transports = self._carriers.choose(claims, self._device)
-            invitations = self._carriers.invite(claims, self._host, self._device)
+            self.transports = self._cache.choose(claims, self._device)
+            init_infos = self._cache.invite(claims, self._host, self._device)
             handle = self._shared.handle() if self._shared and "ipc" in self.transports else None
-            door = self._sockets.enter_context(closing(Door(self._host)))
-            self._summon(door.address, [invitation or handle for invitation in invitations])
-            self._lines = list(door.admit(dict(enumerate(peers)), self._deadline, self._watch).values())
+            listener = self._sockets.enter_context(closing(ControlListener(self._host)))
+            self._summon(listener.address, [init_info or handle for init_info in init_infos])
+            self._controls = list(listener.admit(dict(enumerate(peers)), self._deadline, self._watch).values())
         try:
-            _hear(self._lines)
+            _hear(self._controls)
         except TimeoutError as error:
             raise TimeoutError(f"{error} to get ready (running={self._running!r})") from None
         # Groups form only now that all have paused, since two NCCL groups at work on one GPU can deadlock.
-        if new := [channel for channel in self._carriers.channels if channel.group is None]:
-            members = [line for line, name in zip(self._lines, self.transports, strict=True) if name != "ipc"]
+        if new := [channel for channel in self._cache.channels if channel.group is None]:
+            members = [control for control, name in zip(self._controls, self.transports, strict=True) if name != "ipc"]
             _tell(members, join=True)
             for channel in new:
                 channel.connect(self._deadline, self._watch)
             _hear(members)
         if "nccl" in self.transports:
-            in_thread(self._guard, self._calls, self._lines, list(self._carriers.channels))
+            in_thread(self._guard, self._calls, self._controls, list(self._cache.channels))
 
-    def _guard(self, calls: list[Future], lines: list[Line], channels: list[Channel]) -> None:
+    def _guard(self, calls: list[Future], controls: list[ControlSocket], channels: list[Channel]) -> None:
         """A source that waits for its whole GPU would wait for ever behind a broadcast to a worker that is lost."""
         futures.wait(calls, self._deadline.left, futures.FIRST_EXCEPTION)
-        for channel in channels if lines else ():
+        for channel in channels if controls else ():
             channel.abort()
 
-    def _summon(self, door: Address | socket.socket, carriers: list[Any]) -> None:
+    def _summon(self, listener: Address | socket.socket, cache: list[Any]) -> None:
         size = self.buffers.shape[1]
-        each = (Summons(self._running, self._partial, door, number, size, own) for number, own in enumerate(carriers))
+        each = (
+            ReceiveSpec(self._running, self._partial, listener, number, size, own) for number, own in enumerate(cache)
+        )
         self._calls = [
-            target.call("receive_update", self._turn.ticket, [next(each) for _ in claim.receivers])
+            target.call("receive_update", self._turn.txn_id, [next(each) for _ in claim.receivers])
             for target, claim in self._turn.claims.items()
         ]
 
     def _advance(self, may_remain: int) -> None:
         for bucket in list(self._unwritten)[self._started :]:
-            _tell(self._lines, **bucket.header())
-            for channel in self._carriers.channels:
+            _tell(self._controls, **bucket.header())
+            for channel in self._cache.channels:
                 channel.start(bucket.data.to(channel.device), self._deadline)
             self._started += 1
         while len(self._unwritten) > may_remain:
-            _hear(self._lines)
-            for channel in self._carriers.channels:
+            _hear(self._controls)
+            for channel in self._cache.channels:
                 channel.finish(self._deadline, self._watch)
             self._unwritten.popleft()
             self._started -= 1
@@ -178,14 +183,14 @@ class Transfer:
     def _watch(self) -> None:
         """One rank's failure can keep another waiting in a broadcast."""
         raise_failed(self._calls)
-        for line in self._lines:
-            for message in line.pending():
+        for control in self._controls:
+            for message in control.pending():
                 _raise_complaint(message)
 
     def _drop_the_dead(self) -> bool:
         """Says whether there were any. A death breaks the channels, and often shows first as another's error."""
         before, what = len(self._turn.claims), "the workers to leave a broken group"
-        self._carriers.close()
+        self._cache.close()
         while True:  # an earlier call may reach its worker late, and must be halted too
             self._turn.ask(what, "halt_update")
             if not futures.wait(self._calls, timeout=1).not_done:
@@ -195,20 +200,20 @@ class Transfer:
         return len(self._turn.claims) < before
 
     def _hang_up(self) -> None:
-        while self._lines:
-            self._lines.pop().close()
+        while self._controls:
+            self._controls.pop().close()
         self._sockets.close()
         self._started = 0
 
 
-def _tell(lines: list[Line], **message: Any) -> None:
-    for line in lines:
-        line.send(**message)
+def _tell(controls: list[ControlSocket], **message: Any) -> None:
+    for control in controls:
+        control.send(**message)
 
 
-def _hear(lines: list[Line]) -> None:
-    for line in lines:
-        _raise_complaint(line.receive())
+def _hear(controls: list[ControlSocket]) -> None:
+    for control in controls:
+        _raise_complaint(control.receive())
 
 
 def _raise_complaint(message: dict[str, Any]) -> None:

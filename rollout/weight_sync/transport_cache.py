@@ -8,24 +8,24 @@ import torch
 from ..common.failures import StepError
 from ..distributed.nccl import cumem_conflict
 from ..distributed.network import open_store
-from ..distributed.process_group import Channel, Invitation
-from .transaction import Claim, Target
+from ..distributed.process_group import Channel, GroupInitInfo
+from .transaction import LockGrant, Target
 from .transports import Endpoint, Receiver, choose_transports
 
 logger = logging.getLogger(__name__)
 
 
-class Carriers:
+class TransportCache:
     def __init__(self) -> None:
         self.channels: list[Channel] = []
         self.ipc_allowed = True
-        self._invitations: list[Invitation | None] = []
+        self._init_infos: list[GroupInitInfo | None] = []
 
-    def choose(self, claims: dict[Target, Claim], device: torch.device) -> list[str]:
+    def choose(self, claims: dict[Target, LockGrant], device: torch.device) -> list[str]:
         """A transport for every rank."""
         return choose_transports(Endpoint.of(device), _receivers(claims), self.ipc_allowed)
 
-    def invite(self, claims: dict[Target, Claim], host: str, device: torch.device) -> list[Invitation | None]:
+    def invite(self, claims: dict[Target, LockGrant], host: str, device: torch.device) -> list[GroupInitInfo | None]:
         """For every rank that needs a channel, its invitation. Channels that are new have yet to connect."""
         chosen = self.choose(claims, device)
         if not self._will_do(_receivers(claims), chosen, device):
@@ -34,24 +34,24 @@ class Carriers:
             own = {}
             for transport in sorted(set(chosen) - {"ipc"}):
                 store, size = open_store(host), chosen.count(transport) + 1
-                own[transport] = Invitation(uuid.uuid4().hex, transport, host, store.port, 0, size)
+                own[transport] = GroupInitInfo(uuid.uuid4().hex, transport, host, store.port, 0, size)
                 self.channels.append(Channel(own[transport], device, store))
-            self._invitations = [
+            self._init_infos = [
                 own[name]._replace(rank=chosen[: at + 1].count(name)) if name in own else None
                 for at, name in enumerate(chosen)
             ]
             logger.info("weights go to the workers over %s", chosen)
-        return self._invitations
+        return self._init_infos
 
     def close(self) -> None:
-        self._invitations = []
+        self._init_infos = []
         while self.channels:
             self.channels.pop().close()
 
     def _will_do(self, receivers: list[Receiver], chosen: list[str], device: torch.device) -> bool:
         return (
-            [own.transport if own else "ipc" for own in self._invitations] == chosen
-            and all(not own or own.id in to.channels for own, to in zip(self._invitations, receivers, strict=True))
+            [own.transport if own else "ipc" for own in self._init_infos] == chosen
+            and all(not own or own.id in to.channels for own, to in zip(self._init_infos, receivers, strict=True))
             and not any(channel.aborted for channel in self.channels)
             and all(channel.device in (device, torch.device("cpu")) for channel in self.channels)
         )
@@ -64,5 +64,5 @@ def _require_same_cumem(sender: Endpoint, receivers: list[Receiver], chosen: lis
         raise StepError(conflict)
 
 
-def _receivers(claims: dict[Target, Claim]) -> list[Receiver]:
+def _receivers(claims: dict[Target, LockGrant]) -> list[Receiver]:
     return [receiver for claim in claims.values() for receiver in claim.receivers]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..common.failures import BadWeightError
-from .regions import Box, Piece
+from .regions import Region, WeightSlice
 
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """What torch's wrappers call the module inside them. DDP and DeepSpeed say `module`."""
@@ -54,11 +54,11 @@ class Manifest:
     def first_name(self, name: str) -> str:
         return self.tied.get(name, name)
 
-    def locate(self, given: str) -> Piece | None:
+    def locate(self, given: str) -> WeightSlice | None:
         """What a name stands for: a whole weight, or one expert's part of it. Gives None for what is no weight."""
         return found[0] if (found := self._find(given)) else None
 
-    def _find(self, given: str) -> tuple[Piece, tuple[int, ...]] | None:
+    def _find(self, given: str) -> tuple[WeightSlice, tuple[int, ...]] | None:
         """The piece, and the shape of a tensor of that name."""
         name, renames = _WRAPPERS.sub("", str(given)), iter(self.renames)
         while not (found := self._whole(name) or self._one_expert(name)):
@@ -80,11 +80,11 @@ class Manifest:
         near = difflib.get_close_matches(_WRAPPERS.sub("", unknown), self.shapes, n=1)
         return f" (nearest: {near[0]!r})" if near else ""
 
-    def _whole(self, name: str) -> tuple[Piece, tuple[int, ...]] | None:
+    def _whole(self, name: str) -> tuple[WeightSlice, tuple[int, ...]] | None:
         shape = self.shapes.get(self.first_name(name))
-        return None if shape is None else (Piece(name, Box.whole(shape)), shape)
+        return None if shape is None else (WeightSlice(name, Region.whole(shape)), shape)
 
-    def _one_expert(self, name: str) -> tuple[Piece, tuple[int, ...]] | None:
+    def _one_expert(self, name: str) -> tuple[WeightSlice, tuple[int, ...]] | None:
         if not (match := _ONE_EXPERT.fullmatch(name)):
             return None
         expert, kind = int(match[2]), match[3]
@@ -93,9 +93,9 @@ class Manifest:
             return None
         _, height, width = self.shapes[fused]
         shape = (height if kind == "down" else height // 2, width)
-        return Piece(fused, Box((expert, shape[0] if kind == "up" else 0, 0), (1, *shape))), shape
+        return WeightSlice(fused, Region((expert, shape[0] if kind == "up" else 0, 0), (1, *shape))), shape
 
-    def identify(self, item: Any) -> tuple[Piece, torch.Tensor] | None:
+    def identify(self, item: Any) -> tuple[WeightSlice, torch.Tensor] | None:
         """Check one `(name, tensor)` from a loader or a source. Gives None for what is no weight."""
         if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
             raise BadWeightError(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
@@ -109,13 +109,18 @@ class Manifest:
             raise BadWeightError(f"{name} has dtype {tensor.dtype}; quantised weights are not supported")
         if hasattr(tensor, "placements"):
             raise BadWeightError(f"{name} is a DTensor; pass its full_tensor(), or the module that it belongs to")
-        lacking = len(piece.box.shape) - len(shape)
+        lacking = len(piece.region.shape) - len(shape)
         if isinstance(value, Shard):
-            box = Box(tuple(map(operator.index, value.offsets)), tuple(tensor.shape))
-            if not len(box.offsets) == len(box.shape) == len(shape) or box.overlap(Box.whole(shape)) != box:
-                raise BadWeightError(f"a shard of shape {box.shape} at {box.offsets} does not fit in {name} {shape}")
-            offsets = tuple(map(operator.add, piece.box.offsets, (0,) * lacking + box.offsets))
-            piece = Piece(piece.name, Box(offsets, (1,) * lacking + box.shape))
+            region = Region(tuple(map(operator.index, value.offsets)), tuple(tensor.shape))
+            if (
+                not len(region.offsets) == len(region.shape) == len(shape)
+                or region.overlap(Region.whole(shape)) != region
+            ):
+                raise BadWeightError(
+                    f"a shard of shape {region.shape} at {region.offsets} does not fit in {name} {shape}"
+                )
+            offsets = tuple(map(operator.add, piece.region.offsets, (0,) * lacking + region.offsets))
+            piece = WeightSlice(piece.name, Region(offsets, (1,) * lacking + region.shape))
         elif tuple(tensor.shape) != shape:
             raise BadWeightError(f"{name} has shape {tuple(tensor.shape)}, but the model needs {shape}")
         return piece, tensor.detach()[None] if lacking else tensor.detach()

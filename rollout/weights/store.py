@@ -10,22 +10,22 @@ from ..common.failures import BadWeightError
 from ..device.arena import Arena, aligned
 from .coverage import Coverage
 from .manifest import Manifest, require_equal, require_finite
-from .regions import Box, Piece
+from .regions import Region, WeightSlice
 
-_Targets = dict[str, list[tuple[Box, torch.Tensor]]]
-"""For each weight, the boxes of it that are kept, and where."""
+_Targets = dict[str, list[tuple[Region, torch.Tensor]]]
+"""For each weight, the regions of it that are kept, and where."""
 
 
-class Part(NamedTuple):
-    """A Hugging Face tensor, and a box of it that this rank keeps."""
+class ShardSpec(NamedTuple):
+    """A Hugging Face tensor, and a region of it that this rank keeps."""
 
     name: str
     shape: tuple[int, ...]
-    kept: Box
+    kept: Region
 
 
 class Layout(NamedTuple):
-    stored: dict[str, list[Part]]
+    stored: dict[str, list[ShardSpec]]
     """Each stored tensor, as the parts that are stacked along its rows: the last dimension but one, or the only."""
     interleaved: frozenset[str]
     """The stored tensors whose parts alternate row by row instead."""
@@ -59,12 +59,12 @@ class Weights:
                 views = fused.split(heights, axis)
             for part, view in zip(parts, views, strict=True):
                 self._targets.setdefault(part.name, []).append((part.kept, view))
-        self.kept = {name: [box for box, _ in own] for name, own in self._targets.items()}
+        self.kept = {name: [region for region, _ in own] for name, own in self._targets.items()}
         shapes = {part.name: part.shape for parts in layout.stored.values() for part in parts}
         self.manifest = Manifest(shapes, layout.tied, dtype, layout.renames, layout.ignored)
 
-    def mapper(self) -> "Mapper":
-        return Mapper(Coverage(self.manifest, self.kept), self.manifest, self._targets)
+    def writer(self) -> "WeightWriter":
+        return WeightWriter(Coverage(self.manifest, self.kept), self.manifest, self._targets)
 
     def checksum(self) -> int:
         return int(self.arena.bytes.view(torch.int64).sum())
@@ -79,26 +79,26 @@ class Weights:
             raise
 
 
-class Mapper:
+class WeightWriter:
     """Writes one load or one update in place, and knows what it still lacks."""
 
     def __init__(self, coverage: Coverage, manifest: Manifest, targets: _Targets) -> None:
         self.coverage, self.manifest, self._targets = coverage, manifest, targets
 
-    def write(self, piece: Piece, tensor: torch.Tensor) -> None:
+    def write(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
         for part in self.coverage.admit(piece, tensor):
             self.place(*part)
 
-    def place(self, piece: Piece, tensor: torch.Tensor) -> None:
+    def place(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
         """Write or compare this rank's slices of a part that `Coverage.admit` has given, here or in the sender."""
         for kept, target in self._targets[self.manifest.first_name(piece.name)]:
             self._place(piece, tensor, kept, target)
 
-    def _place(self, piece: Piece, tensor: torch.Tensor, kept: Box, target: torch.Tensor) -> None:
-        if piece.box != kept:
-            if not (box := piece.box.overlap(kept)).size:
+    def _place(self, piece: WeightSlice, tensor: torch.Tensor, kept: Region, target: torch.Tensor) -> None:
+        if piece.region != kept:
+            if not (region := piece.region.overlap(kept)).size:
                 return
-            target, tensor = target[box.within(kept)], tensor[box.within(piece.box)]
+            target, tensor = target[region.within(kept)], tensor[region.within(piece.region)]
         if piece.name in self.manifest.tied:
             require_equal(piece.name, self.manifest, tensor, target)
             return

@@ -4,7 +4,7 @@ import json
 import os
 import py_compile
 
-from rollout.cluster.placement import Site
+from rollout.cluster.placement import WorkerPlacement
 
 from ..processes import PATH, run_python
 
@@ -25,7 +25,7 @@ def test_workers_cache_bytecode_only_where_torch_has_none(tmp_path):
     def survey(**variables):
         return json.loads(run_python("-c", SURVEY, **node | variables))
 
-    site = Site(
+    site = WorkerPlacement(
         "cpu", "ab" * 28, bundle=None, host_bytes=0, threads=1, shares_gpu=False, alone=True, bytecode_cache=survey()
     )
     run_python("-c", "import torch", **node | site.ray_options()["runtime_env"]["env_vars"])

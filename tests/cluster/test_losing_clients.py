@@ -60,7 +60,7 @@ def test_a_dead_client_s_requests_results_and_claim_are_dropped(pool, model):
 def test_a_client_that_the_workers_cannot_reach_is_dropped_once_it_has_been_silent(pool):
     def connect_nowhere(worker):
         rollout.engine.worker.worker._SILENCE_SECONDS = 1
-        worker.greet("unreachable/link")
+        worker.handshake("unreachable/link")
         worker.watch_client("unreachable/link", ("127.0.0.1", port))
         return len(worker._mail.loads())
 

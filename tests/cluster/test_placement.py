@@ -10,7 +10,7 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
 from rollout import Device, PlacementError, RolloutActor, RolloutPool
-from rollout.cluster.placement import Placement
+from rollout.cluster.placement import PlacementArgs
 from rollout.cluster.reservation import Reservation, in_bundle
 from rollout.cluster.rpc import kill
 from rollout.integrations.openrlhf import factory
@@ -79,7 +79,7 @@ def test_bundles_are_shared_with_the_trainer_through_fractions(group, model, fol
 def test_fractions_are_spread_over_the_gpus_although_ray_would_pack_them():
     group, reservation = placement_group([{"GPU": 2}]), Reservation()
     for arguments in ({"placement_group": group}, {}):
-        (sites,) = Placement(tensor_parallel_size=2, gpus_per_worker=0.5, **arguments).plan(reservation)
+        (sites,) = PlacementArgs(tensor_parallel_size=2, gpus_per_worker=0.5, **arguments).plan(reservation)
         assert sites[0].gpu != sites[1].gpu
     wait_for(lambda: len(live_actors()) == 4)
     remove_placement_group(group)
@@ -191,7 +191,7 @@ def test_workers_take_the_trainer_s_cumem_even_if_unset_and_register_no_graphs(c
 
 def test_workers_take_the_nccl_settings_that_the_trainer_has_set(monkeypatch):
     use_nccl_settings(monkeypatch, "0", "1")
-    ((site,),) = Placement(devices=[0]).plan(Reservation())
+    ((site,),) = PlacementArgs(devices=[0]).plan(Reservation())
     variables = site.ray_options()["runtime_env"]["env_vars"]
     assert (variables["NCCL_CUMEM_ENABLE"], variables["NCCL_GRAPH_REGISTER"]) == ("0", "1")
 
@@ -208,7 +208,7 @@ def planned(**arguments):
     """The GPUs of one replica. No other may stay reserved."""
     reservation = Reservation()
     try:
-        (sites,) = Placement(**arguments).plan(reservation)
+        (sites,) = PlacementArgs(**arguments).plan(reservation)
         wait_for(lambda: len(live_actors()) <= len(sites))
         return [site.gpu for site in sites]
     finally:

@@ -40,7 +40,7 @@ def start(folder, size, **options):
 
 
 @pytest.fixture(scope="module", params=[2] if ON_GPU else [2, 4])
-def team(request, local_ray, tmp_path_factory):
+def tp_group(request, local_ray, tmp_path_factory):
     """A pool of one replica with a cache so small that it must preempt, its model, and the model's folder."""
     model, folder = variant(request.param, 0), tmp_path_factory.mktemp("sharded")
     model.save_pretrained(folder)
@@ -49,8 +49,8 @@ def team(request, local_ray, tmp_path_factory):
         yield pool, model, folder
 
 
-def test_it_matches_the_oracle_through_chunking_preemption_and_cache_hits(team):
-    pool, model, _ = team
+def test_it_matches_the_oracle_through_chunking_preemption_and_cache_hits(tp_group):
+    pool, model, _ = tp_group
     assert_matches_oracle(model, pool.generate(PROMPTS, fixed(40, n=3)))
     stats = pool.stats()
     assert stats["preemptions"] and stats["cached_tokens"] and bool(stats["cuda_graphs"]) == ON_GPU
@@ -58,8 +58,8 @@ def test_it_matches_the_oracle_through_chunking_preemption_and_cache_hits(team):
         assert (torch.tensor(scores) - oracle_logprobs(model, prompt, 0.7)).abs().max() <= 1e-4
 
 
-def test_it_samples_what_one_device_does(team):
-    pool, _, folder = team
+def test_it_samples_what_one_device_does(tp_group):
+    pool, _, folder = tp_group
     params = SamplingParams(
         n=2, max_tokens=12, seed=3, top_k=20, repetition_penalty=1.2, top_logprobs=3, stop_token_ids=range(290, 323)
     )
@@ -71,15 +71,15 @@ def test_it_samples_what_one_device_does(team):
     assert list(outputs[0].outputs[0].top_logprobs[0]) == list(expected[0].outputs[0].top_logprobs[0])
 
 
-def test_every_rank_is_a_process_of_its_own_that_keeps_to_loopback(team):
-    workers = team[0].workers()
+def test_every_rank_is_a_process_of_its_own_that_keeps_to_loopback(tp_group):
+    workers = tp_group[0].workers()
     assert [(worker.replica, worker.rank) for worker in workers] == [(0, rank) for rank in range(len(workers))]
     assert len({os.getpid(), *(worker.pid for worker in workers)}) == len(workers) + 1
     assert addresses(family()) <= LOOPBACK
 
 
-def test_an_update_reaches_every_rank_and_one_that_fails_stops_them_all(team, small_buckets):
-    pool, model, _ = team
+def test_an_update_reaches_every_rank_and_one_that_fails_stops_them_all(tp_group, small_buckets):
+    pool, model, _ = tp_group
     new, graphs = variant(len(pool.workers()), 1).to("cuda" if ON_GPU else "cpu"), pool.stats()["cuda_graphs"]
     under_way = pool.submit(PROMPTS[0], fixed(300))
     assert pool.update_weights(new, running="keep").transport == ("nccl" if ON_GPU else "gloo")

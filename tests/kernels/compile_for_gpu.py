@@ -9,17 +9,17 @@ from triton.backends.compiler import GPUTarget
 
 from rollout.kernels import backend
 from rollout.kernels.activation import gated
-from rollout.kernels.attention import Scoring, attention
+from rollout.kernels.attention import AttentionOptions, attention
 from rollout.kernels.experts import compile_experts, experts
 from rollout.kernels.kv_layout import PAGE, LayerCache
 from rollout.kernels.linear import linear
-from rollout.kernels.logits_processing import new_scores
+from rollout.kernels.logits_processing import new_processed_logits
 from rollout.kernels.logprobs import logprobs
 from rollout.kernels.norm import rms_norm
 from rollout.kernels.rope import HeadNorm, rope_and_cache
 from rollout.kernels.router import new_counts, route
 from rollout.kernels.sampling import sample
-from rollout.kernels.slots import advance, new_draws
+from rollout.kernels.slots import advance, new_sampler_output
 
 from .helpers import decode_batch, ints, prefill_batch, slot_state
 
@@ -46,7 +46,7 @@ class AbsentGpu:
 
 def pretend_to_have(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    backend.chains_launches = lambda: CHIPS[capability].hopper
+    backend.uses_pdl = lambda: CHIPS[capability].hopper
     backend.use_triton, backend.chip = lambda _: True, lambda _: CHIPS[capability]
 
 
@@ -75,7 +75,9 @@ def call_every_op(dtype):
         attention(
             rope_and_cache(empty(len(batch.slots), 48 * 128), torch.empty(16, 128), cache, batch, norm), cache, batch
         )
-    attention(rope_and_cache(empty(16, 48 * 128), None, cache, decoding), cache, decoding, Scoring(0.1, 100, 50.0))
+    attention(
+        rope_and_cache(empty(16, 48 * 128), None, cache, decoding), cache, decoding, AttentionOptions(0.1, 100, 50.0)
+    )
     unpaged, totals = LayerCache(*empty(2, 32, 8, 1, 128)), torch.empty(1, 32)  # as an aligned model calls them
     batch = prefill_batch(table, [(0, 0, 1)], 4)
     attention(
@@ -87,8 +89,8 @@ def call_every_op(dtype):
     experts(empty(16, 2048), *weights, choice, decoding.positions)
     compile_experts(8192, 8, *weights)
     state, slots = slot_state(4, "cpu")
-    draws = sample(empty(4, 151_936), state, slots, new_scores(4, 151_936, "cpu"))
-    advance(state, slots, draws, new_draws(4, 4, device="cpu"), slots)
+    draws = sample(empty(4, 151_936), state, slots, new_processed_logits(4, 151_936, "cpu"))
+    advance(state, slots, draws, new_sampler_output(4, 4, device="cpu"), slots)
     logprobs(empty(4, 151_936), slots[:, None], state.temperature)
 
 

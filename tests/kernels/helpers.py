@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from rollout.kernels.attention_plan import CHUNK, STRIDE, Batch, new_partials, plan_decode, plan_prefill
+from rollout.kernels.attention_plan import CHUNK, STRIDE, AttentionMetadata, new_partials, plan_decode, plan_prefill
 from rollout.kernels.kv_layout import PAGE
 from rollout.kernels.slots import new_slot_state
 
@@ -21,7 +21,7 @@ def prefill_batch(table, spans, group):
     slots = [slot for slot, start, stop in spans for _ in range(start, stop)]
     positions = [at for _, start, stop in spans for at in range(start, stop)]
     work = plan_prefill([stop - start for _, start, stop in spans], group)
-    return Batch(table, *(ints(x, table.device) for x in (slots, positions, work)))
+    return AttentionMetadata(table, *(ints(x, table.device) for x in (slots, positions, work)))
 
 
 def decode_batch(table, slots, positions, heads, group, dim):
@@ -33,7 +33,7 @@ def decode_batch(table, slots, positions, heads, group, dim):
     plan = plan_decode(slots, ends, lengths, group, heads // group)
     partials = new_partials(ends.size * STRIDE // CHUNK, heads, dim, table.device).fill_(torch.nan)
     arrays = (slots[plan.order], positions[plan.order], plan.work, plan.partial_starts)
-    return Batch(table, *(ints(x, table.device) for x in arrays), partials, plan.wide), plan.order
+    return AttentionMetadata(table, *(ints(x, table.device) for x in arrays), partials, plan.wide), plan.order
 
 
 def slot_state(rows, device, history=(1, 2, 3), prompt_length=2, bias=None, stop_ids=(), **settings):
@@ -54,7 +54,7 @@ def slot_state(rows, device, history=(1, 2, 3), prompt_length=2, bias=None, stop
         "repetition_penalty": 1.0,
         "bias_count": len(bias),
         "stop_count": len(stop_ids),
-        "shaped": int(bool(bias or settings.keys() - {"temperature", "min_length", "max_length"})),
+        "processed": int(bool(bias or settings.keys() - {"temperature", "min_length", "max_length"})),
     }
     for name, value in (values | settings).items():
         getattr(state, name).fill_(value)

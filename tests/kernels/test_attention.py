@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollout.kernels.attention import Scoring, attention, attention_reference
+from rollout.kernels.attention import AttentionOptions, attention, attention_reference
 from rollout.kernels.attention_plan import CHUNK, STRIDE, most_narrow_rows, plan_decode, query_tiles
 from rollout.kernels.kv_layout import PAGE, LayerCache
 
@@ -70,7 +70,9 @@ def test_prefill_and_decode_match_the_definition(triton_device, dtype, op, heads
 
 
 @pytest.mark.parametrize("op", [attention, attention_reference])
-@pytest.mark.parametrize("scoring", [Scoring(window=1), Scoring(window=150), Scoring(0.4, 270, 5.0)], ids=str)
+@pytest.mark.parametrize(
+    "scoring", [AttentionOptions(window=1), AttentionOptions(window=150), AttentionOptions(0.4, 270, 5.0)], ids=str
+)
 def test_a_window_a_scale_and_a_cap_match_the_definition(triton_device, op, scoring):
     """The rows share a wide piece, which some of them have left behind, and one has ended."""
     lengths = [400, 404, 405, 406, 407, 524, 525, 526, 600]
@@ -120,7 +122,9 @@ def test_prefill_decode_and_shared_decode_give_the_same_bits(dtype, heads, kv_he
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scoring", [Scoring(window=100), Scoring(window=700), Scoring(0.1, 1024, 30.0)], ids=str)
+@pytest.mark.parametrize(
+    "scoring", [AttentionOptions(window=100), AttentionOptions(window=700), AttentionOptions(0.1, 1024, 30.0)], ids=str
+)
 def test_a_window_leaves_the_bits_the_same_on_every_route(dtype, scoring):
     lengths = [1101, 1123, 1124, 1280, 1281, 1500, 2047, 2600] + [1200 + 37 * i for i in range(16)]
     size, last, op = len(lengths), [length - 1 for length in lengths], partial(attention, scoring=scoring)
@@ -182,7 +186,7 @@ def test_prefill_gives_each_querys_log_sum_exp_with_pages_of_one_token(triton_de
     queries, keys, values = (torch.randn(300, heads, 32, device=triton_device).to(dtype) for heads in (3, 1, 1))
     batch = prefill_batch(ints([range(300 + STRIDE)], triton_device), [(0, 0, 300)], 3)
     found = torch.empty(300, 3, device=triton_device)
-    attention(queries, LayerCache(keys[:, :, None], values[:, :, None]), batch, Scoring(window=window), found)
+    attention(queries, LayerCache(keys[:, :, None], values[:, :, None]), batch, AttentionOptions(window=window), found)
     back = torch.arange(300, device=triton_device)[:, None] - torch.arange(300, device=triton_device)
     scores = torch.einsum("qhd,kd->hqk", queries.double(), keys[:, 0].double()) / 32**0.5
     expected = scores.masked_fill((back < 0) | (back >= (window or 300)), -torch.inf).logsumexp(dim=2).T

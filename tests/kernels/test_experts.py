@@ -37,11 +37,11 @@ class Mixture:
 
     def exact(self, renormalise):
         ids = self.logits.double().argsort(dim=1, descending=True, stable=True)[:, : self.routes.shape[1]]
-        shares = self.logits.double().softmax(dim=1).gather(1, ids)
-        shares /= shares.sum(dim=1, keepdim=True) if renormalise else 1
+        topk_weights = self.logits.double().softmax(dim=1).gather(1, ids)
+        topk_weights /= topk_weights.sum(dim=1, keepdim=True) if renormalise else 1
         inner = torch.einsum("rh,eoh->reo", self.x.double(), self.gate_up.double())
         outer = torch.einsum("rei,ehi->reh", functional.silu(inner[..., 0::2]) * inner[..., 1::2], self.down.double())
-        return ids, (outer[torch.arange(len(ids))[:, None], ids] * shares[..., None]).sum(dim=1)
+        return ids, (outer[torch.arange(len(ids))[:, None], ids] * topk_weights[..., None]).sum(dim=1)
 
 
 @pytest.mark.parametrize("ops", [(route, experts), (route_reference, experts_reference)], ids=["triton", "reference"])

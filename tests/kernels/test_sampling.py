@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from rollout.kernels.logits_processing import Scores, new_scores
+from rollout.kernels.logits_processing import ProcessedLogits, new_processed_logits
 from rollout.kernels.logprobs import logprobs
 from rollout.kernels.sampling import sample, sample_reference
-from rollout.kernels.slots import FAILED, Draws, advance, advance_reference, new_draws
+from rollout.kernels.slots import FAILED, SamplerOutput, advance, advance_reference, new_sampler_output
 
 from .helpers import ints, slot_state
 
@@ -27,9 +27,9 @@ SETTINGS = {
 
 
 def draw(op, logits, state, slots):
-    scores = Scores(*(x.fill_(torch.nan) for x in new_scores(*logits.shape, logits.device)))
+    scores = ProcessedLogits(*(x.fill_(torch.nan) for x in new_processed_logits(*logits.shape, logits.device)))
     draws = op(logits, state, slots, scores)
-    return draws, (scores.table >= scores.cutoffs[:, None]).sum(dim=1) * state.shaped
+    return draws, (scores.table >= scores.cutoffs[:, None]).sum(dim=1) * state.processed
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -55,7 +55,7 @@ def test_bad_logits_fail_their_own_row_only(triton_device, op, settings):
 def test_scoring_gives_the_bits_that_sampling_reported(dtype):
     logits = (3 * torch.randn(300, 151_936, device="cuda")).to(dtype)
     state, slots = slot_state(300, "cuda", temperature=0.7, top_p=0.9)
-    draws = sample(logits, state, slots, new_scores(*logits.shape, "cuda"))
+    draws = sample(logits, state, slots, new_processed_logits(*logits.shape, "cuda"))
     assert torch.equal(logprobs(logits, draws.tokens[:, None], state.temperature)[:, 0], draws.logprobs)
 
 
@@ -65,8 +65,8 @@ def test_advance_appends_and_ends_sequences(triton_device, op):
     state.max_length[1], state.position[0] = 4, -1
     slots, counts = ints([4, 3, 2, 1, 0], triton_device), ints([1, 0, 0, 0, 0], triton_device)
     floats = torch.arange(5.0, device=triton_device)
-    record = Draws(*(x.zero_() for x in new_draws(5, 2, device=triton_device)))
-    op(state, slots, Draws(ints([0, 8, FAILED, 6, 7], triton_device), -floats, floats), record, counts)
+    record = SamplerOutput(*(x.zero_() for x in new_sampler_output(5, 2, device=triton_device)))
+    op(state, slots, SamplerOutput(ints([0, 8, FAILED, 6, 7], triton_device), -floats, floats), record, counts)
     assert state.position.tolist() == [-1, -1, -1, -1, 3]
     assert state.tokens[:, 3].tolist() == [0, 6, FAILED, 8, 0]
     assert counts.tolist() == [2, 1, 1, 1, 0]

@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 from rollout.kernels import sampling
-from rollout.kernels.logits_processing import new_scores
+from rollout.kernels.logits_processing import new_processed_logits
 from rollout.kernels.sampling import sample, sample_reference
 
 from .helpers import slot_state
@@ -72,7 +72,7 @@ def check(op, device, rows, settings):
     logits = torch.tensor(logits_row(), device=device).repeat(rows, 1)
     state, slots = slot_state(rows, device, HISTORY, PROMPT_LENGTH, **settings)
     tokens, logprobs, sampler_logprobs = (
-        x.cpu().numpy() for x in op(logits, state, slots, new_scores(rows, VOCAB, device))
+        x.cpu().numpy() for x in op(logits, state, slots, new_processed_logits(rows, VOCAB, device))
     )
 
     p, counts = exact_distribution(settings), np.bincount(tokens, minlength=VOCAB)
@@ -105,7 +105,7 @@ def test_the_kernel_draws_from_the_exact_distribution(triton_device, name):
 def test_the_kernel_draws_from_the_exact_distribution_of_a_whole_vocabulary(monkeypatch):
     monkeypatch.undo()
     row = (3 * torch.randn(151_936, device="cuda")).bfloat16()
-    logits, scores = row.repeat(2000, 1), new_scores(2000, len(row), "cuda")
+    logits, scores = row.repeat(2000, 1), new_processed_logits(2000, len(row), "cuda")
     state, slots = slot_state(2000, "cuda")
     tokens = []
     for position in range(200):

@@ -6,14 +6,14 @@ from ..processes import run_python
 
 GIVING_UP = """
 import gc, psutil, threading, time, torch
-from rollout.distributed.process_group import Channel, Invitation
+from rollout.distributed.process_group import Channel, GroupInitInfo
 from rollout.common.deadline import Deadline, in_thread
 from rollout.distributed.network import ONE_NODE, open_store
 
 store, rank = open_store(ONE_NODE), {rank}
 
 def new_channel(name, rank):
-    invitation = Invitation(name, "gloo", ONE_NODE, store.port, rank, 2)
+    invitation = GroupInitInfo(name, "gloo", ONE_NODE, store.port, rank, 2)
     return Channel(invitation, torch.device("cpu"), None if rank else store)
 
 def give_up(name, seconds, rank=rank, watch=lambda: None):

@@ -18,17 +18,17 @@ TIMEOUT, GRACE = 3, 10
 OLD, NEW = tiny_model(seed=1), tiny_model(seed=2)
 FAULTS = {
     ("sender", "check"): ("weight_sync.sender._Update.check", 1),
-    ("sender", "connect"): ("weight_sync.control_socket.Line.receive", 1),
+    ("sender", "connect"): ("weight_sync.control_socket.ControlSocket.receive", 1),
     ("sender", "stream"): ("weight_sync.transfer.Transfer.send", 5),
     ("sender", "commit"): ("weight_sync.sender._Update.commit", 1),
     ("second", "check"): ("weight_sync.sender._Update.check", 1),
-    ("second", "connect"): ("weight_sync.shard_merge.Contribution.__init__", 1),
-    ("second", "stream"): ("weight_sync.shard_merge.Contribution.add", 11),
+    ("second", "connect"): ("weight_sync.shard_merge.ShardSender.__init__", 1),
+    ("second", "stream"): ("weight_sync.shard_merge.ShardSender.add", 11),
     ("second", "commit"): ("weight_sync.sender._Update.commit", 1),
-    ("receiver", "check"): ("engine.worker.rank_transaction.Participant.enter", 1),
-    ("receiver", "connect"): ("engine.worker.weight_receiver.Intake.take", 1),
-    ("receiver", "stream"): ("engine.worker.weight_receiver.Intake._write", 5),
-    ("receiver", "commit"): ("engine.worker.offload.Residence.adopt", 1),
+    ("receiver", "check"): ("engine.worker.rank_transaction.RankTransaction.enter", 1),
+    ("receiver", "connect"): ("engine.worker.weight_receiver.WeightReceiver.take", 1),
+    ("receiver", "stream"): ("engine.worker.weight_receiver.WeightReceiver._write", 5),
+    ("receiver", "commit"): ("engine.worker.offload.WeightOffloader.adopt", 1),
 }
 CASES = [
     pytest.param(staged, *place, how, id="-".join([("inplace", "staged")[staged], *place, how]))

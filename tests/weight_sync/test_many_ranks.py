@@ -10,8 +10,8 @@ from rollout import ConfigError
 from rollout.common.deadline import Deadline, in_thread
 from rollout.distributed import rank_sync
 from rollout.distributed.network import ONE_NODE, open_store
-from rollout.distributed.process_group import Invitation
-from rollout.distributed.tensor_parallel import ParallelTeam
+from rollout.distributed.process_group import GroupInitInfo
+from rollout.distributed.tensor_parallel import DistributedTPGroup
 
 SIZE = 48
 
@@ -40,12 +40,12 @@ def calls(monkeypatch):
 def store(request, tmp_path):
     stores = {"tcp": lambda: open_store(ONE_NODE), "file": lambda: dist.FileStore(str(tmp_path / "store"))}
     store = stores.get(request.param, dist.HashStore)()
-    rank_sync.Meetings(dist.ProcessGroup(store, 0, 1), "", Deadline(9))._exchange(dist.ProcessGroup(store, 0, 1), {})
+    rank_sync.RankSync(dist.ProcessGroup(store, 0, 1), "", Deadline(9))._exchange(dist.ProcessGroup(store, 0, 1), {})
     return store  # it knows this process by now, so no thread calls the others' meeting off
 
 
 def meet(store, rank, size, seconds=60, call="sleep", step=None):
-    meetings = rank_sync.Meetings(dist.ProcessGroup(store, rank, size), call, Deadline(seconds))
+    meetings = rank_sync.RankSync(dist.ProcessGroup(store, rank, size), call, Deadline(seconds))
     return in_thread(meetings.hold, step or (lambda: rank))
 
 
@@ -77,10 +77,10 @@ def test_a_rank_s_error_wins_over_a_difference_in_the_calls(store):
 
 
 def test_the_ranks_of_a_replica_read_each_other_s_values_at_once(calls):
-    store, invitation = dist.HashStore(), Invitation("team", "gloo", ONE_NODE, 0, 0, 8)
+    store, init_info = dist.HashStore(), GroupInitInfo("team", "gloo", ONE_NODE, 0, 0, 8)
     teams = [
-        ParallelTeam(invitation._replace(rank=rank), torch.device("cpu"), Deadline(60), store) for rank in range(8)
+        DistributedTPGroup(init_info._replace(rank=rank), torch.device("cpu"), Deadline(60), store) for rank in range(8)
     ]
-    shares = [in_thread(team.share, "topic", team.rank) for team in teams]
+    shares = [in_thread(tp_group.share, "topic", tp_group.rank) for tp_group in teams]
     assert [share.result() for share in shares] == [list(range(8))] * 8
     assert not calls["topic/7"]

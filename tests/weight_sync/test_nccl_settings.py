@@ -10,11 +10,11 @@ from rollout import PlacementError, RolloutActor, RolloutPool, WeightSyncError
 from rollout.common.deadline import Deadline
 from rollout.common.failures import StepError
 from rollout.distributed.network import ONE_NODE
-from rollout.distributed.process_group import Invitation
-from rollout.distributed.tensor_parallel import ParallelTeam
+from rollout.distributed.process_group import GroupInitInfo
+from rollout.distributed.tensor_parallel import DistributedTPGroup
 from rollout.weight_sync import transports
-from rollout.weight_sync.transaction import Claim
-from rollout.weight_sync.transport_cache import Carriers
+from rollout.weight_sync.transaction import LockGrant
+from rollout.weight_sync.transport_cache import TransportCache
 from rollout.weight_sync.transports import Endpoint, Receiver
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
@@ -34,10 +34,10 @@ def invite(monkeypatch):
         use(worker)
         receiver = Receiver(Endpoint.of(torch.device("cuda", gpu)), nccl_busy=busy)
         use(trainer)
-        claim = Claim(0, 0, 0, has_weights=True, stages=False, receivers=[receiver])
-        with contextlib.closing(Carriers()) as carriers:
-            (invitation,) = carriers.invite({0: claim}, ONE_NODE, torch.device("cuda", 0))
-        return invitation.transport if invitation else "ipc"
+        claim = LockGrant(0, 0, 0, has_weights=True, stages=False, receivers=[receiver])
+        with contextlib.closing(TransportCache()) as cache:
+            (init_info,) = cache.invite({0: claim}, ONE_NODE, torch.device("cuda", 0))
+        return init_info.transport if init_info else "ipc"
 
     return invite
 
@@ -67,9 +67,11 @@ def test_the_ranks_of_a_replica_compare_cumem(monkeypatch):
     monkeypatch.setenv(CUMEM, "0")
     store = dist.HashStore()
     store.set(f"team/host/{CUMEM}/1", json.dumps(None))
-    team = ParallelTeam(Invitation("team", "nccl", ONE_NODE, 0, 0, 2), torch.device("cpu"), Deadline(5), store)
+    tp_group = DistributedTPGroup(
+        GroupInitInfo("team", "nccl", ONE_NODE, 0, 0, 2), torch.device("cpu"), Deadline(5), store
+    )
     with pytest.raises(PlacementError, match=f"{CUMEM} is 0 in rank 0 and unset in rank 1"):
-        team.connect(5)
+        tp_group.connect(5)
 
 
 @pytest.mark.gpu

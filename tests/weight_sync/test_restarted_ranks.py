@@ -14,14 +14,14 @@ RANK = """
 import contextlib, signal, sys
 from torch import distributed as dist
 from rollout.common.deadline import Deadline
-from rollout.distributed.rank_sync import Meetings
+from rollout.distributed.rank_sync import RankSync
 
 host, port, rank, size, *words = sys.argv[1:]
 group = dist.ProcessGroup(dist.TCPStore(host, int(port)), int(rank), int(size))
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for word in words:
     with contextlib.suppress(KeyboardInterrupt):
-        print(*Meetings(group, "update_weights", Deadline(60)).hold(lambda: word))
+        print(*RankSync(group, "update_weights", Deadline(60)).hold(lambda: word))
 """
 HEARD = ["first0 first1 first2", "second0 second1 second2"]
 

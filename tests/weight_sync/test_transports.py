@@ -6,8 +6,8 @@ import torch
 
 from rollout import RolloutActor, RolloutPool
 from rollout.distributed.network import ONE_NODE
-from rollout.weight_sync.transaction import Claim
-from rollout.weight_sync.transport_cache import Carriers
+from rollout.weight_sync.transaction import LockGrant
+from rollout.weight_sync.transport_cache import TransportCache
 from rollout.weight_sync.transports import Endpoint, Receiver, choose_transports
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
@@ -41,15 +41,15 @@ def test_on_eight_shared_gpus_one_worker_gets_ipc_and_seven_share_a_broadcast(mo
     ranks = [Receiver(Endpoint(f"GPU-{index}", None)) for index in range(8)]
     firsts = range(0, 8, tensor_parallel_size)
     claims = {
-        first: Claim(0, 0, 0, has_weights=True, stages=False, receivers=ranks[first:][:tensor_parallel_size])
+        first: LockGrant(0, 0, 0, has_weights=True, stages=False, receivers=ranks[first:][:tensor_parallel_size])
         for first in firsts
     }
-    with contextlib.closing(Carriers()) as carriers:
-        invitations = carriers.invite(claims, ONE_NODE, torch.device("cuda", own))
-        (channel,) = carriers.channels
-    assert invitations.pop(own) is None
-    assert (channel.invitation.transport, channel.invitation.size) == ("nccl", 8)
-    assert [channel.invitation, *invitations] == [channel.invitation._replace(rank=rank) for rank in range(8)]
+    with contextlib.closing(TransportCache()) as cache:
+        init_infos = cache.invite(claims, ONE_NODE, torch.device("cuda", own))
+        (channel,) = cache.channels
+    assert init_infos.pop(own) is None
+    assert (channel.init_info.transport, channel.init_info.size) == ("nccl", 8)
+    assert [channel.init_info, *init_infos] == [channel.init_info._replace(rank=rank) for rank in range(8)]
 
 
 def deny_ipc(_):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from rollout import ConfigError, Engine, NotReadyError, Shard, WeightSyncError
-from rollout.engine.client.replica_client import Link
-from rollout.engine.worker.weight_receiver import Intake
+from rollout.engine.client.replica_client import ReplicaClient
+from rollout.engine.worker.weight_receiver import WeightReceiver
 from rollout.weight_sync.transfer import Transfer
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
@@ -61,33 +61,33 @@ def test_an_update_gives_what_a_fresh_engine_gives_and_moves_nothing(engine, for
 
 
 def test_a_bucket_is_packed_while_the_one_before_is_written(engine, model, monkeypatch):
-    packed, overlapped, send, write = threading.Event(), [], Transfer.send, Intake._write
+    packed, overlapped, send, write = threading.Event(), [], Transfer.send, WeightReceiver._write
 
     def noting(transfer, bucket):
         if bucket.number == 1:
             packed.set()
         send(transfer, bucket)
 
-    def waiting(intake, arrival, bucket):
+    def waiting(weight_receiver, arrival, bucket):
         if bucket.number == 0:
             overlapped.append(packed.wait(30))
-        write(intake, arrival, bucket)
+        write(weight_receiver, arrival, bucket)
 
     monkeypatch.setattr(Transfer, "send", noting)
-    monkeypatch.setattr(Intake, "_write", waiting)
+    monkeypatch.setattr(WeightReceiver, "_write", waiting)
     engine.update_weights(model)
     assert overlapped == [True]
 
 
 def test_more_tensors_or_buckets_take_no_more_calls_to_the_worker(engine, model, monkeypatch):
-    call, calls = Link.call, []
+    call, calls = ReplicaClient.call, []
 
     def noting(link, method, *args):
         if threading.current_thread() is threading.main_thread():  # another one polls for results
             calls.append(method)
         return call(link, method, *args)
 
-    monkeypatch.setattr(Link, "call", noting)
+    monkeypatch.setattr(ReplicaClient, "call", noting)
     engine.update_weights(model)
     for_all = calls.copy()
     calls.clear()

@@ -89,7 +89,7 @@ def test_a_fault_in_the_second_rank_s_part_is_the_same_error_on_both(trainer, po
 
 def test_a_rank_that_comes_back_late_does_not_stray_into_the_other_s_retry(trainer, pool, tmp_path):
     arguments = [(pickle.dumps(pool), part) for part in SPLITS["pipeline-stages"]]
-    fault = ("weight_sync.shard_merge.Contribution.add", 3, "stop", tmp_path / "struck")
+    fault = ("weight_sync.shard_merge.ShardSender.add", 3, "stop", tmp_path / "struck")
     ray.get(trainer.ranks[1].run.remote(senders.plant, *fault))
     first, late = trainer.start(senders.update, arguments, timeout=2)
     try:

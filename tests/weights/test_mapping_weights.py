@@ -17,10 +17,10 @@ EXPERT = "model.layers.1.block_sparse_moe.experts.2.w3.weight"
 def stored_by(rank, size, config, items):
     spec = ModelSpec.of(config, find_family(config.model_type)(config))
     weights = Weights(layout(spec, rank, size), torch.float32, torch.device("cpu"))
-    mapper = weights.mapper()
+    writer = weights.writer()
     for item in items:
-        mapper.write(*weights.manifest.identify(item))
-    mapper.coverage.require_all()
+        writer.write(*weights.manifest.identify(item))
+    writer.coverage.require_all()
     return weights.stored
 
 

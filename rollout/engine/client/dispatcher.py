@@ -14,8 +14,8 @@ from ..limits import require_queue_room
 from ..protocol import Abort, Add, Command, Outcome, Request, Sample
 from .future import RequestFuture
 from .input_processor import Job
-from .replica_client import Link
-from .replica_set import Roster
+from .replica_client import ReplicaClient
+from .replica_set import ReplicaSet
 from .router import Router
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 class _Pending:
     job: Job
     future: RequestFuture
-    link: Link | None = None
+    link: ReplicaClient | None = None
     accepted: bool = False
     """Whether any replica that it was sent to was serving then."""
     losses: int = 0
@@ -33,22 +33,22 @@ class _Pending:
 
 
 class Dispatcher:
-    def __init__(self, roster: Roster, first_choice: int) -> None:
+    def __init__(self, replica_set: ReplicaSet, first_choice: int) -> None:
         """`first_choice` is the replica that is preferred among equally busy ones."""
-        self._roster, self._first_choice = roster, first_choice
+        self._replica_set, self._first_choice = replica_set, first_choice
         self._lock = threading.RLock()
         self._next_number = 0
         self._pending: dict[int, _Pending] = {}
         self.queued_samples = 0
         self._seeded: set[int] | None = set()
         """The random keys of the seeded requests under way, until a repeat has been warned of."""
-        self._router = Router(len(roster.links))
-        roster.start(self._settle, self._strand)
+        self._router = Router(len(replica_set.links))
+        replica_set.start(self._settle, self._strand)
 
     def dispatch(self, jobs: list[Job], owner: Any) -> list[RequestFuture]:
         """Queue all jobs, or none."""
         with self._lock:
-            links = self._roster.reachable()
+            links = self._replica_set.reachable()
             require_queue_room(self.queued_samples + sum(len(job.starts) for job in jobs))
             first = self._next_number
             try:
@@ -64,7 +64,7 @@ class Dispatcher:
             return futures
 
     def refuse_to_block_a_link(self) -> None:
-        if any(threading.current_thread() is link.collector for link in self._roster.links):
+        if any(threading.current_thread() is link.collector for link in self._replica_set.links):
             raise RolloutError("a future's callback must not wait for the engine that runs it; use submit there")
 
     def _enter(self, job: Job, owner: Any) -> RequestFuture:
@@ -91,8 +91,8 @@ class Dispatcher:
             job.params.seed,
         )
 
-    def _send(self, numbers: list[int], links: list[Link]) -> None:
-        in_turn = sorted(links, key=lambda link: (link.index - self._first_choice) % len(self._roster.links))
+    def _send(self, numbers: list[int], links: list[ReplicaClient]) -> None:
+        in_turn = sorted(links, key=lambda link: (link.index - self._first_choice) % len(self._replica_set.links))
         batches = {link.index: (link, list[Command]()) for link in in_turn}
         jobs = [self._pending[number].job for number in numbers]
         places = self._router.place(jobs, {link.index: link.status.load for link in in_turn})
@@ -124,7 +124,7 @@ class Dispatcher:
                     self._router.release(pending.job, pending.link.index)
             return pending
 
-    def _settle(self, link: Link, outcome: Outcome) -> None:
+    def _settle(self, link: ReplicaClient, outcome: Outcome) -> None:
         if isinstance(outcome.result, NotReadyError):
             return self._move(link, [outcome.id[1]], outcome.result)
         with self._lock:
@@ -132,22 +132,24 @@ class Dispatcher:
         if pending:
             _resolve(pending, outcome.result)
 
-    def _strand(self, link: Link) -> None:
+    def _strand(self, link: ReplicaClient) -> None:
         with self._lock:
             numbers = list(self._pending)
         self._move(link, numbers, fresh_copy(link.failure))
 
-    def _is_with(self, link: Link, number: int) -> bool:
+    def _is_with(self, link: ReplicaClient, number: int) -> bool:
         return number in self._pending and self._pending[number].link is link
 
-    def _move(self, link: Link, numbers: list[int], error: RolloutError) -> None:
+    def _move(self, link: ReplicaClient, numbers: list[int], error: RolloutError) -> None:
         """Start the link's jobs over elsewhere, with the same random keys. With nowhere to go, they get the error."""
         # A job that brings workers down must not do so for ever, but all replicas may well be lost in turn.
-        most_losses = len(self._roster.links) + 2
+        most_losses = len(self._replica_set.links) + 2
         with self._lock:
-            others = [other for other in _serving(self._roster.links) if other is not link]
+            others = [other for other in _serving(self._replica_set.links) if other is not link]
             if not others and isinstance(link.failure, WorkerDiedError):  # one that sleeps will keep them
-                others = [x for x in self._roster.links if not x.failure and x.status.epoch >= self._roster.epoch]
+                others = [
+                    x for x in self._replica_set.links if not x.failure and x.status.epoch >= self._replica_set.epoch
+                ]
             moving, failed = list[int](), list[_Pending]()
             for number in filter(partial(self._is_with, link), numbers):
                 pending = self._pending[number]
@@ -163,7 +165,7 @@ class Dispatcher:
             _resolve(pending, fresh_copy(error))
 
 
-def _serving(links: list[Link]) -> list[Link]:
+def _serving(links: list[ReplicaClient]) -> list[ReplicaClient]:
     return [link for link in links if not link.failure and link.status.serving]
 
 

@@ -10,30 +10,30 @@ from torch import nn
 from ...common import validate
 from ...common.deadline import Deadline
 from ...common.failures import BadWeightError
-from ...distributed.rank_sync import Meetings
+from ...distributed.rank_sync import RankSync
 from ...errors import ConfigError, NotReadyError, RolloutError
 from ...weight_sync.modules import implied_group
-from ...weight_sync.sender import Terms, UpdateReport
+from ...weight_sync.sender import UpdateArgs, UpdateReport
 from ..outputs import RequestOutput
 from ..params import SamplingParams
 from ..protocol import WorkerInfo
 from .future import RequestFuture, gather
 from .input_processor import Job
 from .prompts import as_batch
-from .session import Connection
+from .session import ClientSession
 
 Params = SamplingParams | Mapping[str, Any]
 TIMEOUT = 600.0
 
 
-class Frontend:
+class EngineClient:
     """All methods are safe to call from any thread."""
 
-    def _open_connection(self) -> Connection:
+    def _open_connection(self) -> ClientSession:
         """Raises `NotReadyError` once closed."""
         raise NotImplementedError
 
-    def _connection(self) -> Connection:
+    def _connection(self) -> ClientSession:
         if (own := self._open_connection()).forked:
             raise NotReadyError(
                 "an engine's threads do not survive a fork; spawn the child, and give it a pickled pool"
@@ -99,10 +99,12 @@ class Frontend:
         with failing_together(lambda: group or (isinstance(source, nn.Module) and implied_group(source)), timeout):
             _check_running(running)
             version = None if version is None else validate.integer(ConfigError, "version", version, -(2**62), 2**62)
-            terms = Terms(version, running, validate.boolean(ConfigError, "partial", partial), _deadline(timeout))
+            update_args = UpdateArgs(
+                version, running, validate.boolean(ConfigError, "partial", partial), _deadline(timeout)
+            )
             check_group(group)
             own = self._connection()
-        return own.update(source, terms, group)
+        return own.update(source, update_args, group)
 
     def sleep(
         self,
@@ -196,4 +198,4 @@ def failing_together(find_group: Callable[[], Any], timeout: Any) -> Iterator[No
         def fail(error: RolloutError = error) -> None:
             raise error
 
-        Meetings(group, "a call with a bad argument", Deadline(seconds)).hold(fail)
+        RankSync(group, "a call with a bad argument", Deadline(seconds)).hold(fail)

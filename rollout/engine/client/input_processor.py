@@ -16,7 +16,7 @@ from ..limits import CandidateBudget, least_candidate_bytes, require_queue_room
 from ..outputs import Completion, RequestOutput
 from ..params import SamplingParams, check_names, check_temperature
 from ..protocol import ModelInfo, Sample, Start
-from .output_processor import OutputBuilder
+from .output_processor import OutputProcessor
 from .prompts import Encoder, TooLongError, as_batch, is_sequence, iterate
 from .seeds import SeedSequence, stable_hash
 
@@ -45,12 +45,12 @@ def _naming(what: str) -> Iterator[None]:
         raise InvalidRequestError(f"{what}: {error}") from error.__cause__
 
 
-class Jobs:
+class InputProcessor:
     def __init__(self, model: ModelInfo, handle: tuple[int, int], version: Callable[[], int]) -> None:
-        """`handle` tells this front end from the others in a way that is the same in every run."""
+        """`handle` tells this client from the others in a way that is the same in every run."""
         self._model, self._version = model, version
         self._encoder = Encoder(model.tokenizer, model.vocab_size, model.max_model_len)
-        self._builder = OutputBuilder(model)
+        self._builder = OutputProcessor(model)
         self._seeds = None if model.seed is None else SeedSequence(model.seed, handle)
 
     def for_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any, queued: int) -> list[Job]:

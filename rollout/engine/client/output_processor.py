@@ -12,7 +12,7 @@ from ..params import SamplingParams
 from ..protocol import ModelInfo, Sample
 
 
-class OutputBuilder:
+class OutputProcessor:
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
         self._detokenizer = None if model.tokenizer is None else Detokenizer(model.tokenizer)

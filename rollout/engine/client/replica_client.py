@@ -1,4 +1,4 @@
-"""A front end's calls to one replica. Whatever piles up during a call goes out together in the next."""
+"""A client's calls to one replica. Whatever piles up during a call goes out together in the next."""
 
 import contextlib
 import threading
@@ -10,21 +10,21 @@ from typing import Any, Protocol
 from ...common.deadline import answer
 from ...errors import RolloutError, WorkerDiedError, fresh_copy
 from ...weight_sync.transaction import Replica
-from ..protocol import Command, Greeting, Outcome, Status
+from ..protocol import Command, Handshake, Outcome, Status
 
 
 class Listener(Protocol):
     epoch: int
-    """The latest commit that the front end knows of. It goes out with every call."""
+    """The latest commit that the client knows of. It goes out with every call."""
 
-    def on_answer(self, link: "Link", outcomes: list[Outcome]) -> None: ...
+    def on_answer(self, link: "ReplicaClient", outcomes: list[Outcome]) -> None: ...
 
     def on_roll_call(self) -> None: ...
 
-    def on_failure(self, link: "Link") -> None: ...
+    def on_failure(self, link: "ReplicaClient") -> None: ...
 
 
-class Link:
+class ReplicaClient:
     """It lasts until its first failure. The replica is asked about once a second, so that one soon shows."""
 
     def __init__(self, replica: Replica, index: int, front_end: str) -> None:
@@ -37,8 +37,8 @@ class Link:
         self._queued = self._delivered = 0
         self._calls: set[Future] = set()
         try:
-            self.greeting: Greeting = answer(replica.call("greet", self.id))
-            self.status = self.greeting.status
+            self.handshake_reply: Handshake = answer(replica.call("handshake", self.id))
+            self.status = self.handshake_reply.status
         except RolloutError as error:
             self.failure = error
 

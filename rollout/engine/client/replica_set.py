@@ -1,4 +1,4 @@
-"""Which replicas a front end can reach. It goes on greeting those that it has lost."""
+"""Which replicas a client can reach. It goes on greeting those that it has lost."""
 
 import logging
 import threading
@@ -14,40 +14,40 @@ from ...distributed.lifeline import Lifeline
 from ...errors import RolloutError, WorkerDiedError, fresh_copy
 from ...weight_sync.transaction import Replica
 from ..protocol import Outcome
-from .replica_client import Link
+from .replica_client import ReplicaClient
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
 
 
-class Roster:
+class ReplicaSet:
     def __init__(self, replicas: list[Replica], address_for: Callable[[set[str]], str] | None) -> None:
         self.id = uuid.uuid4().hex
-        greeting = [in_thread(Link, replica, index, self.id) for index, replica in enumerate(replicas)]
-        self.links: list[Link] = [link.result() for link in greeting]
+        handshake_reply = [in_thread(ReplicaClient, replica, index, self.id) for index, replica in enumerate(replicas)]
+        self.links: list[ReplicaClient] = [link.result() for link in handshake_reply]
         """The latest link to each replica."""
-        self.epoch = max(link.greeting.latest_epoch for link in self.reachable())
+        self.epoch = max(link.handshake_reply.latest_epoch for link in self.reachable())
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._address_for = address_for
         self._lifelines: dict[frozenset[str], Lifeline] = {}
         """By the nodes of a replica."""
         self._announce_lifelines(self.reachable())
 
-    def start(self, settle: Callable[[Link, Outcome], None], strand: Callable[[Link], None]) -> None:
+    def start(self, settle: Callable[[ReplicaClient, Outcome], None], strand: Callable[[ReplicaClient], None]) -> None:
         """`settle` is given every outcome, and `strand` every link that fails."""
         self._settle, self._strand = settle, strand
         for link in list(self.links):
             self.on_failure(link) if link.failure else link.start(self)
 
-    def reachable(self) -> list[Link]:
+    def reachable(self) -> list[ReplicaClient]:
         """Raises if there are none."""
         links = list(self.links)
         if found := [link for link in links if not link.failure]:
             return found
         raise fresh_copy(links[0].failure)
 
-    def ask(self, method: str, *args: Any) -> dict[Link, Any]:
+    def ask(self, method: str, *args: Any) -> dict[ReplicaClient, Any]:
         """The answers of the replicas that give one. Raises if none does."""
         answers, failure = {}, None
         for link, call in [(link, link.call(method, *args)) for link in self.reachable()]:
@@ -94,13 +94,13 @@ class Roster:
                 link.note(link.status._replace(serving=serving[link.replica.id], epoch=epoch or link.status.epoch))
                 self.on_answer(link, [])
 
-    def on_answer(self, link: Link, outcomes: list[Outcome]) -> None:
+    def on_answer(self, link: ReplicaClient, outcomes: list[Outcome]) -> None:
         with self._lock:
             self.epoch = max(self.epoch, link.status.epoch)
         for outcome in outcomes:
             self._settle(link, outcome)
 
-    def on_failure(self, link: Link) -> None:
+    def on_failure(self, link: ReplicaClient) -> None:
         if not self._closed.is_set():
             if isinstance(link.failure, WorkerDiedError):
                 logger.warning("lost replica %d: %s", link.index, link.failure)
@@ -120,20 +120,20 @@ class Roster:
             lifeline.close()
         return [link.replica.call("leave", link.id) for link in reachable]
 
-    def _announce_lifelines(self, links: list[Link]) -> None:
+    def _announce_lifelines(self, links: list[ReplicaClient]) -> None:
         """Lets replicas in other processes notice the death of this one."""
         if not self._address_for:
             return
         calls = []
         for link in links:
-            if (nodes := frozenset(worker.node for worker in link.greeting.workers)) not in self._lifelines:
+            if (nodes := frozenset(worker.node for worker in link.handshake_reply.workers)) not in self._lifelines:
                 self._lifelines[nodes] = Lifeline(self._address_for(set(nodes)))
             calls.append(link.call("watch_client", link.id, self._lifelines[nodes].address))
         futures.wait(calls, ANSWER_SECONDS)
 
-    def _reconnect(self, lost: Link) -> None:
+    def _reconnect(self, lost: ReplicaClient) -> None:
         while not self._closed.wait(_RETRY_SECONDS):
-            if (link := Link(lost.replica, lost.index, self.id)).failure:
+            if (link := ReplicaClient(lost.replica, lost.index, self.id)).failure:
                 lost.failure = link.failure  # it may say why a restart fails
                 continue
             lost.replica.call("drop_requests", lost.id)  # if it was only silent, it still has them
@@ -142,7 +142,7 @@ class Roster:
                 if self._closed.is_set():
                     lost.replica.call("leave", link.id)
                     return
-                self.epoch = max(self.epoch, link.greeting.latest_epoch)
+                self.epoch = max(self.epoch, link.handshake_reply.latest_epoch)
                 link.start(self)
                 self.links[link.index] = link
             logger.info("replica %d answers again", link.index)

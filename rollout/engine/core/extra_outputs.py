@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from ...device.stream import Stream
 from ...kernels.kv_layout import PAGE
-from ...kernels.logits_processing import Scores
+from ...kernels.logits_processing import ProcessedLogits
 from ...kernels.logprobs import logprobs
-from .scheduler import Seat
+from .scheduler import RunningSequence
 
 _ROWS_AT_ONCE = 128
 """Bounds the copies of logits, which the memory budget does not count."""
@@ -22,7 +22,7 @@ _TOKENS_AT_ONCE = 1 << 15
 """The same for the copies of routes."""
 
 
-class Extra(NamedTuple):
+class ExtraOutput(NamedTuple):
     """One row's extras, with an entry per step."""
 
     top: list[tuple[np.ndarray, np.ndarray]]
@@ -31,10 +31,10 @@ class Extra(NamedTuple):
     """For all steps, with a row per token from the first that the sample lacks."""
 
 
-class Extras:
-    def __init__(self, seats: list[Seat], stream: Stream) -> None:
-        self._seats, self._stream = seats, stream
-        params = [seat.sequence.request.params for seat in seats]
+class ExtraOutputs:
+    def __init__(self, seqs: list[RunningSequence], stream: Stream) -> None:
+        self._seqs, self._stream = seqs, stream
+        params = [seq.sequence.request.params for seq in seqs]
         self._top_groups = []
         for count in {own.top_logprobs for own in params} - {0}:
             for rows in _parts([row for row, own in enumerate(params) if own.top_logprobs == count]):
@@ -46,7 +46,7 @@ class Extras:
         self._routed_rows = [row for row, own in enumerate(params) if own.return_routed_experts]
         self._routes: list = []
 
-    def read_step(self, logits: torch.Tensor, scores: Scores) -> None:
+    def read_step(self, logits: torch.Tensor, scores: ProcessedLogits) -> None:
         for count, rows, index, temperatures in self._top_groups:
             own = logits.index_select(0, index)
             ids = own.topk(count).indices.int()
@@ -62,21 +62,21 @@ class Extras:
         """After the last step. They lie beside the keys, so those of a cached prompt are there too."""
         for rows in _parts(self._routed_rows):
             places = []
-            for seat in (self._seats[row] for row in rows):
-                first = max(seat.routes_read, seat.sequence.sample.routed_tokens)
-                pages, seat.routes_read = np.array(seat.holding.pages[first // PAGE :]), seat.computed
-                positions = np.arange(first, seat.computed)
+            for seq in (self._seqs[row] for row in rows):
+                first = max(seq.routes_read, seq.sequence.sample.routed_tokens)
+                pages, seq.routes_read = np.array(seq.table.pages[first // PAGE :]), seq.computed
+                positions = np.arange(first, seq.computed)
                 places.append(pages[positions // PAGE - first // PAGE] * PAGE + positions % PAGE)
             parts = self._stream.upload(np.concatenate(places)).split(_TOKENS_AT_ONCE)
             waits = [self._stream.download(routes.index_select(1, part)) for part in parts]
             self._routes.append((rows, np.cumsum(list(map(len, places)))[:-1], waits))
 
-    def result(self) -> dict[int, Extra]:
-        extras: dict[int, Extra] = defaultdict(lambda: Extra([], []))
+    def result(self) -> dict[int, ExtraOutput]:
+        extras: dict[int, ExtraOutput] = defaultdict(lambda: ExtraOutput([], []))
         for rows, starts, waits in self._routes:
             by_token = np.concatenate([wait()[0].swapaxes(0, 1) for wait in waits])
             for row, own in zip(rows, np.split(by_token, starts), strict=True):
-                extras[row] = Extra([], [], own)
+                extras[row] = ExtraOutput([], [], own)
         for rows, wait in self._top:
             for row, ids, values in zip(rows, *wait(), strict=True):
                 extras[row].top.append((ids.copy(), values.copy()))

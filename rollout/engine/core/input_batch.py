@@ -12,46 +12,46 @@ from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
 from ...kernels.slots import new_slot_state
 from ..params import penalises, truncates
-from .scheduler import Limits, Seat
+from .scheduler import RunningSequence, SchedulerConfig
 
 _NUMPY = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
 _Run = tuple[int, int, Values[Any]]
 """A slot, a first column, and the values to write from there on."""
 
 
-class Seating:
-    def __init__(self, limits: Limits, stream: Stream) -> None:
+class InputBatch:
+    def __init__(self, limits: SchedulerConfig, stream: Stream) -> None:
         self.empty_slot = limits.slots
         """Never holds a sequence, and so can pad a batch."""
         shape = (limits.slots + 1, cdiv(limits.max_length, CHUNK) * CHUNK // PAGE)
         self.state = new_slot_state(shape[0], limits.max_length, stream.device)
         self.page_table = torch.zeros(shape, dtype=torch.int32, device=stream.device)
         self._host_table = np.full(shape, -1, dtype=np.int32)
-        self._seats: list[Seat | None] = [None] * limits.slots
+        self._seqs: list[RunningSequence | None] = [None] * limits.slots
         self._known_pages = [0] * limits.slots
         self._stream = stream
 
     def stride_ends(self, slots: np.ndarray) -> np.ndarray:
         return self._host_table[slots, STRIDE // PAGE - 1 :: STRIDE // PAGE]
 
-    def sync(self, seats: list[Seat]) -> None:
-        """Upload what the device does not know yet about these seats."""
-        if newcomers := [seat for seat in seats if self._seats[seat.slot] is not seat]:
-            self._seat(newcomers)
+    def sync(self, seqs: list[RunningSequence]) -> None:
+        """Upload what the device does not know yet about these running sequences."""
+        if newcomers := [seq for seq in seqs if self._seqs[seq.slot] is not seq]:
+            self._add_sequences(newcomers)
         runs: list[_Run] = []
-        for seat in seats:
-            known, pages = self._known_pages[seat.slot], seat.holding.pages
+        for seq in seqs:
+            known, pages = self._known_pages[seq.slot], seq.table.pages
             if len(pages) > known:
-                runs.append((seat.slot, known, pages[known:]))
-                self._host_table[seat.slot, known : len(pages)] = pages[known:]
-                self._known_pages[seat.slot] = len(pages)
+                runs.append((seq.slot, known, pages[known:]))
+                self._host_table[seq.slot, known : len(pages)] = pages[known:]
+                self._known_pages[seq.slot] = len(pages)
         self._scatter(self.page_table, runs)
 
-    def _seat(self, seats: list[Seat]) -> None:
-        for seat in seats:
-            self._seats[seat.slot], self._known_pages[seat.slot], self._host_table[seat.slot] = seat, 0, -1
-        slots = self._stream.upload([seat.slot for seat in seats], np.int64)
-        settings, runs = zip(*map(_describe, seats), strict=True)
+    def _add_sequences(self, seqs: list[RunningSequence]) -> None:
+        for seq in seqs:
+            self._seqs[seq.slot], self._known_pages[seq.slot], self._host_table[seq.slot] = seq, 0, -1
+        slots = self._stream.upload([seq.slot for seq in seqs], np.int64)
+        settings, runs = zip(*map(_describe, seqs), strict=True)
         for name in settings[0]:
             target = getattr(self.state, name)
             target.index_copy_(0, slots, self._stream.upload([own[name] for own in settings], _NUMPY[target.dtype]))
@@ -68,9 +68,9 @@ class Seating:
         table.view(-1).index_copy_(0, index, self._stream.upload(np.concatenate(values), _NUMPY[table.dtype]))
 
 
-def _describe(seat: Seat) -> tuple[dict[str, Any], dict[str, _Run]]:
-    """A seat's values for the fields of `SlotState`: those with one value per slot, and those with a row."""
-    sequence = seat.sequence
+def _describe(seq: RunningSequence) -> tuple[dict[str, Any], dict[str, _Run]]:
+    """Its values for the fields of `SlotState`: those with one value per slot, and those with a row."""
+    sequence = seq.sequence
     request, tokens = sequence.request, sequence.tokens
     params, bias = request.params, request.params.logit_bias or {}
     settings = {
@@ -80,7 +80,7 @@ def _describe(seat: Seat) -> tuple[dict[str, Any], dict[str, _Run]]:
         "max_length": request.max_length,
         "key": sequence.key,
         "temperature": params.temperature,
-        "shaped": bool(truncates(params) or penalises(params) or bias),
+        "processed": bool(truncates(params) or penalises(params) or bias),
         "top_k": params.top_k,
         "top_p": params.top_p,
         "min_p": params.min_p,
@@ -92,8 +92,8 @@ def _describe(seat: Seat) -> tuple[dict[str, Any], dict[str, _Run]]:
     }
     first = 0 if penalises(params) else len(tokens) - 1  # only penalties look back
     return settings, {
-        "tokens": (seat.slot, first, tokens[first:]),
-        "bias_ids": (seat.slot, 0, list(bias)),
-        "bias_values": (seat.slot, 0, list(bias.values())),
-        "stop_ids": (seat.slot, 0, list(sequence.stop_ids)),
+        "tokens": (seq.slot, first, tokens[first:]),
+        "bias_ids": (seq.slot, 0, list(bias)),
+        "bias_values": (seq.slot, 0, list(bias.values())),
+        "stop_ids": (seq.slot, 0, list(sequence.stop_ids)),
     }

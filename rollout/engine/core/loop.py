@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable
 
 from ...device.stream import Stream
-from ...distributed.tensor_parallel import STEP_TIMEOUT, Team
+from ...distributed.tensor_parallel import STEP_TIMEOUT, TPGroup
 from ...errors import NotReadyError, RolloutError, WorkerDiedError, fresh_copy
 from ...kernels.kv_layout import PAGE
 from ..protocol import Abort, Add, Close, Command, Outcome, Pause, Resume, Sleep, Wake
-from .model_runner import Decoded, Runner, Scored
-from .request_tracker import Ledger
+from .model_runner import DecodeOutput, ModelRunner, PrefillOutput
+from .request_tracker import RequestTracker
 from .scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -30,27 +30,27 @@ _OP_SECONDS = {"cuda": 30, "cpu": STEP_TIMEOUT}
 _ASLEEP = "the engine is asleep; call wake_up"
 
 
-class Core:
+class EngineCore:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
-        ledger: Ledger,
+        runner: ModelRunner,
+        tracker: RequestTracker,
         stream: Stream,
-        team: Team,
+        tp_group: TPGroup,
         deliver: Callable[[list[Outcome]], None],
-        doubt: str | None,
+        not_ready_reason: str | None,
     ) -> None:
         self.scheduler, self.runner = scheduler, runner
-        self._ledger, self._stream, self._team, self._deliver = ledger, stream, team, deliver
-        self.version, self.doubt = 0, doubt
+        self._tracker, self._stream, self._tp_group, self._deliver = tracker, stream, tp_group, deliver
+        self.version, self.not_ready_reason = 0, not_ready_reason
         self.paused_for: str | None = None
         """The ticket of the transaction for which the loop stands still."""
         self.paused_at = 0.0
         self._asleep: str | None = None
         """While it sleeps, the `running` that it fell asleep with."""
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
-        self._in_flight: Callable[[], Scored | Decoded] | None = None
+        self._in_flight: Callable[[], PrefillOutput | DecodeOutput] | None = None
         self._pause: Pause | None = None
         self._held: dict[tuple[str, int], None] = {}
         self._busy_since: float | None = None
@@ -91,13 +91,13 @@ class Core:
     def stats(self) -> dict[str, float]:
         scheduler, pages = self.scheduler, self.scheduler.pages
         return {
-            "generated_tokens": self._ledger.generated_tokens,
+            "generated_tokens": self._tracker.generated_tokens,
             "prefill_tokens": scheduler.prefilled_tokens,
             "cached_tokens": scheduler.cached_tokens,
-            "finished_requests": self._ledger.finished_requests,
+            "finished_requests": self._tracker.finished_requests,
             "running_sequences": len(scheduler.running),
             "waiting_sequences": len(scheduler.waiting)
-            + sum(len(self._ledger.open.get(i, ())) for i in list(self._held)),
+            + sum(len(self._tracker.open.get(i, ())) for i in list(self._held)),
             "preemptions": scheduler.preemptions,
             "kv_used_tokens": (pages.size - pages.available) * PAGE,
             "kv_capacity_tokens": pages.size * PAGE,
@@ -125,20 +125,22 @@ class Core:
         step = None if self._holds_still() else self.scheduler.schedule()
         previous, self._in_flight = self._in_flight, self.runner.launch(step) if step else None
         if previous:
-            self._ledger.record(previous(), self.version)
+            self._tracker.record(previous(), self.version)
         if step or previous:
             self._busy_seconds += time.monotonic() - self._busy_since
         self._busy_since = None
         if previous and not self._has_work():
             self._stream.give_way()
-        if outcomes := self._ledger.take_outcomes():
+        if outcomes := self._tracker.take_outcomes():
             self._deliver(outcomes)
         if self._pause and not self.paused_for and not self._has_work():
             self.paused_at = time.perf_counter()
-            self.paused_for = self._pause.ticket
+            self.paused_for = self._pause.txn_id
 
     def _holds_still(self) -> bool:
-        return bool(self._asleep or self.doubt) or (self._pause is not None and self._pause.running != "wait")
+        return bool(self._asleep or self.not_ready_reason) or (
+            self._pause is not None and self._pause.running != "wait"
+        )
 
     def _has_work(self) -> bool:
         queued = bool(self.scheduler.running or self.scheduler.waiting)
@@ -146,10 +148,10 @@ class Core:
 
     def _due_commands(self) -> list[Command]:
         batches = []
-        if self._team.rank == 0 and not self._has_work():
+        if self._tp_group.rank == 0 and not self._has_work():
             with contextlib.suppress(queue.Empty):
                 batches.append(self._commands.get(timeout=_IDLE_SECONDS))
-        due = self._team.announce(len(batches) + self._commands.qsize())
+        due = self._tp_group.announce(len(batches) + self._commands.qsize())
         batches += [self._commands.get_nowait() for _ in range(due - len(batches))]
         return [command for batch in batches for command in batch]
 
@@ -157,21 +159,21 @@ class Core:
         for command in self._due_commands():
             match command:
                 case Add(request):
-                    self._ledger.add(request)
+                    self._tracker.add(request)
                     self._held[request.id] = None
                     self._release_held()
                 case Abort(request_id):
-                    self._ledger.end(request_id)
+                    self._tracker.end(request_id)
                 case Pause(running):
                     self._pause = command
                     if running == "abort":
-                        self._ledger.abort_generation()
-                case Resume(version, doubt):
-                    self._resume(version, doubt)
-                case Sleep(running, doubt):
-                    self._sleep(running, doubt)
+                        self._tracker.abort_generation()
+                case Resume(version, not_ready_reason):
+                    self._resume(version, not_ready_reason)
+                case Sleep(running, not_ready_reason):
+                    self._sleep(running, not_ready_reason)
                 case Wake():
-                    if self._asleep and self.doubt and self._ledger.open:
+                    if self._asleep and self.not_ready_reason and self._tracker.open:
                         logger.warning("the requests that were kept through the sleep wait for a weight update")
                     self._asleep = None
                     self._resume(None, None)
@@ -179,38 +181,38 @@ class Core:
                     return False
         return True
 
-    def _resume(self, version: int | None, doubt: str | None) -> None:
+    def _resume(self, version: int | None, not_ready_reason: str | None) -> None:
         self._pause = self.paused_for = None
         if version is not None:
-            self.version, self.doubt = version, None
+            self.version, self.not_ready_reason = version, None
             self.scheduler.weights_changed()
-        elif doubt:
-            self.doubt = doubt
-            self._held = dict.fromkeys(self._ledger.open)
+        elif not_ready_reason:
+            self.not_ready_reason = not_ready_reason
+            self._held = dict.fromkeys(self._tracker.open)
         self._release_held()
-        self._deliver([])  # front ends want to hear of this at once
+        self._deliver([])  # clients want to hear of this at once
 
-    def _sleep(self, running: str, doubt: str | None) -> None:
+    def _sleep(self, running: str, not_ready_reason: str | None) -> None:
         """Requests that are kept stay with the scheduler, until the engine is awake and has weights."""
-        self._asleep, self.doubt = running, doubt or self.doubt
+        self._asleep, self.not_ready_reason = running, not_ready_reason or self.not_ready_reason
         self.scheduler.cache_lost()
         if running == "abort":
-            self._held = dict.fromkeys(self._ledger.open)
+            self._held = dict.fromkeys(self._tracker.open)
         self._resume(None, None)
 
     def _release_held(self) -> None:
         if self._pause and not self._asleep:
             return
-        refusal = _ASLEEP if self._asleep else self.doubt
+        refusal = _ASLEEP if self._asleep else self.not_ready_reason
         for request_id in self._held:
-            sequences = self._ledger.open.get(request_id, ())
+            sequences = self._tracker.open.get(request_id, ())
             if self._asleep and sequences and (request := sequences[0].request).moved:
                 # It was under way before the sleep, on a replica that has been lost.
                 if self._asleep == "abort":
-                    self._ledger.end(request_id, NotReadyError(_ASLEEP) if request.scoring else None)
+                    self._tracker.end(request_id, NotReadyError(_ASLEEP) if request.scoring else None)
             elif refusal:
-                self._ledger.end(request_id, NotReadyError(refusal))
-            for sequence in self._ledger.open.get(request_id, ()):
+                self._tracker.end(request_id, NotReadyError(refusal))
+            for sequence in self._tracker.open.get(request_id, ()):
                 self.scheduler.add(sequence)
         self._held = {}
 

@@ -11,7 +11,7 @@ from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
 from ..models.base import Dimensions
 from ..options import Options
-from .scheduler import Limits
+from .scheduler import SchedulerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def logit_rows(slots: int) -> int:
     return max(slots, 128)
 
 
-def plan_limits(
+def plan_memory(
     model: Dimensions,
     dtype: torch.dtype,
     weight_bytes: list[int],
@@ -45,7 +45,7 @@ def plan_limits(
     options: Options,
     ranks: int = 1,
     host_bytes: int | None = None,
-) -> Limits:
+) -> SchedulerConfig:
     """For one of `ranks`, whose weights take `weight_bytes` each, and which may use `host_bytes` of its node."""
     length = options.max_model_len or model.context_limit
     if length > model.context_limit:
@@ -54,7 +54,7 @@ def plan_limits(
             "max_position_embeddings and RoPE settings give; config={...} can override those"
         )
     chunks = cdiv(length, CHUNK)
-    limits = Limits(
+    limits = SchedulerConfig(
         pages=options.max_num_seqs * cdiv(length, PAGE),
         slots=options.max_num_seqs,
         max_length=length,
@@ -91,7 +91,7 @@ def _spare_host_bytes(needed: int, purpose: str, share: int | None) -> int:
     return sys.maxsize if share is None else share - needed
 
 
-def _working_bytes(model: Dimensions, dtype: torch.dtype, limits: Limits, ranks: int) -> int:
+def _working_bytes(model: Dimensions, dtype: torch.dtype, limits: SchedulerConfig, ranks: int) -> int:
     """All but weights and KV. It is reckoned, since a measurement would count other processes' allocations."""
     activations = (limits.prefill_tokens + 2 * limits.slots) * model.activations * dtype.itemsize
     logits = logit_rows(limits.slots) * model.vocab_size * (dtype.itemsize + 4)

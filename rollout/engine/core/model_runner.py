@@ -9,58 +9,58 @@ import torch
 
 from ...device.arena import Arena
 from ...device.stream import Stream
-from ...kernels.attention_plan import WORK_WIDTH, Batch, new_partials, plan_decode, plan_prefill
+from ...kernels.attention_plan import WORK_WIDTH, AttentionMetadata, new_partials, plan_decode, plan_prefill
 from ...kernels.backend import compile_ahead
-from ...kernels.logits_processing import Scores, new_scores
+from ...kernels.logits_processing import ProcessedLogits, new_processed_logits
 from ...kernels.logprobs import logprobs
 from ...kernels.sampling import sample
-from ...kernels.slots import advance, new_draws
+from ...kernels.slots import advance, new_sampler_output
 from ..models.base import Cache, Model
-from .extra_outputs import Extra, Extras
-from .input_batch import Seating
+from .extra_outputs import ExtraOutput, ExtraOutputs
+from .input_batch import InputBatch
 from .memory_plan import logit_rows, page_bytes
-from .scheduler import Decode, Limits, Prefill, Seat, Span
+from .scheduler import Decode, Prefill, PrefillChunk, RunningSequence, SchedulerConfig
 
 
-class Scored(NamedTuple):
-    """The result of a prefill: for spans that are scored, the logprob of each token's successor."""
+class PrefillOutput(NamedTuple):
+    """The result of a prefill: for chunks that are scored, the logprob of each token's successor."""
 
-    spans: list[tuple[Span, np.ndarray]]
+    chunks: list[tuple[PrefillChunk, np.ndarray]]
 
 
-class Decoded(NamedTuple):
+class DecodeOutput(NamedTuple):
     """The result of a decode. Row `i` is `seats[i]`, and has `counts[i]` tokens."""
 
-    seats: list[Seat]
+    seqs: list[RunningSequence]
     counts: np.ndarray
     tokens: np.ndarray
     logprobs: np.ndarray
     sampler_logprobs: np.ndarray
-    extras: dict[int, Extra]
+    extras: dict[int, ExtraOutput]
 
 
-class Runner:
-    def __init__(self, model: Model, dtype: torch.dtype, limits: Limits, stream: Stream) -> None:
+class ModelRunner:
+    def __init__(self, model: Model, dtype: torch.dtype, limits: SchedulerConfig, stream: Stream) -> None:
         sizes, device = model.dimensions, stream.device
         self._model, self.limits, self._stream = model, limits, stream
         self._group, self._kv_heads = sizes.heads // sizes.kv_heads, sizes.kv_heads
         self.kv_arena = Arena(limits.pages * page_bytes(sizes, dtype), device)
         self._cache = Cache.within(self.kv_arena.bytes, sizes, limits.pages, dtype)
-        self._seating = Seating(limits, stream)
+        self._input_batch = InputBatch(limits, stream)
 
         # A decode step reads and writes nothing else, so that a graph of it can be replayed.
-        self._slots = torch.full((limits.slots,), self._seating.empty_slot, dtype=torch.int32, device=device)
+        self._slots = torch.full((limits.slots,), self._input_batch.empty_slot, dtype=torch.int32, device=device)
         self._partial_starts, self._counts = torch.zeros_like(self._slots), torch.zeros_like(self._slots)
         self._work = self._slots.new_zeros(2 * limits.decode_chunks + 1, WORK_WIDTH)
         meta = torch.device("meta")
         scratch = [
             new_partials(limits.decode_chunks, sizes.heads, sizes.head_dim, meta),
             torch.empty(logit_rows(limits.slots), sizes.vocab_size, dtype=dtype, device=meta),
-            *new_scores(limits.slots, sizes.vocab_size, meta),
+            *new_processed_logits(limits.slots, sizes.vocab_size, meta),
         ]
         self.scratch_arena, (self._partials, self._logits, *scores) = Arena.holding(scratch, device)
-        self._scores = Scores(*scores)
-        self._record = new_draws(limits.slots, limits.decode_steps, device=device)
+        self._scores = ProcessedLogits(*scores)
+        self._record = new_sampler_output(limits.slots, limits.decode_steps, device=device)
 
         self._sizes: list[int] = []
         self.graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
@@ -71,30 +71,30 @@ class Runner:
             if model.capturable:
                 self._capture_decode()
 
-    def launch(self, step: Prefill | Decode) -> Callable[[], Scored | Decoded]:
-        return self._prefill(step.spans) if isinstance(step, Prefill) else self._decode(step.seats, step.steps)
+    def launch(self, step: Prefill | Decode) -> Callable[[], PrefillOutput | DecodeOutput]:
+        return self._prefill(step.chunks) if isinstance(step, Prefill) else self._decode(step.seqs, step.steps)
 
-    def _prefill(self, spans: list[Span]) -> Callable[[], Scored]:
-        self._seating.sync([span.seat for span in spans])
-        lengths = [stop - start for _, start, stop in spans]
+    def _prefill(self, chunks: list[PrefillChunk]) -> Callable[[], PrefillOutput]:
+        self._input_batch.sync([chunk.seq for chunk in chunks])
+        lengths = [stop - start for _, start, stop in chunks]
         hidden = self._forward(
-            np.concatenate([seat.sequence.tokens[start:stop] for seat, start, stop in spans]),
-            np.repeat([span.seat.slot for span in spans], lengths),
-            np.concatenate([np.arange(start, stop) for _, start, stop in spans]),
+            np.concatenate([seq.sequence.tokens[start:stop] for seq, start, stop in chunks]),
+            np.repeat([chunk.seq.slot for chunk in chunks], lengths),
+            np.concatenate([np.arange(start, stop) for _, start, stop in chunks]),
             lengths,
-            cache_only=not any(span.seat.sequence.request.scoring for span in spans),
+            cache_only=not any(chunk.seq.sequence.request.scoring for chunk in chunks),
         )
         firsts = itertools.accumulate(lengths, initial=0)
         scored = [
-            (span, first) for span, first in zip(spans, firsts, strict=False) if span.seat.sequence.request.scoring
+            (chunk, first) for chunk, first in zip(chunks, firsts, strict=False) if chunk.seq.sequence.request.scoring
         ]
         wait = self._stream.download(*([self._score(hidden, scored)] if scored else []))
 
-        def result() -> Scored:
+        def result() -> PrefillOutput:
             values = wait()
-            ends = np.cumsum([span.stop - span.start for span, _ in scored])
-            return Scored(
-                list(zip((span for span, _ in scored), np.split(values[0], ends), strict=False)) if scored else []
+            ends = np.cumsum([chunk.stop - chunk.start for chunk, _ in scored])
+            return PrefillOutput(
+                list(zip((chunk for chunk, _ in scored), np.split(values[0], ends), strict=False)) if scored else []
             )
 
         return result
@@ -103,18 +103,18 @@ class Runner:
         self, tokens: np.ndarray, slots: np.ndarray, positions: np.ndarray, lengths: list[int], cache_only: bool
     ) -> torch.Tensor:
         upload = self._stream.upload
-        batch = Batch(
-            self._seating.page_table, upload(slots), upload(positions), upload(plan_prefill(lengths, self._group))
+        batch = AttentionMetadata(
+            self._input_batch.page_table, upload(slots), upload(positions), upload(plan_prefill(lengths, self._group))
         )
         return self._model.forward(upload(tokens), self._cache, batch, cache_only)
 
-    def _score(self, hidden: torch.Tensor, scored: list[tuple[Span, int]]) -> torch.Tensor:
-        """Logprobs of the given spans' next tokens, with only as many logits at once as the decode buffer holds."""
+    def _score(self, hidden: torch.Tensor, scored: list[tuple[PrefillChunk, int]]) -> torch.Tensor:
+        """Logprobs of the given chunks' next tokens, with only as many logits at once as the decode buffer holds."""
         rows = np.concatenate([first + np.arange(stop - start) for (_, start, stop), first in scored])
-        targets = np.concatenate([seat.sequence.tokens[start + 1 : stop + 1] for (seat, start, stop), _ in scored])
+        targets = np.concatenate([seq.sequence.tokens[start + 1 : stop + 1] for (seq, start, stop), _ in scored])
         temperatures = np.repeat(
-            [span.seat.sequence.request.params.temperature or 1.0 for span, _ in scored],
-            [span.stop - span.start for span, _ in scored],
+            [chunk.seq.sequence.request.params.temperature or 1.0 for chunk, _ in scored],
+            [chunk.stop - chunk.start for chunk, _ in scored],
         )
         upload, parts = self._stream.upload, []
         for first in range(0, len(rows), len(self._logits)):
@@ -123,21 +123,21 @@ class Runner:
             parts.append(logprobs(logits, upload(targets[part, None]), upload(temperatures[part], np.float32)))
         return torch.cat(parts)[:, 0]
 
-    def _decode(self, seats: list[Seat], steps: int) -> Callable[[], Decoded]:
-        self._seating.sync(seats)
-        slots = np.array([seat.slot for seat in seats], dtype=np.int32)
-        lengths = np.array([seat.computed for seat in seats])
-        plan = plan_decode(slots, self._seating.stride_ends(slots), lengths, self._group, self._kv_heads)
-        seats = [seats[i] for i in plan.order.tolist()]
-        rows = next((size for size in self._sizes if size >= len(seats)), len(seats))
-        padded = np.full(rows, self._seating.empty_slot, dtype=np.int32)
-        padded[: len(seats)] = slots[plan.order]
+    def _decode(self, seqs: list[RunningSequence], steps: int) -> Callable[[], DecodeOutput]:
+        self._input_batch.sync(seqs)
+        slots = np.array([seq.slot for seq in seqs], dtype=np.int32)
+        lengths = np.array([seq.computed for seq in seqs])
+        plan = plan_decode(slots, self._input_batch.stride_ends(slots), lengths, self._group, self._kv_heads)
+        seqs = [seqs[i] for i in plan.order.tolist()]
+        rows = next((size for size in self._sizes if size >= len(seqs)), len(seqs))
+        padded = np.full(rows, self._input_batch.empty_slot, dtype=np.int32)
+        padded[: len(seqs)] = slots[plan.order]
         self._stream.upload_into(self._slots, padded)
         self._stream.upload_into(self._work, plan.work)
         self._stream.upload_into(self._partial_starts, plan.partial_starts)
         self._counts.zero_()
 
-        extras = Extras(seats, self._stream)
+        extras = ExtraOutputs(seqs, self._stream)
         for _ in range(steps):
             if self.graphs:
                 self.graphs[rows, plan.wide].replay()
@@ -145,27 +145,27 @@ class Runner:
                 self._decode_step(rows, plan.wide)
             extras.read_step(self._logits, self._scores)
         extras.read_routes(self._cache.routes)
-        wait = self._stream.download(*(tensor[: len(seats)] for tensor in (self._counts, *self._record)))
-        return lambda: Decoded(seats, *wait(), extras.result())  # type: ignore[call-arg, arg-type]
+        wait = self._stream.download(*(tensor[: len(seqs)] for tensor in (self._counts, *self._record)))
+        return lambda: DecodeOutput(seqs, *wait(), extras.result())  # type: ignore[call-arg, arg-type]
 
     def _decode_step(self, rows: int, wide: bool) -> None:
-        state, slots = self._seating.state, self._slots[:rows]
+        state, slots = self._input_batch.state, self._slots[:rows]
         positions = state.position.index_select(0, slots)
         # A row that has ended reads some token or other, and writes nothing.
         tokens = state.tokens[slots, positions].clamp_(min=0)
         planned = (self._work, self._partial_starts, self._partials, wide)
-        batch = Batch(self._seating.page_table, slots, positions, *planned)
+        batch = AttentionMetadata(self._input_batch.page_table, slots, positions, *planned)
         logits = self._model.logits(self._model.forward(tokens, self._cache, batch), self._logits[:rows])
         draws = sample(logits, state, slots, self._scores)
-        self._model.team.copy_from_first(draws.tokens)  # ranks on unlike chips must not drift apart
+        self._model.tp_group.broadcast(draws.tokens)  # ranks on unlike chips must not drift apart
         advance(state, slots, draws, self._record, self._counts)
 
     def _launch_every_kernel(self) -> None:
         """Launch, on rows that take no part, all that a request can, so that none waits for the compiler."""
         self._decode_step(self.limits.slots, wide=True)
-        self._forward(np.zeros(1), np.array([self._seating.empty_slot]), np.array([-1]), [1], cache_only=False)
+        self._forward(np.zeros(1), np.array([self._input_batch.empty_slot]), np.array([-1]), [1], cache_only=False)
         logprobs(self._logits[:1], self._counts[:1, None], self._scores.cutoffs[:1])
-        self._model.compile_products(max(self.limits.prefill_tokens, self.limits.slots), len(self._logits))
+        self._model.compile_matmuls(max(self.limits.prefill_tokens, self.limits.slots), len(self._logits))
 
     def _capture_decode(self) -> None:
         most = self.limits.slots

@@ -11,7 +11,7 @@ from ...kernels.kv_layout import PAGE
 
 
 @dataclass(slots=True)
-class Holding:
+class PageTable:
     """One sequence's pages. The first `published` of them are full, and spell the prefix that `node` names."""
 
     node: int
@@ -40,28 +40,28 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
-    def acquire(self, tokens: array, reusable: int, spare: int) -> Holding | None:
+    def acquire(self, tokens: array, reusable: int, spare: int) -> PageTable | None:
         """Pages for `tokens`, the first `reusable` from the cache if it has them; None unless `spare` would remain."""
-        holding = Holding(self._root)
+        table = PageTable(self._root)
         for start in range(0, reusable - PAGE + 1, PAGE):
-            if (hit := self._trie.get((holding.node, tokens[start : start + PAGE].tobytes()))) is None:
+            if (hit := self._trie.get((table.node, tokens[start : start + PAGE].tobytes()))) is None:
                 break
-            holding.pages.append(hit[0])
-            holding.node = hit[1]
-        holding.published = len(holding.pages)
-        revived = [page for page in holding.pages if not self._users[page]]
-        if cdiv(len(tokens), PAGE) - holding.published + len(revived) + spare > self.available:
+            table.pages.append(hit[0])
+            table.node = hit[1]
+        table.published = len(table.pages)
+        revived = [page for page in table.pages if not self._users[page]]
+        if cdiv(len(tokens), PAGE) - table.published + len(revived) + spare > self.available:
             return None
         for page in revived:
             del self._idle[page]
-        for page in holding.pages:
+        for page in table.pages:
             self._users[page] += 1
-        self.grow(holding, len(tokens))
-        return holding
+        self.grow(table, len(tokens))
+        return table
 
-    def grow(self, holding: Holding, length: int) -> bool:
+    def grow(self, table: PageTable, length: int) -> bool:
         """Make room for `length` tokens, if there is any."""
-        lacking = cdiv(length, PAGE) - len(holding.pages)
+        lacking = cdiv(length, PAGE) - len(table.pages)
         if lacking > self.available:
             return False
         for _ in range(lacking):
@@ -71,22 +71,22 @@ class PagePool:
                 page, _ = self._idle.popitem(last=False)
                 del self._trie[self._keys.pop(page)]
             self._users[page] = 1
-            holding.pages.append(page)
+            table.pages.append(page)
         return True
 
-    def publish(self, holding: Holding, tokens: array, computed: int) -> None:
+    def publish(self, table: PageTable, tokens: array, computed: int) -> None:
         """Offer the full pages among the first `computed` tokens to later sequences."""
-        while (holding.published + 1) * PAGE <= computed:
-            start = holding.published * PAGE
-            key = (holding.node, tokens[start : start + PAGE].tobytes())
+        while (table.published + 1) * PAGE <= computed:
+            start = table.published * PAGE
+            key = (table.node, tokens[start : start + PAGE].tobytes())
             if key not in self._trie:
-                page = holding.pages[holding.published]
+                page = table.pages[table.published]
                 self._trie[key], self._keys[page] = (page, next(self._nodes)), key
-            holding.node = self._trie[key][1]
-            holding.published += 1
+            table.node = self._trie[key][1]
+            table.published += 1
 
-    def release(self, holding: Holding) -> None:
-        for page in reversed(holding.pages):  # so that the end of a prefix is evicted before its start
+    def release(self, table: PageTable) -> None:
+        for page in reversed(table.pages):  # so that the end of a prefix is evicted before its start
             self._users[page] -= 1
             if not self._users[page]:
                 if page in self._keys:
@@ -102,9 +102,9 @@ class PagePool:
         self._keys.clear()
         self._root = next(self._nodes)
 
-    def audit(self, holdings: Iterable[Holding]) -> None:
-        """Assert that, given all live `holdings`, every page is in exactly one state."""
-        users = Counter(page for holding in holdings for page in holding.pages)
+    def audit(self, tables: Iterable[PageTable]) -> None:
+        """Assert that, given all live `tables`, every page is in exactly one state."""
+        users = Counter(page for table in tables for page in table.pages)
         assert self._users == [users[page] for page in range(self.size)]
         assert sorted([*users, *self._free, *self._idle]) == list(range(self.size))
         assert {page: key for key, (page, _) in self._trie.items()} == self._keys

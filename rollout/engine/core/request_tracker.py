@@ -11,15 +11,15 @@ from ...kernels.slots import FAILED
 from .. import limits
 from ..detokenizer import Detokenizer, TextStream
 from ..protocol import Outcome, Request
-from .extra_outputs import Extra
-from .model_runner import Decoded, Scored
+from .extra_outputs import ExtraOutput
+from .model_runner import DecodeOutput, PrefillOutput
 from .scheduler import Scheduler, Sequence
 from .stop_checker import StopChecker
 
 _NOT_FINITE = "the model gave NaN or infinite logits"
 
 
-class Ledger:
+class RequestTracker:
     def __init__(self, scheduler: Scheduler, tokenizer: Any, eos_ids: frozenset[int]) -> None:
         self._scheduler, self._eos_ids = scheduler, eos_ids
         self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
@@ -58,8 +58,8 @@ class Ledger:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
-    def record(self, result: Scored | Decoded, version: int) -> None:
-        if isinstance(result, Scored):
+    def record(self, result: PrefillOutput | DecodeOutput, version: int) -> None:
+        if isinstance(result, PrefillOutput):
             self._record_scores(result)
         else:
             self._record_tokens(result, array("q", [version]))
@@ -67,10 +67,10 @@ class Ledger:
                 ((largest, _),) = self._candidate_bytes.most_common(1)
                 self.end(largest, limits.too_many_candidates("a replica's requests, of which this is the largest,"))
 
-    def _record_scores(self, result: Scored) -> None:
-        for (seat, start, stop), values in result.spans:
-            sequence = seat.sequence
-            if sequence.seat is not seat:
+    def _record_scores(self, result: PrefillOutput) -> None:
+        for (seq, start, stop), values in result.chunks:
+            sequence = seq.sequence
+            if sequence.running is not seq:
                 continue
             if np.isnan(values).any():
                 self.end(sequence.request.id, RolloutError(_NOT_FINITE))
@@ -79,12 +79,12 @@ class Ledger:
             if stop == len(sequence.tokens) - 1:
                 self._finish(sequence, "length")
 
-    def _record_tokens(self, result: Decoded, version: array) -> None:
+    def _record_tokens(self, result: DecodeOutput, version: array) -> None:
         columns = (result.counts, result.tokens, result.logprobs, result.sampler_logprobs)
-        rows = zip(result.seats, *(column.tolist() for column in columns), strict=True)
-        for row, (seat, count, tokens, logprobs, sampler_logprobs) in enumerate(rows):
-            sequence = seat.sequence
-            if sequence.seat is not seat:
+        rows = zip(result.seqs, *(column.tolist() for column in columns), strict=True)
+        for row, (seq, count, tokens, logprobs, sampler_logprobs) in enumerate(rows):
+            sequence = seq.sequence
+            if sequence.running is not seq:
                 continue
             request, sample, before = sequence.request, sequence.sample, len(sequence.tokens)
             failed = tokens[count - 1] == FAILED
@@ -100,7 +100,7 @@ class Ledger:
             if extra := result.extras.get(row):
                 self._record_extra(sequence, extra, count)
             self.generated_tokens += count
-            self._scheduler.recorded(seat)
+            self._scheduler.recorded(seq)
 
             if failed and stop_string is None:
                 cause = f"{_NOT_FINITE} at position {len(sequence.tokens) - 1}, or every token was excluded"
@@ -112,7 +112,7 @@ class Ledger:
             elif len(sequence.tokens) == request.max_length:
                 self._finish(sequence, "length")
 
-    def _record_extra(self, sequence: Sequence, extra: Extra, count: int) -> None:
+    def _record_extra(self, sequence: Sequence, extra: ExtraOutput, count: int) -> None:
         sample, top, kept = sequence.sample, extra.top[:count], extra.kept[:count]
         sample.top += top
         sample.kept += kept

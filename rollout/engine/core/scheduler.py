@@ -13,7 +13,7 @@ from ...kernels.attention_plan import CHUNK
 from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
 from ..protocol import Request, Sample
-from .page_pool import Holding, PagePool
+from .page_pool import PagePool, PageTable
 from .stop_checker import StopChecker
 
 
@@ -25,41 +25,41 @@ class Sequence:
     """The prompt and all tokens recorded so far. Before the first and after the last, the request's own prompt."""
     stop_ids: frozenset[int]
     sample: Sample = field(default_factory=Sample)
-    seat: "Seat | None" = None
+    running: "RunningSequence | None" = None
     stop_checker: StopChecker | None = None
 
 
 @dataclass(slots=True, eq=False)
-class Seat:
-    """One stay of a sequence on the device. Results that arrive for a seat which it has left are dropped."""
+class RunningSequence:
+    """A sequence while it has a slot. After a preemption it gets a new one, and results for the old are dropped."""
 
     sequence: Sequence
     slot: int
-    holding: Holding
+    table: PageTable
     computed: int
     """Tokens whose keys and values are in the cache, or will be once the scheduled steps have run."""
     routes_read: int = 0
     """Tokens whose experts have been read off, if the request asks for them."""
 
 
-class Span(NamedTuple):
-    seat: Seat
+class PrefillChunk(NamedTuple):
+    seq: RunningSequence
     start: int
     stop: int
 
 
 class Prefill(NamedTuple):
-    spans: list[Span]
+    chunks: list[PrefillChunk]
 
 
 class Decode(NamedTuple):
     """Several steps of the same rows. A row that ends early sits out the rest."""
 
-    seats: list[Seat]
+    seqs: list[RunningSequence]
     steps: int
 
 
-class Limits(NamedTuple):
+class SchedulerConfig(NamedTuple):
     pages: int
     slots: int
     max_length: int
@@ -70,15 +70,15 @@ class Limits(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SchedulerConfig) -> None:
         self.limits = limits
         self.pages = PagePool(limits.pages)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: dict[Seat, None] = {}
+        self.running: dict[RunningSequence, None] = {}
         """Oldest first."""
         self.prefilled_tokens = self.cached_tokens = self.preemptions = 0
         self._slots = list(reversed(range(limits.slots)))
-        self._prefilling: Seat | None = None
+        self._prefilling: RunningSequence | None = None
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -86,84 +86,84 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Steps in flight may still write to its pages, but they run before any step that reuses them."""
         self.waiting.pop(sequence, None)
-        if seat := sequence.seat:
-            del self.running[seat]
-            self.pages.release(seat.holding)
-            self._slots.append(seat.slot)
-            sequence.seat = None
-            if seat is self._prefilling:
+        if seq := sequence.running:
+            del self.running[seq]
+            self.pages.release(seq.table)
+            self._slots.append(seq.slot)
+            sequence.running = None
+            if seq is self._prefilling:
                 self._prefilling = None
 
     def schedule(self) -> Prefill | Decode | None:
         return self._schedule_prefill() or self._schedule_decode()
 
-    def recorded(self, seat: Seat) -> None:
+    def recorded(self, seq: RunningSequence) -> None:
         """Note that the sequence has new tokens, whose pages later turns can reuse."""
-        self.pages.publish(seat.holding, seat.sequence.tokens, len(seat.sequence.tokens) - 1)
+        self.pages.publish(seq.table, seq.sequence.tokens, len(seq.sequence.tokens) - 1)
 
     def weights_changed(self) -> None:
         """Sequences with nothing to show yet start over, so that they owe nothing to the old weights."""
-        for seat in reversed(list(self.running)):
-            if not seat.sequence.sample.tokens:
-                self._requeue(seat.sequence)
+        for seq in reversed(list(self.running)):
+            if not seq.sequence.sample.tokens:
+                self._requeue(seq.sequence)
         self.pages.forget()
 
     def cache_lost(self) -> None:
         """Every sequence has its keys and values computed again."""
-        for seat in reversed(list(self.running)):
-            self._requeue(seat.sequence)
+        for seq in reversed(list(self.running)):
+            self._requeue(seq.sequence)
         self.pages.forget()
 
     def _schedule_prefill(self) -> Prefill | None:
-        spans, budget = [], self.limits.prefill_tokens
-        while budget and (seat := self._prefilling or self._admit()):
-            tokens = seat.sequence.tokens
-            start, stop = seat.computed, min(len(tokens) - 1, seat.computed + budget)
+        chunks, budget = [], self.limits.prefill_tokens
+        while budget and (seq := self._prefilling or self._admit()):
+            tokens = seq.sequence.tokens
+            start, stop = seq.computed, min(len(tokens) - 1, seq.computed + budget)
             if stop > start:
-                spans.append(Span(seat, start, stop))
+                chunks.append(PrefillChunk(seq, start, stop))
             budget -= stop - start
             self.prefilled_tokens += stop - start
-            seat.computed = stop
+            seq.computed = stop
             # A layer writes all keys before it reads any, so even the rest of this batch can share these pages.
-            self.pages.publish(seat.holding, tokens, stop)
-            self._prefilling = seat if stop < len(tokens) - 1 else None
-        return Prefill(spans) if spans else None
+            self.pages.publish(seq.table, tokens, stop)
+            self._prefilling = seq if stop < len(tokens) - 1 else None
+        return Prefill(chunks) if chunks else None
 
-    def _admit(self) -> Seat | None:
+    def _admit(self) -> RunningSequence | None:
         if not (self.waiting and self._slots):
             return None
         sequence = next(iter(self.waiting))
         reusable = 0 if sequence.request.scoring else len(sequence.tokens) - 1
         # A spare page per running sequence keeps the newcomer from being preempted at once.
-        if (holding := self.pages.acquire(sequence.tokens, reusable, spare=len(self.running))) is None:
+        if (table := self.pages.acquire(sequence.tokens, reusable, spare=len(self.running))) is None:
             return None
         del self.waiting[sequence]
-        seat = sequence.seat = Seat(sequence, self._slots.pop(), holding, holding.published * PAGE)
-        self.running[seat] = None
-        self.cached_tokens += seat.computed
-        return seat
+        seq = sequence.running = RunningSequence(sequence, self._slots.pop(), table, table.published * PAGE)
+        self.running[seq] = None
+        self.cached_tokens += seq.computed
+        return seq
 
     def _schedule_decode(self) -> Decode | None:
-        seats, most_steps, room = [], 0, self.limits.decode_chunks
-        for seat in list(self.running):
-            steps = min(self.limits.decode_steps, seat.sequence.request.max_length - 1 - seat.computed)
-            if steps == 0 or seat not in self.running:
+        seqs, most_steps, room = [], 0, self.limits.decode_chunks
+        for seq in list(self.running):
+            steps = min(self.limits.decode_steps, seq.sequence.request.max_length - 1 - seq.computed)
+            if steps == 0 or seq not in self.running:
                 continue
-            room -= cdiv(seat.computed + steps, CHUNK)
-            if room < 0 or not self._make_room(seat, seat.computed + steps):
+            room -= cdiv(seq.computed + steps, CHUNK)
+            if room < 0 or not self._make_room(seq, seq.computed + steps):
                 break
-            seat.computed += steps
-            seats.append(seat)
+            seq.computed += steps
+            seqs.append(seq)
             most_steps = max(most_steps, steps)
-        return Decode(seats, most_steps) if seats else None
+        return Decode(seqs, most_steps) if seqs else None
 
-    def _make_room(self, seat: Seat, length: int) -> bool:
-        """Preempt the youngest sequences until `seat` can grow, or has been preempted itself."""
-        while not self.pages.grow(seat.holding, length):
+    def _make_room(self, seq: RunningSequence, length: int) -> bool:
+        """Preempt the youngest sequences until `seq` can grow, or has been preempted itself."""
+        while not self.pages.grow(seq.table, length):
             youngest = next(reversed(self.running))
             self._requeue(youngest.sequence)
             self.preemptions += 1
-            if youngest is seat:
+            if youngest is seq:
                 return False
         return True
 

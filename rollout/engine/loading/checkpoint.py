@@ -61,7 +61,7 @@ class Checkpoint:
         return base
 
     @cached_property
-    def lender(self) -> "Checkpoint | None":
+    def fallback_repo(self) -> "Checkpoint | None":
         """The base, for the files that an adapter lacks. A merged model with a stray adapter does not need it."""
         try:
             return self.base
@@ -95,7 +95,7 @@ class Checkpoint:
 
     def json(self, name: str) -> dict[str, Any] | None:
         """An adapter that lacks the file takes its base model's."""
-        path = self.file(name) or (self.lender.file(name) if self.lender else None)
+        path = self.file(name) or (self.fallback_repo.file(name) if self.fallback_repo else None)
         return read_json(path) if path else None
 
     def verl_shard(self) -> Path | None:

@@ -17,7 +17,7 @@ from ...errors import ConfigError, LoadError
 from ...weights.manifest import Manifest
 from ...weights.store import Weights
 from .checkpoint import Checkpoint
-from .formats.auto import Kept, own_boxes, read_checkpoint
+from .formats.auto import Kept, local_regions, read_checkpoint
 from .progress import Progress
 
 _PLUGINS = Plugins("rollout.loaders")
@@ -40,18 +40,18 @@ Loader = Callable[[LoadContext], Iterable[tuple[str, Any]]]
 
 
 def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> None:
-    manifest, kept, mapper = weights.manifest, weights.kept, weights.mapper()
+    manifest, kept, writer = weights.manifest, weights.kept, weights.writer()
     function = _resolve(loader, checkpoint, context, manifest, kept) if isinstance(loader, str) else loader
-    progress = Progress(f"loading {context.model}", sum(box.size for boxes in kept.values() for box in boxes))
+    progress = Progress(f"loading {context.model}", sum(region.size for regions in kept.values() for region in regions))
     try:
         items = function(context)
         with closing(items) if isinstance(items, Generator) else nullcontext():
             for item in items.items() if isinstance(items, Mapping) else items:
                 if found := manifest.identify(item):
-                    mapper.write(*found)
+                    writer.write(*found)
                     if context.tp_rank == 0:
-                        progress.advance(sum(box.size for box in own_boxes(found[0], manifest, kept)))
-        mapper.coverage.require_all()
+                        progress.advance(sum(region.size for region in local_regions(found[0], manifest, kept)))
+        writer.coverage.require_all()
         weights.require_finite()
     except (Exception, SystemExit) as error:  # a training framework's argument parser exits
         raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {describe(error)}") from error

@@ -24,7 +24,7 @@ def load_tokenizer(checkpoint: Checkpoint, options: Options) -> PreTrainedTokeni
         )
     home = Checkpoint(options.tokenizer) if options.tokenizer else checkpoint
     # Given a config alone, transformers makes up a tokenizer with an empty vocabulary.
-    if not _has_tokenizer(home) and not (home.lender and _has_tokenizer(home := home.lender)):
+    if not _has_tokenizer(home) and not (home.fallback_repo and _has_tokenizer(home := home.fallback_repo)):
         if options.tokenizer:
             raise ConfigError(f"found no tokenizer files in {home.name!r}")
         return None

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...distributed.tensor_parallel import Team
-from ...kernels.attention_plan import Batch
+from ...distributed.tensor_parallel import TPGroup
+from ...kernels.attention_plan import AttentionMetadata
 from ...kernels.kv_layout import PAGE, LayerCache
 from ...weights.store import Layout
 
@@ -45,7 +45,7 @@ class Model(ABC):
 
     dimensions: Dimensions
     layout: Layout
-    team: Team
+    tp_group: TPGroup
     fingerprint = ""
     """If it can have several ranks: all that decides its maths, which they must agree on."""
     capturable = True
@@ -56,12 +56,14 @@ class Model(ABC):
         """Take the tensors of `layout.stored`. Their values may come later, and change in place."""
 
     @abstractmethod
-    def forward(self, tokens: torch.Tensor, cache: Cache, batch: Batch, cache_only: bool = False) -> torch.Tensor:
+    def forward(
+        self, tokens: torch.Tensor, cache: Cache, batch: AttentionMetadata, cache_only: bool = False
+    ) -> torch.Tensor:
         """Cache the tokens, and return their final hidden states, which nobody reads if `cache_only`."""
 
     @abstractmethod
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """Fill `out`, and return it."""
 
-    def compile_products(self, most_tokens: int, most_logits: int) -> None:  # noqa: B027
+    def compile_matmuls(self, most_tokens: int, most_logits: int) -> None:  # noqa: B027
         """Compile the kernels that are picked by the number of rows."""

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...distributed.tensor_parallel import Team, portion
-from ...kernels.attention import Scoring, attention
-from ...kernels.attention_plan import Batch
+from ...distributed.tensor_parallel import TPGroup, shard_range
+from ...kernels.attention import AttentionOptions, attention
+from ...kernels.attention_plan import AttentionMetadata
 from ...kernels.experts import compile_experts, experts
 from ...kernels.linear import compile_linear, linear
 from ...kernels.norm import rms_norm
@@ -22,24 +22,26 @@ from .spec import ModelSpec
 
 
 class Decoder(Model):
-    def __init__(self, config: Any, family: Family, device: torch.device, team: Team) -> None:
+    def __init__(self, config: Any, family: Family, device: torch.device, tp_group: TPGroup) -> None:
         spec = self.spec = ModelSpec.of(config, family)
-        self.dimensions = spec.dimensions(team.size)
+        self.dimensions = spec.dimensions(tp_group.size)
         spec.check_for(device)
-        self.layout, self.team, self._config = layout(spec, team.rank, team.size), team, config
+        self.layout, self.tp_group, self._config = layout(spec, tp_group.rank, tp_group.size), tp_group, config
         # A function's repr has its address.
         self.fingerprint = repr(
             (replace(spec, family=replace(family, layer=None)), sorted(config.rope_parameters.items()))
         )
 
     def attach(self, weights: dict[str, torch.Tensor], max_length: int) -> None:
-        # Where the ranks' products are added up, the bias must count once.
-        once = ("output_bias", "down_bias") if self.team.rank else ()
+        # Where the ranks' matmuls are added up, the bias must count once.
+        once = ("output_bias", "down_bias") if self.tp_group.rank else ()
         self.weights = {key: weight for key, weight in weights.items() if not key.endswith(once)}
         self._head = weights["embedding" if self.spec.tied_head else "head"]
         self.cos_sin = rotary_table(self._config, self.spec.head_dim, max_length).to(self._head.device)
 
-    def forward(self, tokens: torch.Tensor, cache: Cache, batch: Batch, cache_only: bool = False) -> torch.Tensor:
+    def forward(
+        self, tokens: torch.Tensor, cache: Cache, batch: AttentionMetadata, cache_only: bool = False
+    ) -> torch.Tensor:
         spec, residual, update = self.spec, self._embed(tokens), None
         counts = new_counts(len(spec.routed), spec.family.experts, tokens.device)
         for i in range(spec.layers):
@@ -54,11 +56,11 @@ class Decoder(Model):
         return rms_norm(residual, self.weights["norm"], spec.eps, add=update)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        if self.team.size == 1:
+        if self.tp_group.size == 1:
             return linear(hidden, self._head, out=out)
-        return self.team.join_columns(linear(hidden, self._head), out)
+        return self.tp_group.all_gather(linear(hidden, self._head), out)
 
-    def compile_products(self, most_tokens: int, most_logits: int) -> None:
+    def compile_matmuls(self, most_tokens: int, most_logits: int) -> None:
         spec, keys = self.spec, ["0.qkv", "0.output"]
         for i in [i for i in range(spec.layers) if i not in spec.routed][:1]:
             keys += [f"{i}.gate_up", f"{i}.down"]
@@ -75,11 +77,13 @@ class Decoder(Model):
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
         table = self.weights["embedding"]
-        if self.team.size == 1:
+        if self.tp_group.size == 1:
             return functional.embedding(tokens, table)
-        rows = tokens - portion(self.spec.vocab_size, self.team.rank, self.team.size).start
+        rows = tokens - shard_range(self.spec.vocab_size, self.tp_group.rank, self.tp_group.size).start
         nearest = rows.clamp(0, len(table) - 1)
-        return self.team.sum(functional.embedding(nearest, table).masked_fill_((rows != nearest)[:, None], 0))
+        return self.tp_group.all_reduce(
+            functional.embedding(nearest, table).masked_fill_((rows != nearest)[:, None], 0)
+        )
 
 
 class Layer:
@@ -88,7 +92,9 @@ class Layer:
     A family's own `layer` may use `index`, `norm`, `attention` and `mlp`.
     """
 
-    def __init__(self, model: Decoder, index: int, cache: Cache, batch: Batch, counts: torch.Tensor) -> None:
+    def __init__(
+        self, model: Decoder, index: int, cache: Cache, batch: AttentionMetadata, counts: torch.Tensor
+    ) -> None:
         self.index, self._model, self._spec = index, model, model.spec
         self._cache, self._batch, self._counts = cache, batch, counts
 
@@ -96,9 +102,9 @@ class Layer:
         return rms_norm(x.contiguous(), self._weight(name), self._spec.eps, add)
 
     def attention(self, x: torch.Tensor) -> torch.Tensor:
-        scoring = Scoring(self._spec.family.attention_scale, self._spec.windows[self.index])
+        scoring = AttentionOptions(self._spec.family.attention_scale, self._spec.windows[self.index])
         mixed = attention(self.queries(x), self._cache.layers[self.index], self._batch, scoring)
-        return self._model.team.sum(self._project(mixed.flatten(1), "output"))
+        return self._model.tp_group.all_reduce(self._project(mixed.flatten(1), "output"))
 
     def queries(self, x: torch.Tensor) -> torch.Tensor:
         """Also caches the keys and values."""
@@ -109,12 +115,12 @@ class Layer:
 
     def mlp(self, x: torch.Tensor) -> torch.Tensor:
         if self.index not in self._spec.routed:
-            return self._model.team.sum(self._project(self._project(x, "gate_up"), "down"))
+            return self._model.tp_group.all_reduce(self._project(self._project(x, "gate_up"), "down"))
         nth, batch = self._spec.routed.index(self.index), self._batch
         logits = self._project(x, "router")
         choice = route(logits, self._spec.family.renormalise, batch, self._cache.routes[nth], self._counts[nth])
         mixed = experts(x.contiguous(), self._weight("gate_up"), self._weight("down"), choice, batch.positions)
-        return self._model.team.sum(mixed)
+        return self._model.tp_group.all_reduce(mixed)
 
     def _weight(self, key: str) -> torch.Tensor:
         return self._model.weights[f"{self.index}.{key}"]

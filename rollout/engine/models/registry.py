@@ -6,7 +6,7 @@ import torch
 
 from ...common import validate
 from ...common.environment import restoring_environment
-from ...distributed.tensor_parallel import Team
+from ...distributed.tensor_parallel import TPGroup
 from ...errors import ConfigError
 from .base import Model
 from .decoder import Decoder
@@ -22,7 +22,9 @@ def resolve_family(asked: str | Describe) -> str | Describe:
     return find_family(asked) or asked
 
 
-def choose_model(config: Any, asked: str | Describe, dtype: torch.dtype, device: torch.device, team: Team) -> Model:
+def choose_model(
+    config: Any, asked: str | Describe, dtype: torch.dtype, device: torch.device, tp_group: TPGroup
+) -> Model:
     if quantisation := getattr(config, "quantization_config", None):
         raise ConfigError(
             f"the model's config.json has quantization_config={quantisation!r:.200}, "
@@ -30,12 +32,12 @@ def choose_model(config: Any, asked: str | Describe, dtype: torch.dtype, device:
         )
     describe = find_family(config.model_type) if asked == "auto" else asked
     if describe is None or isinstance(describe, str):
-        return _import_generic()(config, dtype, device, team)
+        return _import_transformers_backend()(config, dtype, device, tp_group)
     label = getattr(describe, "__qualname__", repr(describe)).lstrip("_")
     try:
         if not isinstance(family := describe(config), Family):
             raise TypeError(f"it gave a {type(family).__name__}, not a Family")
-        return Decoder(config, family, device, team)
+        return Decoder(config, family, device, tp_group)
     except ConfigError:
         raise
     except Exception as error:
@@ -43,8 +45,8 @@ def choose_model(config: Any, asked: str | Describe, dtype: torch.dtype, device:
         raise ConfigError(f"family {label!r} cannot describe this {config.model_type!r} model: {cause}") from error
 
 
-def _import_generic() -> Any:
+def _import_transformers_backend() -> Any:
     """transformers' modelling code takes seconds to import, and makes torch put a default into the environment."""
     with restoring_environment(["TORCHINDUCTOR_CACHE_DIR"]):
-        from .transformers_backend.model import Generic
-    return Generic
+        from .transformers_backend.model import TransformersModel
+    return TransformersModel

@@ -1,8 +1,8 @@
 """Where a native model's weights lie on one tensor-parallel rank."""
 
-from ...distributed.tensor_parallel import portion
-from ...weights.regions import Box
-from ...weights.store import Layout, Part
+from ...distributed.tensor_parallel import shard_range
+from ...weights.regions import Region
+from ...weights.store import Layout, ShardSpec
 from .spec import ModelSpec, mlp_unit
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -11,16 +11,18 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 def layout(spec: ModelSpec, rank: int = 0, size: int = 1) -> Layout:
     """Heads, MLPs and the vocabulary are split. So is each expert, which keeps the ranks' work equal."""
 
-    def whole(name: str, *shape: int) -> Part:
-        return Part(name, shape, Box.whole(shape))
+    def whole(name: str, *shape: int) -> ShardSpec:
+        return ShardSpec(name, shape, Region.whole(shape))
 
-    def split(name: str, shape: tuple[int, ...], dim: int, unit: int = 1, within: range | None = None) -> Part:
+    def split(name: str, shape: tuple[int, ...], dim: int, unit: int = 1, within: range | None = None) -> ShardSpec:
         span = within or range(shape[dim])
-        own = portion(len(span) // unit, rank, size)
+        own = shard_range(len(span) // unit, rank, size)
         offsets = tuple(span.start + own.start * unit if d == dim else 0 for d in range(len(shape)))
-        return Part(name, shape, Box(offsets, tuple(len(own) * unit if d == dim else n for d, n in enumerate(shape))))
+        return ShardSpec(
+            name, shape, Region(offsets, tuple(len(own) * unit if d == dim else n for d, n in enumerate(shape)))
+        )
 
-    def pair_of_products(keys: tuple[str, str], inner: dict[str, int], outer: str, unit: int, *biased: bool) -> None:
+    def matmul_pair(keys: tuple[str, str], inner: dict[str, int], outer: str, unit: int, *biased: bool) -> None:
         """The first is split by its outputs, and the second by its inputs."""
         stored[keys[0]] = [split(f"{name}.weight", (n, hidden), 0, unit) for name, n in inner.items()]
         stored[keys[1]] = [split(f"{outer}.weight", (hidden, next(iter(inner.values()))), 1, unit)]
@@ -44,7 +46,7 @@ def layout(spec: ModelSpec, rank: int = 0, size: int = 1) -> Layout:
             stored[f"{i}.{x}_norm"] = [whole(f"{attention}.{x}_norm.weight", dim)]
         qkv = {f"{attention}.{x}_proj": (spec.heads if x == "q" else spec.kv_heads) * dim for x in "qkv"}
         keys = (f"{i}.qkv", f"{i}.output")
-        pair_of_products(keys, qkv, f"{attention}.o_proj", dim, family.qkv_bias, family.output_bias)
+        matmul_pair(keys, qkv, f"{attention}.o_proj", dim, family.qkv_bias, family.output_bias)
         keys = (f"{i}.gate_up", f"{i}.down")
         if i in spec.routed:
             count, width, unit = family.experts, family.expert_size, mlp_unit(family.expert_size)
@@ -56,7 +58,7 @@ def layout(spec: ModelSpec, rank: int = 0, size: int = 1) -> Layout:
             stored[keys[1]] = [split(f"{mlp}.experts.down_proj", (count, hidden, width), 2, unit)]
         else:
             gate_up, unit = {f"{mlp}.{x}_proj": spec.mlp_size for x in ("gate", "up")}, mlp_unit(spec.mlp_size)
-            pair_of_products(keys, gate_up, f"{mlp}.down_proj", unit, family.mlp_bias, family.mlp_bias)
+            matmul_pair(keys, gate_up, f"{mlp}.down_proj", unit, family.mlp_bias, family.mlp_bias)
     interleaved = frozenset(key for key in stored if "gate_up" in key)
     tied = {_HEAD: _EMBEDDING} if spec.tied_head else {}
     # A checkpoint of the model without its head lacks the prefix.

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ...device.stream import Stream
-from ...distributed.tensor_parallel import Team
+from ...distributed.tensor_parallel import TPGroup
 from ...weights.settings import forward_settings
 from ...weights.store import Weights
-from ..core.memory_plan import plan_limits
-from ..core.model_runner import Runner
+from ..core.memory_plan import plan_memory
+from ..core.model_runner import ModelRunner
 from ..loading.checkpoint import Checkpoint
 from ..loading.config import load_config
 from ..loading.eos import eos_token_ids
@@ -21,11 +21,11 @@ from ..options import DTYPES, Options
 from ..protocol import ModelInfo
 
 
-class Berth(NamedTuple):
+class WorkerContext(NamedTuple):
     """Where a worker stands. An `Engine` has only a device."""
 
     device: torch.device
-    team: Team = Team()
+    tp_group: TPGroup = TPGroup()
     node: str | None = None
     gpu: str | None = None
     host_bytes: int | None = None
@@ -33,30 +33,34 @@ class Berth(NamedTuple):
     restarted: bool = False
 
 
-class Assembly(NamedTuple):
+class BuiltModel(NamedTuple):
     weights: Weights
     staging: Weights | None
-    runner: Runner
+    runner: ModelRunner
     model: ModelInfo
     stream: Stream
 
 
-def assemble(options: Options, berth: Berth) -> Assembly:
-    device, team = berth.device, berth.team
+def build_model(options: Options, worker_context: WorkerContext) -> BuiltModel:
+    device, tp_group = worker_context.device, worker_context.tp_group
     checkpoint = Checkpoint(options.model, options.revision)
     family = resolve_family(options.family)
     config = load_config(checkpoint, options.config)
     dtype = _choose_dtype(options.dtype, config, device)
-    model = choose_model(config, family, dtype, device, team)
+    model = choose_model(config, family, dtype, device, tp_group)
     plan, vocab_size = model.layout, model.dimensions.vocab_size
     tokenizer = load_tokenizer(checkpoint, options)
     eos_ids = eos_token_ids(checkpoint, options.config, tokenizer, vocab_size)
 
-    team.connect()  # before the free memory is measured, since NCCL takes some
+    tp_group.connect()  # before the free memory is measured, since NCCL takes some
     digest = zlib.crc32(model.fingerprint.encode())
-    team.require_same("model", f"config {digest:x} in {dtype}, {len(tokenizer or ())} tokens and EOS {sorted(eos_ids)}")
-    limits = plan_limits(model.dimensions, dtype, plan.sizes(dtype), device, options, team.size, berth.host_bytes)
-    pages, length = map(min, zip(*team.share("limits", (limits.pages, limits.max_length)), strict=True))
+    tp_group.require_same(
+        "model", f"config {digest:x} in {dtype}, {len(tokenizer or ())} tokens and EOS {sorted(eos_ids)}"
+    )
+    limits = plan_memory(
+        model.dimensions, dtype, plan.sizes(dtype), device, options, tp_group.size, worker_context.host_bytes
+    )
+    pages, length = map(min, zip(*tp_group.share("limits", (limits.pages, limits.max_length)), strict=True))
     limits = limits._replace(pages=pages, max_length=length)
 
     stream = Stream(device)
@@ -65,13 +69,13 @@ def assemble(options: Options, berth: Berth) -> Assembly:
         staging = Weights(plan, dtype, device) if options.stage_updates else None
         if options.loader != "empty":
             settings = options.loader_options or {}
-            context = LoadContext(options.model, config, device, dtype, team.rank, team.size, settings)
+            context = LoadContext(options.model, config, device, dtype, tp_group.rank, tp_group.size, settings)
             load_weights(options.loader, checkpoint, context, weights)
-        team.share("loading", None)
+        tp_group.share("loading", None)
         if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
             torch.cuda.empty_cache()
         model.attach(weights.stored, length)
-        runner = Runner(model, dtype, limits, stream)
+        runner = ModelRunner(model, dtype, limits, stream)
     route_shape = (model.dimensions.routed_layers, model.dimensions.experts_per_token)
     info = ModelInfo(
         manifest=weights.manifest,
@@ -84,7 +88,7 @@ def assemble(options: Options, berth: Berth) -> Assembly:
         seed=options.seed,
         route_shape=route_shape,
     )
-    return Assembly(weights, staging, runner, info, stream)
+    return BuiltModel(weights, staging, runner, info, stream)
 
 
 def _choose_dtype(asked: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:

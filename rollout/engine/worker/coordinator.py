@@ -12,10 +12,10 @@ from typing import Any
 from ...common.deadline import Deadline, answer, in_thread
 from ...common.failures import StepError
 from ...errors import RolloutError, WorkerDiedError
-from ...weight_sync.transaction import Claim, Replica
-from ...weight_sync.transfer import Summons
+from ...weight_sync.transaction import LockGrant, Replica
+from ...weight_sync.transfer import ReceiveSpec
 from ..protocol import Command, Pause, Resume, Sleep, Wake
-from .offload import Residence
+from .offload import WeightOffloader
 from .rank_transaction import CANCELLED
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _DROPPED = "the engine has slept with keep_weights=False; it serves again after 
 
 @dataclass
 class _Transaction:
-    ticket: str
+    txn_id: str
     link_id: str
     deadline: Deadline
     expiry: threading.Timer
@@ -37,19 +37,19 @@ class _Transaction:
     started: float = field(default_factory=time.perf_counter)
 
 
-class Transactions:
+class Coordinator:
     """Commits are numbered by `epoch`, across all replicas. One that hears of a commit which it lacks stops serving."""
 
     def __init__(
         self,
         ranks: list[Replica],
-        residence: Residence,
+        offloader: WeightOffloader,
         post: Callable[[list[Command]], None],
         fail: Callable[[RolloutError], None],
         has_weights: bool,
     ) -> None:
-        """`post` gives commands to the cores of all `ranks`, and `fail` ends them. `residence` is the first rank's."""
-        self._ranks, self._residence, self._post, self._fail = ranks, residence, post, fail
+        """`post` gives commands to the cores of all `ranks`, and `fail` ends them. `offloader` is the first rank's."""
+        self._ranks, self._offloader, self._post, self._fail = ranks, offloader, post, fail
         self._turn = threading.Condition()
         self._current: _Transaction | None = None
         self._cancelled: deque[str] = deque(maxlen=4096)
@@ -72,69 +72,69 @@ class Transactions:
                 if self.epoch < epoch and self._current and self._current.running:
                     self._begin_pause(self._current)  # the commit may be on its way, so requests wait for that
                 else:
-                    self._doubt_if_behind()
+                    self._not_ready_reason_if_behind()
 
     def missed(self, version: int, epoch: int, reason: str = _BEHIND) -> None:
         """Take over the label of weights that this replica had in an earlier life, and no longer has."""
         self.version, self.latest_epoch = version, epoch
-        self._doubt(reason)
+        self._not_ready_reason(reason)
 
-    def claim(self, ticket: str, link_id: str, seconds: float) -> Claim:
+    def claim(self, txn_id: str, link_id: str, seconds: float) -> LockGrant:
         def cancelled() -> bool:
-            return ticket in self._cancelled or link_id in self._cancelled
+            return txn_id in self._cancelled or link_id in self._cancelled
 
         deadline = Deadline(seconds)
         with self._turn:
             if not self._turn.wait_for(lambda: self._current is None or cancelled(), seconds) or cancelled():
                 raise StepError("timed out waiting for another update or sleep to end")
-            receivers = self._ask_ranks("enter", ticket, deadline.left)
-            expiry = threading.Timer(deadline.left + 1, self.cancel, [ticket])
+            receivers = self._ask_ranks("enter", txn_id, deadline.left)
+            expiry = threading.Timer(deadline.left + 1, self.cancel, [txn_id])
             expiry.daemon = True
-            self._current = _Transaction(ticket, link_id, deadline, expiry)
+            self._current = _Transaction(txn_id, link_id, deadline, expiry)
             expiry.start()
-            return Claim(
-                self.version, self.epoch, self.latest_epoch, self.has_weights, self._residence.stages, receivers
+            return LockGrant(
+                self.version, self.epoch, self.latest_epoch, self.has_weights, self._offloader.stages, receivers
             )
 
-    def pause(self, ticket: str, running: str) -> None:
+    def pause(self, txn_id: str, running: str) -> None:
         with self._turn:
-            current = self._transaction(ticket)
+            current = self._transaction(txn_id)
             current.running = running
             self._begin_pause(current)
-        _await(self._call_ranks("await_pause", ticket, running), current.deadline)
+        _await(self._call_ranks("await_pause", txn_id, running), current.deadline)
 
-    def receive_update(self, ticket: str, summonses: list[Summons]) -> None:
+    def receive_update(self, txn_id: str, specs: list[ReceiveSpec]) -> None:
         """Lasts until the sender hangs up. If it does so before its commit, it has died or given up."""
 
         def cancel_if_abandoned(call: Future) -> None:
             if not call.exception() and call.result():
-                in_thread(self.cancel, ticket)
+                in_thread(self.cancel, txn_id)
 
         with self._turn:
-            current = self._transaction(ticket)
-            current.running = summonses[0].running
+            current = self._transaction(txn_id)
+            current.running = specs[0].running
             if not self.epoch:  # after a commit, no restart serves the loader's weights anyway
                 self.remember("updating", True)
-            if not self._residence.stages:
+            if not self._offloader.stages:
                 self._begin_pause(current)
-        calls = [rank.call("receive", ticket, own) for rank, own in zip(self._ranks, summonses, strict=True)]
+        calls = [rank.call("receive", txn_id, own) for rank, own in zip(self._ranks, specs, strict=True)]
         for call in calls:
             call.add_done_callback(cancel_if_abandoned)
         _await(calls, current.deadline)
 
-    def halt_update(self, ticket: str) -> None:
-        deadline = self._transaction(ticket).deadline
-        _await(self._call_ranks("halt", ticket) + self._call_ranks("check_alive"), deadline)
+    def halt_update(self, txn_id: str) -> None:
+        deadline = self._transaction(txn_id).deadline
+        _await(self._call_ranks("halt", txn_id) + self._call_ranks("check_alive"), deadline)
 
-    def commit_update(self, ticket: str, version: int, epoch: int) -> tuple[float, bool]:
+    def commit_update(self, txn_id: str, version: int, epoch: int) -> tuple[float, bool]:
         """Returns for how long generation stood still, and whether the replica serves."""
-        current = self._transaction(ticket)
+        current = self._transaction(txn_id)
         self.remember("commit", (version, epoch))  # first, so that no restart can come back to older weights unawares
-        if self._residence.stages:
-            self.pause(ticket, current.running or "wait")
+        if self._offloader.stages:
+            self.pause(txn_id, current.running or "wait")
         with self._turn:
-            self._transaction(ticket)
-            paused_at = self._ask_ranks("adopt", ticket)[0]
+            self._transaction(txn_id)
+            paused_at = self._ask_ranks("adopt", txn_id)[0]
             self.version, self.epoch, self.has_weights = version, epoch, True
             self.latest_epoch = max(self.latest_epoch, epoch)
             self._end(current, Resume(version))
@@ -144,44 +144,44 @@ class Transactions:
             self.stats["last_update_stall_seconds"] = now - paused_at
             return now - paused_at, self.serving
 
-    def prepare_sleep(self, ticket: str, keep_weights: bool, running: str) -> None:
+    def prepare_sleep(self, txn_id: str, keep_weights: bool, running: str) -> None:
         if keep_weights and self.has_weights:
-            _await(self._call_ranks("find_host_memory", ticket), self._transaction(ticket).deadline)
-        self.pause(ticket, running)
+            _await(self._call_ranks("find_host_memory", txn_id), self._transaction(txn_id).deadline)
+        self.pause(txn_id, running)
 
-    def commit_sleep(self, ticket: str, keep_weights: bool, running: str) -> bool:
+    def commit_sleep(self, txn_id: str, keep_weights: bool, running: str) -> bool:
         with self._turn:
-            current = self._transaction(ticket)
+            current = self._transaction(txn_id)
             self.remember("sleep", {"keep_weights": keep_weights})
-            self._change_ranks("fall_asleep", ticket, keep_weights and self.has_weights)
+            self._change_ranks("fall_asleep", txn_id, keep_weights and self.has_weights)
             self.asleep, self.has_weights = True, self.has_weights and keep_weights
             self._end(current, Sleep(running, None if keep_weights else _DROPPED))
             return self.serving
 
-    def prepare_wake_up(self, ticket: str) -> None:
-        _await(self._call_ranks("find_device_memory", ticket), self._transaction(ticket).deadline)
+    def prepare_wake_up(self, txn_id: str) -> None:
+        _await(self._call_ranks("find_device_memory", txn_id), self._transaction(txn_id).deadline)
 
-    def commit_wake_up(self, ticket: str) -> bool:
+    def commit_wake_up(self, txn_id: str) -> bool:
         with self._turn:
-            current = self._transaction(ticket)
+            current = self._transaction(txn_id)
             self.remember("sleep", None)
-            self._change_ranks("wake", ticket)
+            self._change_ranks("wake", txn_id)
             self.asleep = False
             self._end(current, Wake())
             return self.serving
 
-    def cancel(self, ticket: str) -> None:
+    def cancel(self, txn_id: str) -> None:
         with self._turn:
-            self._cancelled.append(ticket)
+            self._cancelled.append(txn_id)
             self._turn.notify_all()
-            if (current := self._current) is None or current.ticket != ticket:
+            if (current := self._current) is None or current.txn_id != txn_id:
                 return
             try:
-                torn = any(self._ask_ranks("abandon", ticket))
+                torn = any(self._ask_ranks("abandon", txn_id))
                 self.has_weights = self.has_weights and not torn
                 if self.has_weights and not self.epoch:
                     self.remember("updating", False)
-                self._end(current, Resume(doubt=_TORN if torn else self._note_if_behind()))
+                self._end(current, Resume(not_ready_reason=_TORN if torn else self._note_if_behind()))
             except RolloutError as error:
                 self._release(current)
                 self._fail(WorkerDiedError(f"a replica could not leave a failed update or sleep: {error}"))
@@ -191,14 +191,14 @@ class Transactions:
             self._cancelled.append(link_id)
             self._turn.notify_all()
             if (current := self._current) and current.link_id == link_id:
-                self.cancel(current.ticket)
+                self.cancel(current.txn_id)
 
     def close(self) -> None:
         if current := self._current:
-            self.cancel(current.ticket)
+            self.cancel(current.txn_id)
 
-    def _transaction(self, ticket: str) -> _Transaction:
-        if (current := self._current) is None or current.ticket != ticket:
+    def _transaction(self, txn_id: str) -> _Transaction:
+        if (current := self._current) is None or current.txn_id != txn_id:
             raise StepError(CANCELLED)
         return current
 
@@ -219,12 +219,12 @@ class Transactions:
     def _begin_pause(self, current: _Transaction) -> None:
         if current.running and not current.pausing:
             current.pausing = True
-            self._post([Pause(current.running, current.ticket)])
+            self._post([Pause(current.running, current.txn_id)])
 
     def _end(self, current: _Transaction, command: Command) -> None:
         self._release(current)
         self._post([command])
-        self._doubt_if_behind()
+        self._not_ready_reason_if_behind()
 
     def _release(self, current: _Transaction) -> None:
         current.expiry.cancel()
@@ -236,14 +236,14 @@ class Transactions:
         self.has_weights = self.has_weights and not behind
         return _BEHIND if behind else None
 
-    def _doubt_if_behind(self) -> None:
+    def _not_ready_reason_if_behind(self) -> None:
         if reason := self._note_if_behind():
-            self._doubt(reason)
+            self._not_ready_reason(reason)
 
-    def _doubt(self, reason: str) -> None:
+    def _not_ready_reason(self, reason: str) -> None:
         logger.info(reason)
         self.has_weights = False
-        self._post([Resume(doubt=reason)])
+        self._post([Resume(not_ready_reason=reason)])
 
 
 def _await(calls: list[Future], deadline: Deadline) -> None:

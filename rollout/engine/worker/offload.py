@@ -8,7 +8,7 @@ from ...device.stream import Stream
 from ...weights.store import Weights
 
 
-class Residence:
+class WeightOffloader:
     """Its methods run on the thread that has made `stream` active. Those that change a state need the core paused."""
 
     def __init__(self, live: Weights, staging: Weights | None, working: list[Arena], stream: Stream) -> None:

@@ -1,4 +1,4 @@
-"""What a replica owes to each of its front ends."""
+"""What a replica owes to each of its clients."""
 
 import threading
 import time
@@ -19,7 +19,7 @@ class _Box:
     collected_at: float = field(default_factory=time.monotonic)
 
 
-class Mailboxes:
+class OutputQueues:
     def __init__(self) -> None:
         self._boxes: dict[str, _Box] = {}
         self._changed = threading.Condition()

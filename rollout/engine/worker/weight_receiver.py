@@ -12,20 +12,20 @@ from ...common.deadline import Deadline
 from ...common.failures import BadWeightError
 from ...device.ipc import SharedMemory
 from ...device.stream import Stream
-from ...distributed.process_group import Channel, Invitation
+from ...distributed.process_group import Channel, GroupInitInfo
 from ...weight_sync.buckets import Bucket, checksum
-from ...weight_sync.control_socket import Line
-from ...weight_sync.transfer import Summons
-from ...weights.store import Mapper
+from ...weight_sync.control_socket import ControlSocket
+from ...weight_sync.transfer import ReceiveSpec
+from ...weights.store import WeightWriter
 
 _KEPT_CHANNELS = 4
 
 
 @dataclass
-class Arrival:
+class ReceiveProgress:
     """How far an update has come. It outlasts the line, which is made anew if another replica dies."""
 
-    mapper: Mapper
+    writer: WeightWriter
     channel: str = ""
     buckets: int = 0
     """How many have been written and found sound."""
@@ -33,7 +33,7 @@ class Arrival:
     complete: bool = False
 
 
-class Intake:
+class WeightReceiver:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._channels: OrderedDict[str, Channel] = OrderedDict()
@@ -43,26 +43,31 @@ class Intake:
         return list(self._channels)
 
     def take(
-        self, arrival: Arrival, summons: Summons, line: Line, deadline: Deadline, watch: Callable[[], None]
+        self,
+        arrival: ReceiveProgress,
+        spec: ReceiveSpec,
+        control: ControlSocket,
+        deadline: Deadline,
+        watch: Callable[[], None],
     ) -> None:
         """Answer every message of the sender, up to the one that ends the update."""
-        channel = self._channel_for(arrival, summons.carrier) if isinstance(summons.carrier, Invitation) else None
-        with self._buffers(summons, channel, arrival.mapper.manifest.dtype) as buffers:
+        channel = self._channel_for(arrival, spec.carrier) if isinstance(spec.carrier, GroupInitInfo) else None
+        with self._buffers(spec, channel, arrival.writer.manifest.dtype) as buffers:
             due: deque[Bucket | dict[str, Any]] = deque()
 
             def listen() -> None:
-                message = line.receive()
+                message = control.receive()
                 due.append(bucket := Bucket.announced(message, buffers) if "pieces" in message else message)
                 if channel and isinstance(bucket, Bucket):
                     channel.start(bucket.data, deadline)
 
             def watch_and_listen() -> None:
                 watch()
-                if line.pending():  # so that the next bucket travels while this one is written
+                if control.pending():  # so that the next bucket travels while this one is written
                     listen()
 
             while True:
-                line.send()
+                control.send()
                 if not due:
                     listen()
                 if isinstance(item := due.popleft(), Bucket):
@@ -74,16 +79,16 @@ class Intake:
                     channel.connect(deadline, watch)
                 else:
                     break
-        if not summons.partial:
-            arrival.mapper.coverage.require_all()
+        if not spec.partial:
+            arrival.writer.coverage.require_all()
         arrival.complete = True
-        line.send()
+        control.send()
 
-    def abort_channel(self, arrival: Arrival) -> None:
+    def abort_channel(self, arrival: ReceiveProgress) -> None:
         if channel := self._channels.get(arrival.channel):
             channel.abort()
 
-    def drop_channel(self, arrival: Arrival) -> None:
+    def drop_channel(self, arrival: ReceiveProgress) -> None:
         if channel := self._channels.pop(arrival.channel, None):
             channel.close()
 
@@ -91,39 +96,39 @@ class Intake:
         while self._channels:
             self._channels.popitem()[1].close()
 
-    def _channel_for(self, arrival: Arrival, invitation: Invitation) -> Channel:
-        if invitation.id not in self._channels:
+    def _channel_for(self, arrival: ReceiveProgress, init_info: GroupInitInfo) -> Channel:
+        if init_info.id not in self._channels:
             while len(self._channels) >= _KEPT_CHANNELS:  # trainers that are gone never say so
                 self._channels.popitem(last=False)[1].close()
-            self._channels[invitation.id] = Channel(invitation, self._stream.device)
-        arrival.channel = invitation.id
-        self._channels.move_to_end(invitation.id)
-        return self._channels[invitation.id]
+            self._channels[init_info.id] = Channel(init_info, self._stream.device)
+        arrival.channel = init_info.id
+        self._channels.move_to_end(init_info.id)
+        return self._channels[init_info.id]
 
     @contextmanager
-    def _buffers(self, summons: Summons, channel: Channel | None, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    def _buffers(self, spec: ReceiveSpec, channel: Channel | None, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         if channel:
-            yield torch.empty(2, summons.capacity, dtype=dtype, device=channel.device)
-        elif isinstance(summons.carrier, bytes):
-            size = 2 * summons.capacity * dtype.itemsize
-            with closing(SharedMemory.open(summons.carrier, size, self._stream.device)) as shared:
+            yield torch.empty(2, spec.capacity, dtype=dtype, device=channel.device)
+        elif isinstance(spec.carrier, bytes):
+            size = 2 * spec.capacity * dtype.itemsize
+            with closing(SharedMemory.open(spec.carrier, size, self._stream.device)) as shared:
                 yield shared.bytes.view(dtype).view(2, -1)
         else:
-            assert isinstance(summons.carrier, torch.Tensor)
-            yield summons.carrier
+            assert isinstance(spec.carrier, torch.Tensor)
+            yield spec.carrier
 
-    def _write(self, arrival: Arrival, bucket: Bucket) -> None:
+    def _write(self, arrival: ReceiveProgress, bucket: Bucket) -> None:
         if bucket.number < arrival.buckets:  # it comes again after a peer's death
             return
         arrival.touched = True
         try:
             for piece, tensor in bucket.tensors():
-                arrival.mapper.place(piece, tensor)
+                arrival.writer.place(piece, tensor)
             # After the copies, it also shows a buffer that was reused too early.
             if checksum(bucket.data) != bucket.checksum:
                 raise BadWeightError(f"the bucket that starts with {bucket.pieces[0].name} has a wrong checksum")
         finally:
             self._stream.synchronize()
         for piece in bucket.pieces:
-            arrival.mapper.coverage.add(piece)
+            arrival.writer.coverage.add(piece)
         arrival.buckets += 1

@@ -1,4 +1,4 @@
-"""One device's part of a replica. Rank 0 answers the calls of any number of front ends, and leads the other ranks."""
+"""One device's part of a replica. Rank 0 answers the calls of any number of clients, and leads the other ranks."""
 
 import contextlib
 import os
@@ -18,16 +18,16 @@ from ...distributed.tensor_parallel import STEP_TIMEOUT
 from ...errors import RolloutError, WorkerDiedError
 from ...weight_sync.transaction import Replica
 from ...weight_sync.transports import gpu_uuid
-from ..core.loop import Core
-from ..core.request_tracker import Ledger
+from ..core.loop import EngineCore
+from ..core.request_tracker import RequestTracker
 from ..core.scheduler import Scheduler
 from ..options import Options
-from ..protocol import Close, Command, Greeting, Outcome, Status, WorkerInfo, front_end_of
-from .build import Berth, assemble
-from .coordinator import Transactions
-from .offload import Residence
-from .output_queues import Mailboxes
-from .rank_transaction import Participant
+from ..protocol import Close, Command, Handshake, Outcome, Status, WorkerInfo, front_end_of
+from .build import WorkerContext, build_model
+from .coordinator import Coordinator
+from .offload import WeightOffloader
+from .output_queues import OutputQueues
+from .rank_transaction import RankTransaction
 
 _EMPTY = "the engine has no weights yet (loader='empty'); call update_weights"
 _SILENCE_SECONDS = 600
@@ -35,44 +35,48 @@ _SILENCE_SECONDS = 600
 
 
 class Worker:
-    def __init__(self, options: Options, berth: Berth, followers: Sequence[Replica] = ()) -> None:
+    def __init__(self, options: Options, worker_context: WorkerContext, followers: Sequence[Replica] = ()) -> None:
         """`followers` are the other ranks, if this is rank 0. They must be starting at the same time."""
-        self.weights, staging, runner, self.model, self.stream = assemble(options, berth)
+        self.weights, staging, runner, self.model, self.stream = build_model(options, worker_context)
         self.stream.give_way()
-        self.id, self._berth, self._followers = uuid.uuid4().hex, berth, followers
-        node, gpu = berth.node or socket.gethostname(), berth.gpu or gpu_uuid(berth.device)
-        self._info = WorkerInfo(0, berth.team.rank, node, os.getpid(), str(berth.device), gpu)
+        self.id, self._worker_context, self._followers = uuid.uuid4().hex, worker_context, followers
+        node, gpu = worker_context.node or socket.gethostname(), worker_context.gpu or gpu_uuid(worker_context.device)
+        self._info = WorkerInfo(0, worker_context.tp_group.rank, node, os.getpid(), str(worker_context.device), gpu)
         self._enrolled: Counter[int] = Counter()
         self._departed: deque[str] = deque(maxlen=4096)
         self._posting = threading.RLock()
-        self._mail = Mailboxes()
+        self._mail = OutputQueues()
         scheduler = Scheduler(runner.limits)
-        ledger = Ledger(scheduler, self.model.tokenizer, self.model.eos_ids)
-        doubt = _EMPTY if options.loader == "empty" else None
-        self.core = Core(scheduler, runner, ledger, self.stream, berth.team, self._mail.deliver, doubt)
-        aside = Stream(berth.device)
-        self._residence = Residence(self.weights, staging, [runner.kv_arena, runner.scratch_arena], aside)
-        self._participant = Participant(self.core, self._residence, aside, berth.team.size)
-        self.transactions = Transactions([self, *followers], self._residence, self._post_to_all, self.fail, not doubt)
+        tracker = RequestTracker(scheduler, self.model.tokenizer, self.model.eos_ids)
+        not_ready_reason = _EMPTY if options.loader == "empty" else None
+        self.core = EngineCore(
+            scheduler, runner, tracker, self.stream, worker_context.tp_group, self._mail.deliver, not_ready_reason
+        )
+        aside = Stream(worker_context.device)
+        self._offloader = WeightOffloader(self.weights, staging, [runner.kv_arena, runner.scratch_arena], aside)
+        self._rank_transaction = RankTransaction(self.core, self._offloader, aside, worker_context.tp_group.size)
+        self.transactions = Coordinator(
+            [self, *followers], self._offloader, self._post_to_all, self.fail, not not_ready_reason
+        )
 
     def call(self, method: str, *args: Any) -> Future:
-        """Start a method of this class, of `Transactions` or of `Participant`."""
-        owner = next(part for part in (self, self.transactions, self._participant) if hasattr(part, method))
+        """Start a method of this class, of `Coordinator` or of `RankTransaction`."""
+        owner = next(part for part in (self, self.transactions, self._rank_transaction) if hasattr(part, method))
         return in_thread(getattr(owner, method), *args)
 
     def leave_note(self, topic: str, value: Any) -> None:
         """A worker that is reached in its own process misses nothing, and never comes back."""
 
-    def greet(self, link_id: str) -> Greeting:
+    def handshake(self, link_id: str) -> Handshake:
         self.check_alive()
         model, workers = self.model._replace(tokenizer=None), self.workers()
         self._mail.open(link_id)
         state, status = self.transactions, self._status(link_id)
-        return Greeting(
-            workers, model, state.version, state.latest_epoch, state.has_weights, self._berth.restarted, status
+        return Handshake(
+            workers, model, state.version, state.latest_epoch, state.has_weights, self._worker_context.restarted, status
         )
 
-    def enrol(self, trainer_rank: int) -> tuple[Any, int]:
+    def register_client(self, trainer_rank: int) -> tuple[Any, int]:
         """The tokenizer, and how many handles of this trainer rank came before."""
         with self._posting:
             self._enrolled[trainer_rank] += 1
@@ -108,7 +112,7 @@ class Worker:
         self._mail.call_roll(seconds)
 
     def leave(self, link_id: str) -> None:
-        """The link's front end has been closed, or has died."""
+        """The link's client has been closed, or has died."""
         self.transactions.cancel_claims(link_id)
         with self._posting:
             self._departed.append(front_end_of(link_id))
@@ -118,7 +122,7 @@ class Worker:
         with self._posting:
             self._post_to_all(self._mail.close(link_id))
 
-    def attendance(self, front_ends: list[str]) -> tuple[set[str], bool]:
+    def client_status(self, front_ends: list[str]) -> tuple[set[str], bool]:
         """Which of them have left, and whether any has a request open."""
         busy = any(load and front_end_of(link_id) in front_ends for link_id, load in self._mail.loads().items())
         return set(front_ends) & set(self._departed.copy()), busy
@@ -152,16 +156,16 @@ class Worker:
     def fail(self, error: RolloutError) -> None:
         """End the replica, since one of its ranks is lost."""
         self.core.fail(error)
-        self._berth.team.close()
+        self._worker_context.tp_group.close()
 
     def close(self) -> None:
         self.transactions.close()
-        self._participant.close()
+        self._rank_transaction.close()
         with contextlib.suppress(RolloutError):  # it has ended already
             self._post_to_all([Close()])
         closing = [in_thread(follower.call, "close") for follower in self._followers]
         if self.core.close():
-            self._residence.close()
+            self._offloader.close()
         futures.wait(closing, timeout=5)
 
     def queue_commands(self, commands: list[Command]) -> None:

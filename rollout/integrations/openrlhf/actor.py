@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
-from ...cluster.placement import Device, Placement, Site
+from ...cluster.placement import Device, PlacementArgs, WorkerPlacement
 from ...cluster.reservation import Reservation, given_by_ray
 from ...cluster.rpc import kill
 from ...cluster.startup import START_SECONDS, freeze_heap
 from ...common import validate
 from ...common.deadline import Deadline, in_thread
 from ...common.failures import failing_as
-from ...distributed.process_group import Invitation
-from ...engine.client.engine_client import TIMEOUT, Frontend
+from ...distributed.process_group import GroupInitInfo
+from ...engine.client.engine_client import TIMEOUT, EngineClient
 from ...engine.engine import Engine
 from ...engine.options import Options
 from ...engine.outputs import RequestOutput
@@ -44,7 +44,7 @@ _WITHOUT_EFFECT = (
 
 
 class _Parts(NamedTuple):
-    engine: Frontend
+    engine: EngineClient
     members: Members
     updates: Updates
     device: torch.device
@@ -80,7 +80,7 @@ class LLMRayActor:
             seconds = validate.seconds(ConfigError, "timeout", timeout)
             Options.parse(model, options)
             in_use = group if bundle_indices is not None or not own[1] else None
-            placement = Placement(
+            placement_args = PlacementArgs(
                 tensor_parallel_size=tensor_parallel_size,
                 placement_group=in_use,
                 bundles=bundle_indices,
@@ -88,10 +88,10 @@ class LLMRayActor:
                 share_gpus_for_tests=share_gpus_for_tests,
             )
             try:
-                sites, *more = placement.plan(self._reservation, own if own[1] else None)
+                placements, *more = placement_args.plan(self._reservation, own if own[1] else None)
                 if more:
-                    raise PlacementError(f"an LLMRayActor is one replica: give it {len(sites)} bundle_indices")
-                return _start(sites, model, options, seconds)
+                    raise PlacementError(f"an LLMRayActor is one replica: give it {len(placements)} bundle_indices")
+                return _start(placements, model, options, seconds)
             except BaseException:
                 kill(self._reservation.holders)
                 raise
@@ -120,7 +120,7 @@ class LLMRayActor:
         size = validate.integer(ConfigError, "world_size", world_size, members.size + 1)
         rank = validate.integer(ConfigError, "rank_offset", rank_offset, 1, size - members.size)
         updates.start_afresh()
-        members.join(Invitation(group_name, backend, master_address, port, rank, size), use_ray)
+        members.join(GroupInitInfo(group_name, backend, master_address, port, rank, size), use_ray)
 
     def update_weight(self, name: str, dtype: torch.dtype, shape: Sequence[int], empty_cache: bool = False) -> None:
         """Receive rank 0's next broadcast. The call that completes the model returns once that is being served."""
@@ -172,8 +172,8 @@ class LLMRayActor:
         """As a pool gives them, with Ray's node ids."""
         engine, members, _, _ = self._parts()
         return [
-            dataclasses.replace(worker, node=site.node, uuid=None if site.gpu == "cpu" else site.gpu)
-            for worker, site in zip(engine.workers(), members.sites, strict=False)
+            dataclasses.replace(worker, node=placement.node, uuid=None if placement.gpu == "cpu" else placement.gpu)
+            for worker, placement in zip(engine.workers(), members.placements, strict=False)
         ]
 
     def stats(self) -> dict[str, float]:
@@ -183,7 +183,7 @@ class LLMRayActor:
         with failing_as(WorkerDiedError, "the start"):
             return Deadline(START_SECONDS).results([self._starting], "the model to load")[0]
 
-    def _idle_engine(self) -> Frontend:
+    def _idle_engine(self) -> EngineClient:
         engine, _, updates, _ = self._parts()
         updates.require_none_under_way()
         return engine
@@ -199,15 +199,20 @@ class LLMRayActor:
                 members.empty_cache()
 
 
-def _start(sites: list[Site], model: str | os.PathLike, options: dict[str, Any], timeout: float) -> _Parts:
-    device = sites[0].occupy()
-    engine: Frontend
-    if len(sites) == 1:
+def _start(
+    placements: list[WorkerPlacement], model: str | os.PathLike, options: dict[str, Any], timeout: float
+) -> _Parts:
+    device = placements[0].bind_device()
+    engine: EngineClient
+    if len(placements) == 1:
         engine = Engine(model, device=device, **options)
     else:
-        devices, shared = [Device(site.gpu, site.node) for site in sites], any(site.shares_gpu for site in sites)
+        devices, shared = (
+            [Device(placement.gpu, placement.node) for placement in placements],
+            any(placement.shares_gpu for placement in placements),
+        )
         engine = RolloutPool(
-            model, devices=devices, tensor_parallel_size=len(sites), share_gpus_for_tests=shared, **options
+            model, devices=devices, tensor_parallel_size=len(placements), share_gpus_for_tests=shared, **options
         )
     freeze_heap()
-    return _Parts(engine, Members(sites, device, timeout), Updates(engine, timeout), device)
+    return _Parts(engine, Members(placements, device, timeout), Updates(engine, timeout), device)

@@ -11,7 +11,7 @@ from torch import distributed as dist
 
 from ...common.deadline import Deadline, in_torch_thread
 from ...distributed.network import bare
-from ...distributed.process_group import Channel, Invitation
+from ...distributed.process_group import Channel, GroupInitInfo
 
 _CLOSE_SECONDS = 5
 
@@ -20,7 +20,7 @@ class TorchGroup(Channel):
     """A channel whose rank 0 was made by torch's `_new_process_group_helper`, and sends no greeting."""
 
     def _find_store(self, deadline: Deadline) -> dist.Store:
-        name, transport, host, port, _, size = self.invitation
+        name, transport, host, port, _, size = self.init_info
         store: dist.Store = dist.TCPStore(bare(host), port, size, is_master=False, timeout=deadline.torch_timeout)
         for prefix in (name, f"{name}/", "cuda/" if transport == "nccl" else "cpu/"):  # the trainer's, then torch's
             store = dist.PrefixStore(prefix, store)
@@ -38,15 +38,15 @@ class TorchGroup(Channel):
 class RayGroup:
     """The same over `ray.util.collective`."""
 
-    def __init__(self, invitation: Invitation, device: torch.device) -> None:
+    def __init__(self, init_info: GroupInitInfo, device: torch.device) -> None:
         from ray.util import collective  # it warns of the backends that it lacks
 
         self._collective: Any = collective
-        self._invitation, self._joining, self._joined = invitation, threading.Lock(), False
-        self.device = device if invitation.transport == "nccl" else torch.device("cpu")
+        self._init_info, self._joining, self._joined = init_info, threading.Lock(), False
+        self.device = device if init_info.transport == "nccl" else torch.device("cpu")
 
     def join(self, deadline: Deadline) -> None:
-        name, transport, _, _, rank, size = self._invitation
+        name, transport, _, _, rank, size = self._init_info
         with self._joining:
             if transport == "gloo":
                 _forget_dead_trainer()
@@ -54,7 +54,7 @@ class RayGroup:
             self._joined = True
 
     def receive(self, tensor: torch.Tensor, deadline: Deadline) -> None:
-        self._collective.broadcast(tensor, 0, self._invitation.id)
+        self._collective.broadcast(tensor, 0, self._init_info.id)
         if tensor.is_cuda:
             torch.cuda.synchronize(self.device)
 
@@ -66,14 +66,14 @@ class RayGroup:
         with self._joining:
             if not self._joined:  # the name may still be an earlier group's
                 return
-        if self._invitation.transport == "nccl":
+        if self._init_info.transport == "nccl":
             self._abort()
-        self._collective.destroy_collective_group(self._invitation.id)
+        self._collective.destroy_collective_group(self._init_info.id)
 
     def _abort(self) -> None:
         """Ray never aborts NCCL's kernels, and whatever waits for the GPU would wait for them for ever."""
         try:
-            for communicator in chain(*self._collective.get_group_handle(self._invitation.id)._dev_comm_map.values()):
+            for communicator in chain(*self._collective.get_group_handle(self._init_info.id)._dev_comm_map.values()):
                 communicator.abort()
         except Exception:
             logging.getLogger("rollout").exception("could not abort Ray's NCCL group, which may still hold the GPU")

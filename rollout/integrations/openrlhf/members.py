@@ -13,11 +13,11 @@ from typing import Any
 import ray
 import torch
 
-from ...cluster.placement import Site
+from ...cluster.placement import WorkerPlacement
 from ...cluster.rpc import as_future, kill
 from ...common.deadline import Deadline, in_torch_thread
 from ...common.failures import StepError, failing_as
-from ...distributed.process_group import Invitation
+from ...distributed.process_group import GroupInitInfo
 from ...errors import WeightSyncError
 from .groups import RayGroup, TorchGroup
 
@@ -27,10 +27,10 @@ class _Member:
         self._gpu, self._device = gpu, device
         self.group: TorchGroup | RayGroup | None = None
 
-    def join(self, invitation: Invitation, use_ray: bool, seconds: float) -> None:
-        if invitation.transport == "nccl" and self._device.type != "cuda":
+    def join(self, init_info: GroupInitInfo, use_ray: bool, seconds: float) -> None:
+        if init_info.transport == "nccl" and self._device.type != "cuda":
             raise StepError("backend='nccl' needs a GPU, and this engine is on the CPU; use 'gloo'")
-        self.group = (RayGroup if use_ray else TorchGroup)(invitation, self._device)
+        self.group = (RayGroup if use_ray else TorchGroup)(init_info, self._device)
         self.group.join(Deadline(seconds))
 
     def receive(self, dtype: torch.dtype, shape: Sequence[int], seconds: float) -> torch.Tensor:
@@ -53,8 +53,8 @@ class _Member:
 
 @ray.remote(num_cpus=0, enable_task_events=False)  # type: ignore[call-overload]
 class _StandIn:
-    def __init__(self, site: Site) -> None:
-        self._member = _Member(site.gpu, site.occupy())
+    def __init__(self, placement: WorkerPlacement) -> None:
+        self._member = _Member(placement.gpu, placement.bind_device())
 
     def call(self, method: str, *args: Any) -> None:
         with failing_as(WeightSyncError, "a tensor-parallel rank"):
@@ -65,13 +65,13 @@ class _StandIn:
 
 
 class Members:
-    def __init__(self, sites: list[Site], device: torch.device, timeout: float) -> None:
-        self.sites, self._device, self._timeout = sites, device, timeout
-        self.size, self._own = len(sites), _Member(sites[0].gpu, device)
+    def __init__(self, placements: list[WorkerPlacement], device: torch.device, timeout: float) -> None:
+        self.placements, self._device, self._timeout = placements, device, timeout
+        self.size, self._own = len(placements), _Member(placements[0].gpu, device)
         self._others: list[Any] = []
 
     @failing_as(WeightSyncError, "init_process_group")
-    def join(self, first: Invitation, use_ray: bool) -> None:
+    def join(self, first: GroupInitInfo, use_ray: bool) -> None:
         self._leave()
         ranks = range(first.rank, first.rank + self.size)
         each = [(first._replace(rank=rank), use_ray, self._timeout) for rank in ranks]
@@ -93,7 +93,9 @@ class Members:
     def _call(self, method: str, each: list[tuple[Any, ...]], what: str) -> Any:
         """`each` has the arguments for every member. Returns the first's result."""
         stand_in: Any = _StandIn
-        self._others = self._others or [stand_in.options(**site.ray_options()).remote(site) for site in self.sites[1:]]
+        self._others = self._others or [
+            stand_in.options(**placement.ray_options()).remote(placement) for placement in self.placements[1:]
+        ]
         calls = [in_torch_thread(getattr(self._own, method), *each[0])]
         for other, args in zip(self._others, each[1:], strict=True):
             calls.append(as_future(partial(other.call.remote, method, *args)))
@@ -110,4 +112,4 @@ class Members:
         kill(self._others)
         if self._own.group:
             self._own.group.close()
-        self._own, self._others = _Member(self.sites[0].gpu, self._device), []
+        self._own, self._others = _Member(self.placements[0].gpu, self._device), []

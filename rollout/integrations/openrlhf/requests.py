@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...common import validate
 from ...engine import params
-from ...engine.client.engine_client import Frontend
+from ...engine.client.engine_client import EngineClient
 from ...engine.client.future import gather
 from ...engine.client.prompts import as_batch
 from ...engine.detokenizer import Detokenizer
@@ -37,7 +37,7 @@ class _Settings(NamedTuple):
 class Batch:
     """Prompts under way. Those whose parameters have no seed get `seed`."""
 
-    def __init__(self, engine: Frontend, prompts: Any, sampling_params: Any, seed: int | None = None) -> None:
+    def __init__(self, engine: EngineClient, prompts: Any, sampling_params: Any, seed: int | None = None) -> None:
         prompts = [_prompt(prompt) for prompt in ([prompts] if isinstance(prompts, Mapping) else as_batch(prompts))]
         if isinstance(sampling_params, list | tuple):
             self._settings = [_settings(own, seed) for own in sampling_params]

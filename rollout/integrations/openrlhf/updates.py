@@ -12,12 +12,12 @@ import torch
 
 from ...common.deadline import Deadline, in_thread
 from ...common.failures import BadWeightError, describe, failing_as
-from ...engine.client.engine_client import Frontend
+from ...engine.client.engine_client import EngineClient
 from ...errors import NotReadyError, WeightSyncError
 from ...weight_sync.buckets import checksum
 from ...weights.coverage import Coverage
 from ...weights.manifest import Manifest
-from ...weights.regions import Piece
+from ...weights.regions import WeightSlice
 
 _END = object()
 
@@ -28,7 +28,7 @@ class Updates:
     So a failed update lasts until all its weights have been named, or its first is named again.
     """
 
-    def __init__(self, engine: Frontend, timeout: float) -> None:
+    def __init__(self, engine: EngineClient, timeout: float) -> None:
         self._engine, self._manifest, self._timeout = engine, engine._connection().model.manifest, timeout
         self._round: _Round | None = None
         self._feed: _Feed | None = None
@@ -71,7 +71,7 @@ class Updates:
             except BadWeightError as error:
                 raise NotReadyError(f"a weight update is under way, and is {error}") from None
 
-    def _count(self, name: str) -> Piece | None:
+    def _count(self, name: str) -> WeightSlice | None:
         piece = self._manifest.locate(name)
         if piece and piece.name not in self._stragglers:
             if self._round is None or piece == self._round.first:
@@ -80,7 +80,7 @@ class Updates:
             self._round.count(piece)
         return piece
 
-    def _pass_on(self, current: "_Round", piece: Piece, name: str, tensor: torch.Tensor) -> None:
+    def _pass_on(self, current: "_Round", piece: WeightSlice, name: str, tensor: torch.Tensor) -> None:
         if current.failure:
             raise BadWeightError(f"send all weights again, from {current.first.name} on; before: {current.failure}")
         self._feed = self._feed or _Feed(self._engine, self._timeout)
@@ -101,14 +101,14 @@ class Updates:
 class _Round:
     """What the trainer has named of one version."""
 
-    def __init__(self, first: Piece, manifest: Manifest) -> None:
+    def __init__(self, first: WeightSlice, manifest: Manifest) -> None:
         self.first, self.coverage, self.missing_elements = first, Coverage(manifest), manifest.size
         self.failure: str | None = None
         self.checksums: dict[str, int] = {}
         self._manifest, self._unnamed = manifest, {*manifest.tied, *manifest.tied.values()}
 
-    def count(self, piece: Piece) -> None:
-        self.missing_elements -= sum(box.size for box in self.coverage.add(piece))
+    def count(self, piece: WeightSlice) -> None:
+        self.missing_elements -= sum(region.size for region in self.coverage.add(piece))
         self._unnamed.discard(piece.name)
 
     def stragglers(self) -> dict[str, int | None]:
@@ -120,7 +120,7 @@ class _Round:
 class _Feed:
     """An `update_weights` on a thread of its own, whose source waits for each tensor."""
 
-    def __init__(self, engine: Frontend, timeout: float) -> None:
+    def __init__(self, engine: EngineClient, timeout: float) -> None:
         self._deadline, self._read = Deadline(timeout), threading.Semaphore(0)
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.call = in_thread(partial(engine.update_weights, self._source(), timeout=timeout))

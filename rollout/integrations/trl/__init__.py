@@ -11,8 +11,8 @@ from torch import distributed as dist
 
 from ...common.deadline import Deadline
 from ...common.validate import MOST_SECONDS
-from ...distributed.rank_sync import Meetings
-from ...engine.client.engine_client import Frontend
+from ...distributed.rank_sync import RankSync
+from ...engine.client.engine_client import EngineClient
 from ...errors import ConfigError
 from .backend import Backend
 from .refusals import check_correction, check_engine, check_length, check_release, check_settings
@@ -21,7 +21,7 @@ from .sampling import sampling_params
 __all__ = ["attach"]
 
 
-def attach(trainer: Any, engine: Frontend) -> None:
+def attach(trainer: Any, engine: EngineClient) -> None:
     """Make this `trl.GRPOTrainer` generate through an `Engine` or a `RolloutPool`, which gets its weights as it trains.
 
     All of the trainer's processes make this call, each with its own engine or with a pool that they share. A later
@@ -41,7 +41,7 @@ def attach(trainer: Any, engine: Frontend) -> None:
         check_correction(trainer.args, params)
 
     try:
-        Meetings(group, "attach", Deadline(timeout)).hold(check)
+        RankSync(group, "attach", Deadline(timeout)).hold(check)
     except TimeoutError as error:
         raise ConfigError(f"attach {error} (ddp_timeout)") from None
     backend = Backend(trainer, engine, group, timeout)

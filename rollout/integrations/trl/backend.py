@@ -14,8 +14,8 @@ from transformers import TrainerCallback
 
 from ...common.deadline import Deadline
 from ...common.failures import failing_as
-from ...distributed.rank_sync import Meetings, error_from_rank
-from ...engine.client.engine_client import Frontend
+from ...distributed.rank_sync import RankSync, error_from_rank
+from ...engine.client.engine_client import EngineClient
 from ...errors import ConfigError, InvalidRequestError, RolloutError
 from .sampling import sampling_params
 
@@ -26,7 +26,7 @@ _NO_STEP = -1
 class Backend(TrainerCallback):
     """TRL calls `sync_weights` and `generate`, and reads `llm`. The callback's events say when the step misleads."""
 
-    def __init__(self, trainer: Any, engine: Frontend, group: dist.ProcessGroup | None, timeout: float) -> None:
+    def __init__(self, trainer: Any, engine: EngineClient, group: dist.ProcessGroup | None, timeout: float) -> None:
         self._trainer, self._engine, self._group, self._timeout = trainer, engine, group, timeout
         self._params, self._sleeps = sampling_params(trainer), trainer.args.vllm_enable_sleep_mode
         self._originals: dict[str, Any] = {name: getattr(trainer, name) for name in REPLACED_METHODS}
@@ -104,7 +104,7 @@ class Backend(TrainerCallback):
             return reports
         advice = f"which are dead, have given up, or lag by more than ddp_timeout={self._timeout:g} s"
         with failing_as(RolloutError, "generation"):
-            return Meetings(self._group, "generation", Deadline(self._timeout), advice).hold(lambda: own)
+            return RankSync(self._group, "generation", Deadline(self._timeout), advice).hold(lambda: own)
 
     def rest(self) -> None:
         if self._sleeps:

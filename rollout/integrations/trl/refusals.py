@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ...engine.client.engine_client import Frontend
+from ...engine.client.engine_client import EngineClient
 from ...engine.params import SamplingParams, penalises, truncates
 from ...errors import ConfigError
 from .backend import REPLACED_METHODS
@@ -52,7 +52,7 @@ def check_settings(trainer: Any) -> None:
 
 
 def check_engine(engine: Any, tokenizer: Any) -> None:
-    if not isinstance(engine, Frontend):
+    if not isinstance(engine, EngineClient):
         raise ConfigError(f"engine must be an Engine or a RolloutPool, but is {engine!r:.100}")
     if engine.tokenizer is None:
         return
@@ -65,7 +65,7 @@ def check_engine(engine: Any, tokenizer: Any) -> None:
         )
 
 
-def check_length(params: SamplingParams, engine: Frontend) -> None:
+def check_length(params: SamplingParams, engine: EngineClient) -> None:
     if (length := params.max_tokens or params.min_tokens) >= engine.max_model_len:
         raise ConfigError(
             f"the trainer asks for completions of {length} tokens (max_completion_length), but the engine holds "
@@ -74,8 +74,8 @@ def check_length(params: SamplingParams, engine: Frontend) -> None:
 
 
 def check_correction(args: Any, params: SamplingParams) -> None:
-    shaped = truncates(params) or penalises(params) or params.logit_bias
-    if args.vllm_importance_sampling_correction and shaped and not params.return_kept_ids:
+    processed = truncates(params) or penalises(params) or params.logit_bias
+    if args.vllm_importance_sampling_correction and processed and not params.return_kept_ids:
         logging.getLogger("rollout").warning(
             "the importance correction leaves out the sampler's truncation, penalties and biases; "
             "it covers them only with top_k set, and no penalty or finite logit_bias"

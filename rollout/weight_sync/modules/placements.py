@@ -6,7 +6,7 @@ from typing import Any
 from torch import distributed as dist
 
 from ...common.failures import BadWeightError
-from ...weights.regions import Box
+from ...weights.regions import Region
 
 Runs = list[range]
 """The indices that a rank holds along one dimension, in its own order."""
@@ -49,13 +49,15 @@ def locate(dtensor: Any, fsdp_group: dist.ProcessGroup | None) -> tuple[list[Run
     return runs, [group for _, _, group in (*cuts, *last_cuts)]
 
 
-def regions(runs: list[Runs]) -> list[tuple[Box, Box]]:
+def regions(runs: list[Runs]) -> list[tuple[Region, Region]]:
     """Each rectangle that the runs make: where it lies in the whole tensor, and where in the local one."""
     sides = [zip(along, itertools.accumulate(map(len, along), initial=0), strict=False) for along in runs]
     found = []
     for corner in itertools.product(*sides):
         shape = tuple(len(run) for run, _ in corner)
-        found.append((Box(tuple(run.start for run, _ in corner), shape), Box(tuple(at for _, at in corner), shape)))
+        found.append(
+            (Region(tuple(run.start for run, _ in corner), shape), Region(tuple(at for _, at in corner), shape))
+        )
     return found
 
 

@@ -15,7 +15,7 @@ from torch import distributed as dist
 from torch import nn
 
 from ...common.failures import BadWeightError
-from ...weights.regions import Box
+from ...weights.regions import Region
 from .placements import locate, regions
 
 
@@ -25,7 +25,7 @@ class Stored:
 
     shape: tuple[int, ...]
     local: torch.Tensor
-    regions: tuple[tuple[Box, Box], ...] = ()
+    regions: tuple[tuple[Region, Region], ...] = ()
     """Where each rectangle of `local` lies in the parameter, or in its flat form, and where in `local`."""
     groups: tuple[dist.ProcessGroup, ...] = ()
     """Those that it is split over. With none, `local` is all of it."""
@@ -40,10 +40,10 @@ class Stored:
             return self.local.reshape(self.shape)[start:stop]
         block = torch.zeros(stop - start, *self.shape[1:], dtype=self.local.dtype, device=self.device)
         if self.local.ndim == 1:
-            target, wanted = block.view(-1), Box((start * math.prod(self.shape[1:]),), (block.numel(),))
+            target, wanted = block.view(-1), Region((start * math.prod(self.shape[1:]),), (block.numel(),))
         else:
-            target, wanted = block, Box((start, *[0] * (block.ndim - 1)), tuple(block.shape))
-        whole = Box.whole(self.local.shape)
+            target, wanted = block, Region((start, *[0] * (block.ndim - 1)), tuple(block.shape))
+        whole = Region.whole(self.local.shape)
         for own, place in self.regions:
             if (both := own.overlap(wanted)).size:
                 target[both.within(wanted)].copy_(self.local[place.within(whole)][both.within(own)])
@@ -142,7 +142,7 @@ def _in_flat_buffer(
     """A parameter that begins at `start` in a buffer of which each rank holds an equally long `shard`."""
     ahead = (group.rank() * len(shard) if group else 0) - start
     local = shard[max(-ahead, 0) : max(math.prod(shape) - ahead, 0)]
-    region = Box((max(ahead, 0),), (len(local),)), Box.whole(local.shape)
+    region = Region((max(ahead, 0),), (len(local),)), Region.whole(local.shape)
     return Stored(tuple(shape), local, (region,), (group,) if group and group.size() > 1 else (), device)
 
 

@@ -27,7 +27,7 @@ class Calls(RuleBasedStateMachine):
         self.asleep, self.has_weights, self.on_device = False, True, True
         self.may_be_refused = set()
         self.core, self.models, self.totals = self.engine._parts[0].core, models, totals
-        self.collector = self.engine._parts[1].roster.links[0].collector
+        self.collector = self.engine._parts[1].replica_set.links[0].collector
         self.futures, self.endings, self.answers = [], Counter(), Counter()
         self.exact = True  # whether no sample has gone on from another version's keys and values
 
@@ -99,7 +99,7 @@ class Calls(RuleBasedStateMachine):
     def sleep(self, keep_weights, running):
         self.engine.sleep(keep_weights, running=running, timeout=60)
         self.asleep, self.has_weights, self.on_device = True, self.has_weights and keep_weights, False
-        self.totals["kept through a sleep"] += bool(self.core._ledger.open)
+        self.totals["kept through a sleep"] += bool(self.core._tracker.open)
 
     @precondition(lambda self: self.has_weights and not self.asleep)
     @rule(keep_weights=st.booleans())
@@ -138,7 +138,7 @@ class Calls(RuleBasedStateMachine):
             self.engine.update_weights(self.models[0], running="wait")  # returns once cancellations have been obeyed
             assert self.engine.stats()["finished_requests"] == len(self.answers)
             assert set(self.answers.values()) <= {1}
-            assert not self.core._ledger.open
+            assert not self.core._tracker.open
             self.core.scheduler.pages.audit([])
             self.totals["preemptions"] += self.engine.stats()["preemptions"]
         finally:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from rollout import SamplingParams
-from rollout.engine.core.scheduler import Limits, Prefill, Scheduler, Sequence
+from rollout.engine.core.scheduler import Prefill, Scheduler, SchedulerConfig, Sequence
 from rollout.engine.protocol import Request
 from rollout.kernels.kv_layout import PAGE
 
@@ -21,7 +21,7 @@ def next_token(key, tokens):
 class Scheduling(RuleBasedStateMachine):
     @initialize(pages=st.integers(5, 12), slots=st.integers(1, 6), budget=st.integers(1, 90), steps=st.integers(1, 5))
     def start(self, pages, slots, budget, steps):
-        self.scheduler = Scheduler(Limits(pages, slots, MAX_LENGTH, budget, steps, decode_chunks=4))
+        self.scheduler = Scheduler(SchedulerConfig(pages, slots, MAX_LENGTH, budget, steps, decode_chunks=4))
         self.cells = {}  # (page, offset) -> the prefix whose last key is there, and the weights that computed it
         self.epoch, self.epochs, self.on_device = 0, {}, {}
         self.live, self.in_flight = [], None
@@ -61,45 +61,45 @@ class Scheduling(RuleBasedStateMachine):
 
     def run(self, step):
         if isinstance(step, Prefill):
-            assert sum(stop - start for _, start, stop in step.spans) <= self.scheduler.limits.prefill_tokens
-            for seat, start, stop in step.spans:
-                self.compute(seat, start, stop)
+            assert sum(stop - start for _, start, stop in step.chunks) <= self.scheduler.limits.prefill_tokens
+            for seq, start, stop in step.chunks:
+                self.compute(seq, start, stop)
             return []
-        assert len({seat.slot for seat in step.seats}) == len(step.seats) <= 4
+        assert len({seq.slot for seq in step.seqs}) == len(step.seqs) <= 4
         results = []
-        for seat in step.seats:
-            tokens = self.on_device.setdefault(seat, list(seat.sequence.tokens))
+        for seq in step.seqs:
+            tokens = self.on_device.setdefault(seq, list(seq.sequence.tokens))
             before = len(tokens)
-            while len(tokens) < min(before + step.steps, seat.sequence.request.max_length):
-                self.compute(seat, len(tokens) - 1, len(tokens))
-                tokens.append(next_token(seat.sequence.key, tokens))
-            results.append((seat, tokens[before:]))
+            while len(tokens) < min(before + step.steps, seq.sequence.request.max_length):
+                self.compute(seq, len(tokens) - 1, len(tokens))
+                tokens.append(next_token(seq.sequence.key, tokens))
+            results.append((seq, tokens[before:]))
         return results
 
-    def compute(self, seat, start, stop):
-        tokens, pages = self.on_device.setdefault(seat, list(seat.sequence.tokens)), seat.holding.pages
+    def compute(self, seq, start, stop):
+        tokens, pages = self.on_device.setdefault(seq, list(seq.sequence.tokens)), seq.table.pages
         for at in range(start, stop):
             self.cells[pages[at // PAGE], at % PAGE] = (tokens[: at + 1], self.epoch)
-        oldest = self.epochs.setdefault(seat, self.epoch)
+        oldest = self.epochs.setdefault(seq, self.epoch)
         for at in range(stop):
             prefix, epoch = self.cells[pages[at // PAGE], at % PAGE]
             assert prefix == tokens[: at + 1]
             assert epoch >= oldest
 
     def record(self, results):
-        for seat, tokens in results or ():
-            if (sequence := seat.sequence).seat is seat:
+        for seq, tokens in results or ():
+            if (sequence := seq.sequence).running is seq:
                 sequence.tokens.extend(tokens)
                 sequence.sample.tokens.extend(tokens)
-                self.scheduler.recorded(seat)
+                self.scheduler.recorded(seq)
                 if len(sequence.tokens) == sequence.request.max_length:
                     self.scheduler.remove(sequence)
                     self.live.remove(sequence)
 
     @invariant()
     def pages_and_sequences_are_accounted_for(self):
-        self.scheduler.pages.audit(seat.holding for seat in self.scheduler.running)
-        assert {*self.scheduler.waiting, *(seat.sequence for seat in self.scheduler.running)} == set(self.live)
+        self.scheduler.pages.audit(seq.table for seq in self.scheduler.running)
+        assert {*self.scheduler.waiting, *(seq.sequence for seq in self.scheduler.running)} == set(self.live)
 
     def teardown(self):
         if hasattr(self, "scheduler"):

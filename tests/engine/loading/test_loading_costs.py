@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollout.engine.loading.formats import upload
-from rollout.weights.regions import Box, Piece
+from rollout.weights.regions import Region, WeightSlice
 
 from ...models import tiny_model
 from ...processes import run_python
@@ -23,20 +23,20 @@ from rollout import LoadContext
 from rollout.engine.loading.checkpoint import Checkpoint
 from rollout.engine.loading.config import load_config
 from rollout.engine.loading.loaders import load_weights
-from rollout.weights.store import Mapper, Weights
+from rollout.weights.store import WeightWriter, Weights
 from rollout.engine.models.registry import choose_model
-from rollout.distributed.tensor_parallel import Team
+from rollout.distributed.tensor_parallel import TPGroup
 
 def anonymous():
     return next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("RssAnon"))
 
 def measure(rank, size, options):
-    team = Team()
+    team = TPGroup()
     team.rank, team.size = rank, size
     weights = Weights(choose_model(config, "auto", torch.float32, cpu, team).layout, torch.float32, cpu)
     context = LoadContext(checkpoint.name, config, cpu, torch.float32, rank, size, options)
     peak = before = anonymous()
-    mapped, write = 0, Mapper.write
+    mapped, write = 0, WeightWriter.write
 
     def watched(*arguments):
         nonlocal peak, mapped
@@ -46,9 +46,9 @@ def measure(rank, size, options):
             maps = psutil.Process().memory_maps()
             mapped = sum(region.rss for region in maps if region.path.startswith(sys.argv[1]))
 
-    Mapper.write = watched
+    WeightWriter.write = watched
     load_weights("auto", checkpoint, context, weights)
-    Mapper.write = write
+    WeightWriter.write = write
     return {"anonymous": peak - before, "mapped": mapped}
 
 checkpoint, cpu, last = Checkpoint(sys.argv[1]), torch.device("cpu"), "model.norm.weight"
@@ -97,7 +97,7 @@ def test_uploads_keep_their_order_and_their_bits(device, monkeypatch):
     monkeypatch.setattr(upload, "AHEAD_BYTES", 20_000)
     matrix = torch.randn(90, 70, generator=torch.Generator().manual_seed(0))
     tensors = [matrix, matrix.bfloat16()[5:, 3:40], matrix.double().T, matrix.half().view(3, 30, 70), matrix.flatten()]
-    pieces = [(Piece(str(index), Box.whole(tensor.shape)), tensor) for index, tensor in enumerate(tensors * 3)]
+    pieces = [(WeightSlice(str(index), Region.whole(tensor.shape)), tensor) for index, tensor in enumerate(tensors * 3)]
     for (piece, copy), (original, tensor) in zip(upload.upload(pieces, torch.device(device)), pieces, strict=True):
         assert piece == original and (copy.device.type, copy.dtype) == (device, tensor.dtype)
         assert torch.equal(copy.cpu(), tensor)

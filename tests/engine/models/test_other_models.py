@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from rollout import ConfigError, Engine, SamplingParams
-from rollout.distributed.tensor_parallel import Team
+from rollout.distributed.tensor_parallel import TPGroup
 from rollout.engine.models.registry import choose_model
 
 from ...models import (
@@ -247,7 +247,7 @@ def test_a_weight_that_must_stay_in_fp32_is_not_rounded(saved):
 
 
 def test_tensor_parallelism_is_refused_by_name(saved):
-    team = Team()
-    team.size = 2
+    tp_group = TPGroup()
+    tp_group.size = 2
     with pytest.raises(ConfigError, match="tensor_parallel_size=2 needs a native family.*'gpt2'"):
-        choose_model(saved("gpt2")[0].config, "auto", torch.float32, torch.device("cpu"), team)
+        choose_model(saved("gpt2")[0].config, "auto", torch.float32, torch.device("cpu"), tp_group)

@@ -63,7 +63,7 @@ def test_an_update_while_asleep_maps_only_the_weights(engine, keep_weights):
     for seed in (1, 2):
         engine.update_weights(new := tiny_model(seed=seed))
     assert list(map(holds_memory, arenas(engine))) == [True, False, False]
-    assert not any(map(holds_memory, engine._parts[0]._residence._working))
+    assert not any(map(holds_memory, engine._parts[0]._offloader._working))
     with pytest.raises(NotReadyError, match="asleep"):
         engine.generate(PROMPTS)
     engine.wake_up()

@@ -11,7 +11,7 @@ import torch
 from ....common.failures import BadWeightError
 from ....weight_sync.modules.layers import factors_by_expert
 from ....weights.manifest import Manifest
-from ....weights.regions import Box, Piece
+from ....weights.regions import Region, WeightSlice
 from ..checkpoint import ADAPTER_CONFIG, Checkpoint
 from .entries import Entry, reading
 
@@ -29,9 +29,9 @@ _HEAD = "lm_head.weight"
 
 
 class Delta(NamedTuple):
-    """`scale * left @ right` is added to a box of a weight. Fused experts give all three a leading dimension."""
+    """`scale * left @ right` is added to a region of a weight. Fused experts give all three a leading dimension."""
 
-    box: Box
+    region: Region
     scale: float
     left: torch.Tensor
     right: torch.Tensor
@@ -75,7 +75,7 @@ class Adapter:
                 if (piece := self._manifest.locate(entry.name)) is None:
                     continue
             seen.add(piece.name)
-            if piece.box.shape == shapes.get(_HEAD) and piece.name != _HEAD:
+            if piece.region.shape == shapes.get(_HEAD) and piece.name != _HEAD:
                 saved = self._saved.get(piece.name)  # a module's saved copy is not what the head is tied to
                 embedding = saved if saved and ".base_layer." in saved.name else entry
             if piece.name not in self._saved:
@@ -84,15 +84,15 @@ class Adapter:
         if base_is_tied and embedding and _HEAD not in seen:
             yield embedding._replace(name=_HEAD)
 
-    def merge(self, piece: Piece, tensor: torch.Tensor) -> tuple[Piece, torch.Tensor]:
+    def merge(self, piece: WeightSlice, tensor: torch.Tensor) -> tuple[WeightSlice, torch.Tensor]:
         """A merge stays in fp32, so that its only rounding is the one to the engine's dtype."""
-        deltas = [delta for delta in self._deltas.get(piece.name, ()) if delta.box.overlap(piece.box).size]
+        deltas = [delta for delta in self._deltas.get(piece.name, ()) if delta.region.overlap(piece.region).size]
         tensor = tensor.to(torch.float32, copy=True) if deltas else tensor
         for delta in deltas:
-            box = delta.box.overlap(piece.box)
-            *experts, rows, columns = box.within(delta.box)
+            region = delta.region.overlap(piece.region)
+            *experts, rows, columns = region.within(delta.region)
             left, right = delta.left[*experts, rows, :], delta.right[*experts, :, columns]
-            part = tensor[box.within(piece.box)]
+            part = tensor[region.within(piece.region)]
             (part.baddbmm_ if experts else part.addmm_)(left.to(part), right.to(part), alpha=delta.scale)
         return piece, tensor
 
@@ -100,7 +100,7 @@ class Adapter:
         with reading(entry.path):
             if (piece := self._manifest.locate(entry.name.replace(".base_layer.", "."))) is None:
                 return
-            shape, needed = entry.tensor().shape, piece.box.shape
+            shape, needed = entry.tensor().shape, piece.region.shape
             if len(shape) == 2 and shape[0] != needed[0] and shape[1:] == needed[1:]:
                 raise BadWeightError(
                     f"{entry.name} has {shape[0]} rows, but the config gives it {needed[0]}; "
@@ -116,19 +116,21 @@ class Adapter:
         left, right = b, a
         if is_embedding or (self._conv1d and piece.name != _HEAD):
             left, right = a.T, b.T
-        if len(piece.box.shape) == 3:
-            right, left = factors_by_expert(a, b, piece.box.shape[0])
+        if len(piece.region.shape) == 3:
+            right, left = factors_by_expert(a, b, piece.region.shape[0])
         rank = left.shape[-1]
-        if (*left.shape[:-1], right.shape[-1]) != piece.box.shape or right.shape[-2] != rank:
+        if (*left.shape[:-1], right.shape[-1]) != piece.region.shape or right.shape[-2] != rank:
             shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
-            raise BadWeightError(f"LoRA factors of shapes {shapes} do not fit {name} {piece.box.shape}")
+            raise BadWeightError(f"LoRA factors of shapes {shapes} do not fit {name} {piece.region.shape}")
         is_parameter = any(f".{name}".endswith(f".{end}") for end in self._settings.get("target_parameters") or ())
         patterns = (self._settings.get("alpha_pattern") or {}).items()
         target = name if is_parameter else module
         alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", target))
         divisor = math.sqrt(rank) if self._settings.get("use_rslora") else rank
         scale = next(alphas, self._settings["lora_alpha"]) / divisor
-        self._deltas.setdefault(piece.name, []).append(Delta(piece.box, scale, left.contiguous(), right.contiguous()))
+        self._deltas.setdefault(piece.name, []).append(
+            Delta(piece.region, scale, left.contiguous(), right.contiguous())
+        )
 
     def _fused_experts(self, module: str, a: torch.Tensor, b: torch.Tensor) -> str | None:
         """The file does not say which of a module's stacks of experts a pair of factors is for, but its shapes do."""

@@ -12,7 +12,7 @@ import torch
 from ....common.failures import BadWeightError
 from ....errors import ConfigError
 from ....weights.manifest import Manifest, Shard
-from ....weights.regions import Box, Piece
+from ....weights.regions import Region, WeightSlice
 from ..checkpoint import ADAPTER_FILES, Checkpoint
 from ..config import load_config
 from .adapter import Adapter
@@ -20,7 +20,7 @@ from .entries import Entry
 from .search import find_weights, read_weights
 from .upload import upload
 
-Kept = Mapping[str, list[Box]]
+Kept = Mapping[str, list[Region]]
 """The parts of each weight that this rank keeps."""
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.bin)(?<!\.pt)")
@@ -40,11 +40,11 @@ def read_checkpoint(model: Checkpoint, manifest: Manifest, kept: Kept, context: 
     if context.device.type == "cuda":
         pieces = upload(pieces, context.device)
     for piece, tensor in starmap(adapter.merge, pieces) if adapter else pieces:
-        yield piece.name, Shard(tensor, piece.box.offsets)
+        yield piece.name, Shard(tensor, piece.region.offsets)
 
 
-def own_boxes(piece: Piece, manifest: Manifest, kept: Kept) -> list[Box]:
-    return [box for box in map(piece.box.overlap, kept[manifest.first_name(piece.name)]) if box.size]
+def local_regions(piece: WeightSlice, manifest: Manifest, kept: Kept) -> list[Region]:
+    return [region for region in map(piece.region.overlap, kept[manifest.first_name(piece.name)]) if region.size]
 
 
 def _choose(model: Checkpoint, path: str | os.PathLike | None) -> tuple[Checkpoint, str]:
@@ -68,7 +68,7 @@ def _choose(model: Checkpoint, path: str | os.PathLike | None) -> tuple[Checkpoi
         raise BadWeightError(f"{absent}, and as a hub name: {error}") from error
 
 
-def _own_slices(stored: Iterable[Entry], manifest: Manifest, kept: Kept) -> Iterator[tuple[Piece, torch.Tensor]]:
+def _own_slices(stored: Iterable[Entry], manifest: Manifest, kept: Kept) -> Iterator[tuple[WeightSlice, torch.Tensor]]:
     for entry in stored:
         if ".base_layer." in entry.name or ".lora_" in entry.name:
             raise BadWeightError(
@@ -77,5 +77,5 @@ def _own_slices(stored: Iterable[Entry], manifest: Manifest, kept: Kept) -> Iter
             )
         if found := entry.identify(manifest):
             piece, tensor = found
-            for box in own_boxes(piece, manifest, kept):
-                yield Piece(piece.name, box), tensor[box.within(piece.box)]
+            for region in local_regions(piece, manifest, kept):
+                yield WeightSlice(piece.name, region), tensor[region.within(piece.region)]

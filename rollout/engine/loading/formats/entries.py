@@ -10,7 +10,7 @@ import torch
 
 from ....common.failures import BadWeightError, describe
 from ....weights.manifest import WRAPPED, Manifest
-from ....weights.regions import Piece
+from ....weights.regions import WeightSlice
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     name: str
     read: Callable[[], torch.Tensor]
 
-    def identify(self, manifest: Manifest) -> tuple[Piece, torch.Tensor] | None:
+    def identify(self, manifest: Manifest) -> tuple[WeightSlice, torch.Tensor] | None:
         with reading(self.path):
             return manifest.identify((self.name, self.tensor()))
 

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 import numpy as np
 import torch
 
-from ....weights.regions import Piece
+from ....weights.regions import WeightSlice
 
 THREADS = 8
 BUFFER_BYTES = 8 << 20
@@ -18,7 +18,9 @@ AHEAD_BYTES = 256 << 20
 _WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def upload(pieces: Iterable[tuple[Piece, torch.Tensor]], device: torch.device) -> Iterator[tuple[Piece, torch.Tensor]]:
+def upload(
+    pieces: Iterable[tuple[WeightSlice, torch.Tensor]], device: torch.device
+) -> Iterator[tuple[WeightSlice, torch.Tensor]]:
     """The same pieces in the same order, on the device. It reads ahead, so their memory must not be reused."""
     on_gpu = device.type == "cuda"
     stream = torch.cuda.current_stream(device) if on_gpu else None
@@ -36,13 +38,13 @@ def upload(pieces: Iterable[tuple[Piece, torch.Tensor]], device: torch.device) -
         finally:
             buffers.put(buffer)
 
-    def oldest() -> tuple[Piece, torch.Tensor]:
+    def oldest() -> tuple[WeightSlice, torch.Tensor]:
         piece, target, copies = pending.popleft()
         for copy in copies:
             copy.result()
         return piece, target
 
-    pending: deque[tuple[Piece, torch.Tensor, list[Future[None]]]] = deque()
+    pending: deque[tuple[WeightSlice, torch.Tensor, list[Future[None]]]] = deque()
     ahead = 0
     # A new thread starts on GPU 0, and would open a context there.
     start_thread = partial(torch.cuda.set_device, stream.device) if stream else None

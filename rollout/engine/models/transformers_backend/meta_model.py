@@ -37,7 +37,7 @@ def _attend(module: nn.Module, query: Any, key: Any, value: Any, attention_mask:
     return _attention.get().attend(query, key, value, attention_mask, **settings), None
 
 
-class Skeleton:
+class MetaModel:
     def __init__(self, config: Any, dtype: torch.dtype, experts: str | None = None) -> None:
         """`experts` names one of transformers' implementations of them."""
         kind, self.config = _causal_model(copy.deepcopy(config))

@@ -7,45 +7,49 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ....distributed.tensor_parallel import Team
+from ....distributed.tensor_parallel import TPGroup
 from ....errors import ConfigError
-from ....kernels.attention import Scoring, attention
-from ....kernels.attention_plan import Batch
+from ....kernels.attention import AttentionOptions, attention
+from ....kernels.attention_plan import AttentionMetadata
 from ....kernels.kv_layout import LayerCache
 from ....kernels.rope import rope_and_cache
 from ..base import Cache, Model
-from .meta_model import Skeleton, UnsupportedError
+from .meta_model import MetaModel, UnsupportedError
 from .probe import StandIn, probe
 from .weight_names import unsplit_layout
 
 
-class Generic(Model):
-    def __init__(self, config: Any, dtype: torch.dtype, device: torch.device, team: Team) -> None:
-        self._type, self._device, self.team = config.model_type, device, team
-        if team.size > 1:
+class TransformersModel(Model):
+    def __init__(self, config: Any, dtype: torch.dtype, device: torch.device, tp_group: TPGroup) -> None:
+        self._type, self._device, self.tp_group = config.model_type, device, tp_group
+        if tp_group.size > 1:
             raise ConfigError(
-                f"tensor_parallel_size={team.size} needs a native family, "
+                f"tensor_parallel_size={tp_group.size} needs a native family, "
                 f"but this {self._type!r} model runs through transformers' modules"
             )
         with self._refusing(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             self.dimensions, self._scorings = probe(config)
-            self._skeleton = Skeleton(config, dtype)
-            self._skeleton.fix_rope()
-            self.layout = unsplit_layout(self._skeleton, dtype)
+            self._meta_model = MetaModel(config, dtype)
+            self._meta_model.fix_rope()
+            self.layout = unsplit_layout(self._meta_model, dtype)
 
     def attach(self, weights: dict[str, torch.Tensor], max_length: int) -> None:
-        self._skeleton.fill(weights | {alias: weights[name] for alias, name in self.layout.tied.items()}, self._device)
+        self._meta_model.fill(
+            weights | {alias: weights[name] for alias, name in self.layout.tied.items()}, self._device
+        )
         rows = torch.zeros(2, dtype=torch.int64, device=self._device)
         with self._refusing(), _HostWatch(self._device) as watch:
-            self._skeleton.logits(self._skeleton.hidden(rows, rows, StandIn()))
+            self._meta_model.logits(self._meta_model.hidden(rows, rows, StandIn()))
         self.capturable = not watch.needs_host
 
-    def forward(self, tokens: torch.Tensor, cache: Cache, batch: Batch, cache_only: bool = False) -> torch.Tensor:
+    def forward(
+        self, tokens: torch.Tensor, cache: Cache, batch: AttentionMetadata, cache_only: bool = False
+    ) -> torch.Tensor:
         paged = _Paged(zip(cache.layers, self._scorings, strict=True), batch)
-        return self._skeleton.hidden(tokens.long(), batch.positions.clamp(min=0).long(), paged)
+        return self._meta_model.hidden(tokens.long(), batch.positions.clamp(min=0).long(), paged)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        return out.copy_(self._skeleton.logits(hidden))
+        return out.copy_(self._meta_model.logits(hidden))
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -60,7 +64,7 @@ class Generic(Model):
 class _Paged:
     """The attention of one pass."""
 
-    def __init__(self, layers: Iterator[tuple[LayerCache, Scoring]], batch: Batch) -> None:
+    def __init__(self, layers: Iterator[tuple[LayerCache, AttentionOptions]], batch: AttentionMetadata) -> None:
         self._layers, self._batch = layers, batch
 
     def mask(self, **settings: Any) -> None:

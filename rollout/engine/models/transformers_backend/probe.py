@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ....kernels.attention import Scoring
+from ....kernels.attention import AttentionOptions
 from ..base import Dimensions
-from .meta_model import Skeleton, UnsupportedError
+from .meta_model import MetaModel, UnsupportedError
 
 _PRODUCTS = ("linear", "addmm", "matmul", "mm", "bmm")
 _TOKENS = 7
@@ -16,16 +16,16 @@ _TERMS = 32
 """About how many terms of each product are summed, which keeps the probe quick for a model of any size."""
 
 
-def probe(config: Any) -> tuple[Dimensions, list[Scoring]]:
+def probe(config: Any) -> tuple[Dimensions, list[AttentionOptions]]:
     """A layer, here, is one call of the attention function."""
-    skeleton, cpu = Skeleton(config, torch.float32, experts="eager"), torch.device("cpu")
-    limit = skeleton.fix_rope()
+    meta_model, cpu = MetaModel(config, torch.float32, experts="eager"), torch.device("cpu")
+    limit = meta_model.fix_rope()
     with cpu:
-        skeleton.fill(_made_up(skeleton.weights), cpu)
+        meta_model.fill(_made_up(meta_model.weights), cpu)
         positions = torch.arange(_TOKENS)
-        tokens, together, apart = (positions + 3) % skeleton.config.vocab_size, StandIn(limit or _TOKENS), StandIn()
+        tokens, together, apart = (positions + 3) % meta_model.config.vocab_size, StandIn(limit or _TOKENS), StandIn()
         with _Shortcuts() as products:
-            expected = skeleton.stock_logits(tokens, together)
+            expected = meta_model.stock_logits(tokens, together)
         if not together.inputs:
             raise UnsupportedError("it does not use transformers' attention interface")
         if not limit:
@@ -33,8 +33,8 @@ def probe(config: Any) -> tuple[Dimensions, list[Scoring]]:
         if len(shapes := together.shapes) > 1:
             raise UnsupportedError(f"its layers differ in heads, KV heads or head size: {sorted(shapes)}")
         with _Shortcuts():
-            hidden = skeleton.hidden(tokens, positions, apart)
-            logits = skeleton.logits(hidden)
+            hidden = meta_model.hidden(tokens, positions, apart)
+            logits = meta_model.logits(hidden)
     for ours, theirs in zip([*apart.inputs, logits], [*together.inputs, expected], strict=True):
         if not (ours - theirs).abs().max() <= 1e-3 * theirs.abs().max():
             raise UnsupportedError("it mixes tokens outside attention, or does not take positions from position_ids")
@@ -52,7 +52,7 @@ class StandIn:
     def __init__(self, limit: int = 0) -> None:
         self.inputs: list[torch.Tensor] = []
         self.shapes: set[tuple[int, int, int]] = set()
-        self.scorings: list[Scoring] = []
+        self.scorings: list[AttentionOptions] = []
         self._limit = limit
         self._masks: list[tuple[torch.Tensor, Callable[..., torch.Tensor]]] = []
 
@@ -72,14 +72,14 @@ class StandIn:
             self.scorings.append(self._scoring(mask, settings))
         return (query + (key + value).repeat_interleave(heads // kv_heads, dim=1)).transpose(1, 2).contiguous()
 
-    def _scoring(self, mask: Any, settings: dict[str, Any]) -> Scoring:
+    def _scoring(self, mask: Any, settings: dict[str, Any]) -> AttentionOptions:
         for name, setting in settings.items():
             if isinstance(setting, torch.Tensor) and name not in ("position_ids", "cache_position"):
                 raise UnsupportedError(f"its attention takes {'sinks' if name == 's_aux' else name}")
         rule = next((rule for made, rule in self._masks if made is mask), None)
         if rule is None:
             raise UnsupportedError("its attention has a mask or a bias of its own making")
-        return Scoring(settings.get("scaling"), _window(rule, self._limit), settings.get("softcap"))
+        return AttentionOptions(settings.get("scaling"), _window(rule, self._limit), settings.get("softcap"))
 
 
 def _window(rule: Callable[..., torch.Tensor], limit: int) -> int | None:

@@ -7,27 +7,27 @@ from typing import Any
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ....weights.regions import Box
-from ....weights.store import Layout, Part
-from .meta_model import Skeleton, UnsupportedError
+from ....weights.regions import Region
+from ....weights.store import Layout, ShardSpec
+from .meta_model import MetaModel, UnsupportedError
 
 _EXPERT = re.compile(r"experts\.\*\.(\w+)\.weight")
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def unsplit_layout(skeleton: Skeleton, dtype: torch.dtype) -> Layout:
-    model, firsts, stored, tied = skeleton.module, dict[int, str](), {}, {}
+def unsplit_layout(meta_model: MetaModel, dtype: torch.dtype) -> Layout:
+    model, firsts, stored, tied = meta_model.module, dict[int, str](), {}, {}
     in_fp32 = [] if dtype == torch.float32 else list(model._get_dtype_plan(dtype))
-    for name, weight in skeleton.weights.items():
+    for name, weight in meta_model.weights.items():
         if not (weight.ndim and weight.is_floating_point()):
             raise UnsupportedError(f"its weight {name} is a scalar or holds integers")
         if any(re.search(pattern, name) for pattern in in_fp32):
             raise UnsupportedError(f"its weight {name} must stay in fp32, so it needs dtype='float32'")
         if (first := firsts.setdefault(id(weight), name)) == name:
-            stored[name] = [Part(name, tuple(weight.shape), Box.whole(weight.shape))]
+            stored[name] = [ShardSpec(name, tuple(weight.shape), Region.whole(weight.shape))]
         else:
             tied[name] = first
-    computed = [re.escape(name) + "$" for name, _ in model.named_buffers() if name not in skeleton.weights]
+    computed = [re.escape(name) + "$" for name, _ in model.named_buffers() if name not in meta_model.weights]
     # Unanchored, GPT-2's "attn.bias" would also take "c_attn.bias".
     spare = [rf"\b(?:{pattern})" for pattern in sorted(model._keys_to_ignore_on_load_unexpected or ())]
     renames = [rename for step in get_model_conversion_mapping(model) for rename in _renames(step, list(stored))]
