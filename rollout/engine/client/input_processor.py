@@ -51,6 +51,8 @@ class InputProcessor:
         self._model, self._version = model, version
         self._encoder = Encoder(model.tokenizer, model.vocab_size, model.max_model_len)
         self._builder = OutputProcessor(model)
+        small = ", which is all that the KV cache holds; raise kv_cache_bytes or gpu_memory_utilization"
+        self._limit = f"{model.max_model_len}{small if model.max_model_len < model.context_limit else ''}"
         self._seeds = None if model.seed is None else SeedSequence(model.seed, handle)
 
     def for_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any, queued: int) -> list[Job]:
@@ -105,13 +107,6 @@ class InputProcessor:
             jobs.append(Job(tokens, _digest(tokens), params, len(tokens), starts, True, _scores))
         return jobs
 
-    @property
-    def _limit(self) -> str:
-        limit = f"max_model_len={self._model.max_model_len}"
-        if self._model.max_model_len == self._model.context_limit:
-            return limit
-        return f"{limit}, which is all that the KV cache holds; raise kv_cache_bytes or gpu_memory_utilization"
-
     def _encode(self, prompt: Any, template_kwargs: Any = None) -> array:
         try:
             return self._encoder.encode(prompt, template_kwargs)
@@ -120,7 +115,7 @@ class InputProcessor:
 
     def _require_room(self, length: int) -> None:
         if length >= self._model.max_model_len:
-            raise InvalidRequestError(f"its {length} tokens leave no room for a new one under {self._limit}")
+            raise InvalidRequestError(f"its {length} tokens leave no room for a new one under max_model_len={self._limit}")
 
     def _max_length(self, prompt_length: int, params: SamplingParams) -> int:
         """The model's context, or one that the user chose, cuts what a request asks for. A small cache must not."""

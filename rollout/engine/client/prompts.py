@@ -132,10 +132,11 @@ class Encoder:
 
     def _items(self, prompt: Any) -> list[Any]:
         """Its token ids or its messages, each of which is a token at least."""
+        more = ""
         if not _is_indexed(prompt):
-            prompt = list(itertools.islice(prompt, self._max_length + 1))
+            prompt, more = list(itertools.islice(prompt, self._max_length + 1)), " or more"
         if len(prompt) > self._max_length:
-            raise TooLongError(f"it has at least {len(prompt)} tokens")
+            raise TooLongError(f"it has {len(prompt)} tokens{more}")
         items = prompt.tolist() if hasattr(prompt, "tolist") else list(iterate(prompt))
         return items if items and type(items[0]) is int else list(map(_scalar, items))
 

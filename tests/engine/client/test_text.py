@@ -110,7 +110,7 @@ def test_text_that_cannot_fit_is_refused_without_being_tokenised(engine, monkeyp
     original = kind._encode_plus
     monkeypatch.setattr(kind, "_encode_plus", counting)
     for call in (engine.generate, engine.score):
-        with pytest.raises(InvalidRequestError, match=r"0: .* \d{7,} characters.* max_model_len=1024"):
+        with pytest.raises(InvalidRequestError, match=r"0: .* \d{7,} characters.* the limit is 1024"):
             call([[{"role": "user", "content": text}] if chat else text])
     assert sum(lengths) <= 1 << 17
 
