@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,7 +23,6 @@ from .engine import stats
 from .engine.client.engine_client import TIMEOUT
 from .engine.client.future import gather
 from .engine.client.prompts import as_batch
-from .engine.client.session import ClientSession
 from .engine.engine import Engine
 from .engine.limits import warn_of_a_small_cache
 from .engine.options import Options
@@ -31,12 +30,13 @@ from .engine.outputs import RequestOutput
 from .engine.protocol import WorkerInfo
 from .engine.worker.worker import Worker
 from .errors import PlacementError, RolloutError, WorkerDiedError
+from .weight_sync.replica_state import BEHIND, OTHER_WEIGHTS, ReplicaState
+from .weight_sync.transaction import TransactionApi
 
 logger = logging.getLogger(__name__)
 
 LONGEST_PAUSE_SECONDS = 60
 """Between two tries to restart."""
-_OTHER_WEIGHTS = "after a restart, the loader gave other weights than before; a full update_weights is needed"
 _METRICS_SECONDS = 2
 
 
@@ -45,7 +45,6 @@ class ActorConfig(NamedTuple):
 
     placements: list[WorkerPlacement]
     config: WorkerConfig
-    journal: RecoveryStore
 
 
 @ray.remote(num_cpus=0, max_concurrency=10_000, enable_task_events=False)  # type: ignore[call-overload]
@@ -71,12 +70,12 @@ class RolloutActor:
         _actor_config: ActorConfig | None = None,
         **options: Any,
     ) -> None:
-        name, own = str(ray.get_runtime_context().get_actor_id()), given_by_ray()
-        self._reservation, self._notes = Reservation(), RecoveryStore(name)
+        store, own = RecoveryStore(str(ray.get_runtime_context().get_actor_id())), given_by_ray()
+        self._reservation = Reservation()
 
         def start() -> Worker:
             if _actor_config:
-                return _start(_actor_config, name)
+                return _start(*_actor_config, store)
             placement_args = PlacementArgs(
                 devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests
             )
@@ -88,7 +87,7 @@ class RolloutActor:
                         f"a RolloutActor is one replica, but was given {len(placements) * (1 + len(more))} devices "
                         f"for tensor_parallel_size={tensor_parallel_size}"
                     )
-                worker = _start(ActorConfig(placements, config, self._notes), name)
+                worker = _start(placements, config, store)
                 warn_of_a_small_cache(worker.model)
                 return worker
             except BaseException:
@@ -119,20 +118,17 @@ class RolloutActor:
         await asyncio.wrap_future(in_thread(partial((await self._own_engine()).wake_up, timeout=timeout)))
 
     async def workers(self) -> list[WorkerInfo]:
-        await self._started()
-        return await self._call("workers")
+        return await asyncio.wrap_future((await self._started()).call(Worker.workers))
 
     async def stats(self) -> dict[str, float]:
-        await self._caught_up()
-        return stats.combine([await self._call("stats")])
+        return stats.combine([await asyncio.wrap_future((await self._caught_up()).call(Worker.stats))])
 
-    async def _call(self, method: str, *args: Any) -> Any:
+    async def _call(self, method: str, args: tuple[Any, ...]) -> Any:
         """How pools reach the worker."""
         if not self._worker.done() or self._worker.exception():
             state = f"failed to start: {self._worker.exception()}" if self._worker.done() else "is starting"
             raise WorkerDiedError(f"a worker {state}")
-        worker = await self._caught_up() if method in ("handshake", "catch_up") else self._worker.result()
-        return None if method == "catch_up" else await asyncio.wrap_future(worker.call(method, *args))
+        return await asyncio.wrap_future(self._worker.result().send(method, args))
 
     async def _health(self) -> tuple[bool, str | None]:
         """Whether the replica runs, and any fault that calls for a restart."""
@@ -148,7 +144,7 @@ class RolloutActor:
         return await asyncio.wrap_future(self._worker)
 
     async def _caught_up(self) -> Worker:
-        await asyncio.wrap_future(in_thread(_catch_up, worker := await self._started(), self._notes))
+        await asyncio.wrap_future((worker := await self._started()).call(TransactionApi.catch_up))
         return worker
 
     async def _own_engine(self) -> Engine:
@@ -168,59 +164,46 @@ async def _run(start: Callable[[], list[Any]], kind: str, progress: bool = False
         raise
 
 
-def _start(actor_config: ActorConfig, name: str) -> Worker:
-    placements, config, journal = actor_config
-    dropped = _missed_commit(journal)
-    if first_life := journal.recall(name):  # the handles count on the same limits as before
-        overrides = first_life["sizes"] | ({"loader": "empty"} if dropped else {})
+def _start(placements: list[WorkerPlacement], config: WorkerConfig, store: RecoveryStore) -> Worker:
+    """After a restart, the replica goes on from what the `store` has of its earlier life."""
+    if first_start := store.recall("start"):  # the clients count on the same limits as before
+        overrides = {"kv_cache_bytes": first_start["kv_cache_bytes"]} | ({"loader": "empty"} if _missed(store) else {})
         config = config._replace(overrides=overrides, restarted=True)
-    with within_start_timeout(), _backing_off(journal, f"{name}/crashes"):
+    with within_start_timeout(), _backing_off(store):
         starting = in_thread(start_replica, placements, config)
         (worker,) = Deadline(config.seconds).results([starting], "the model to load")
-    if commit := _missed_commit(journal) or dropped:
-        worker.transactions.missed(*commit)
-    elif first_life and worker.checksums() != first_life["checksums"]:
-        logger.warning(_OTHER_WEIGHTS)
-        worker.transactions.missed(0, 0, _OTHER_WEIGHTS)
-    if not first_life:
-        journal.keep(name, {"sizes": worker.sizes(), "checksums": worker.checksums()})
-    if sleep := journal.recall("sleep"):
-        _change_state(worker, "sleep", (sleep["keep_weights"], "wait"))
-    worker.transactions.remember = journal.keep
+    coordinator = worker.coordinator
+    if state := _missed(store):
+        coordinator.set_state(state)
+    elif first_start and worker.checksums() != first_start["checksums"]:
+        logger.warning(OTHER_WEIGHTS)
+        coordinator.set_state(coordinator.state.lost_weights(OTHER_WEIGHTS))
+    if not first_start:
+        store.keep("start", {"kv_cache_bytes": len(worker.core.runner.kv_arena.bytes), "checksums": worker.checksums()})
+    coordinator.records = store
+    coordinator.catch_up()
     in_thread(_export_metrics, worker, placements[0].gpu)
     return worker
 
 
-def _catch_up(worker: Worker, notes: RecoveryStore) -> None:
-    """A pool may have made an update, slept or woken while it could not reach this replica, and have closed since."""
-    if commit := notes.recall("commit"):
-        worker.transactions.hear_of(commit[1])
-    if change := notes.recall("missed"):
-        notes.keep("missed", None)
-        _change_state(worker, *change)
-
-
-def _change_state(worker: Worker, name: str, args: Sequence[Any]) -> None:
-    with contextlib.closing(ClientSession([worker])) as own:
-        own.change_state(name, tuple(args), None, Deadline(TIMEOUT))
-
-
-def _missed_commit(journal: RecoveryStore) -> tuple[int, int] | None:
-    """The version and the epoch to take over, unless the loader's weights are still the current ones."""
-    return journal.recall("commit") or ((0, 0) if journal.recall("updating") else None)
+def _missed(store: RecoveryStore) -> ReplicaState | None:
+    """The state to start in, unless the loader's weights are still the current ones."""
+    if update := store.recall("update") or ([0, 0] if store.recall("receiving") else None):
+        return ReplicaState(version=update[0], latest_epoch=update[1], not_ready_reason=BEHIND)
+    return None
 
 
 @contextlib.contextmanager
-def _backing_off(journal: RecoveryStore, topic: str) -> Iterator[None]:
+def _backing_off(store: RecoveryStore) -> Iterator[None]:
     """Ray restarts a process at once, however often it has died in this block."""
-    if crashes := journal.recall(topic) or 0:
+    if crashes := store.recall("crashes") or 0:
         logger.warning("this worker's process has died %d times in a row while it started; out of memory?", crashes)
         time.sleep(min(2**crashes, LONGEST_PAUSE_SECONDS))
-    journal.keep(topic, crashes + 1)
+    store.keep("crashes", crashes + 1)
     try:
         yield
     finally:
-        journal.keep(topic, 0)
+        store.keep("crashes", 0)
 
 
 def _export_metrics(worker: Worker, device: str) -> None:

@@ -16,7 +16,7 @@ from .cluster import trainer_group
 from .cluster.connect import address_for, ensure_ray, own_cluster, seal, unseal
 from .cluster.launch import WorkerConfig
 from .cluster.placement import PlacementArgs
-from .cluster.rpc import RemoteReplica
+from .cluster.rpc import RemoteWorker
 from .cluster.startup import START_SECONDS, start_seconds
 from .common.deadline import Deadline
 from .engine.client.engine_client import EngineClient, check_group, failing_together
@@ -78,7 +78,7 @@ class RolloutPool(EngineClient):
         actors = list(handles) if isinstance(handles, Iterable) else [handles]
         if not actors or not all(hasattr(actor, "_health") for actor in actors):
             raise ConfigError(f"from_actors needs one or more handles of RolloutActor, but got {actors!r:.200}")
-        if len({RemoteReplica(actor).id for actor in actors}) < len(actors):
+        if len({RemoteWorker(actor).id for actor in actors}) < len(actors):
             raise ConfigError("from_actors was given an actor twice")
         await_actors(actors, Deadline(START_SECONDS))
         pool = cls.__new__(cls)
@@ -90,7 +90,7 @@ class RolloutPool(EngineClient):
     def _reset(self) -> None:
         self._lock, self._closed = threading.Lock(), False
         self._sealed: tuple[str, bytes] | None = None
-        self._own: ClientSession | None = None
+        self._session: ClientSession | None = None
         self._steps_to_close: list[Callable[[], Any]] = []
         self._finalizer = weakref.finalize(self, _close, self._steps_to_close)
 
@@ -106,7 +106,7 @@ class RolloutPool(EngineClient):
             parsed.extend(parse())
             return f"model={parsed[1].model!r}, {parsed[0]}"
 
-        trainer_group.require_same_arguments(trainer_group.meet(group, deadline, describe))
+        trainer_group.require_same_arguments(trainer_group.on_all_ranks(group, deadline, describe))
         placement_args, config = parsed
         own_devices = trainer_group.join_one_cluster(group, deadline)
 
@@ -118,27 +118,27 @@ class RolloutPool(EngineClient):
             address, actors = self.__getstate__()
             return address, base64.b64encode(actors).decode()
 
-        address, actors = trainer_group.meet(group, deadline, start)[0]
+        address, actors = trainer_group.on_all_ranks(group, deadline, start)[0]
         if group.rank():
             self._sealed = address, base64.b64decode(actors)
-        members = trainer_group.meet(group, deadline, lambda: self._connection().replica_set.id)
+        members = trainer_group.on_all_ranks(group, deadline, lambda: self._connection().replicas.id)
         if not group.rank():
-            self._steps_to_close.append(partial(trainer_group.outstay, self._connection(), members[1:]))
+            self._steps_to_close.append(partial(trainer_group.await_other_ranks, self._connection(), members[1:]))
 
     def _open(self) -> ClientSession:
-        self._own = ClientSession([RemoteReplica(actor) for actor in self._actors], address_for)
-        self._steps_to_close.append(self._own.close)
+        self._session = ClientSession([RemoteWorker(actor) for actor in self._actors], address_for)
+        self._steps_to_close.append(self._session.close)
         atexit.register(self._finalizer)  # so that it runs before Ray's own exit hook
-        return self._own
+        return self._session
 
     def _open_connection(self) -> ClientSession:
         with self._lock:
             if self._closed:
                 raise NotReadyError("the pool has been closed")
-            if self._own is None and self._sealed:
+            if self._session is None and self._sealed:
                 ensure_ray(self._sealed[0])
                 self._actors = unseal(self._sealed[1])
-            return self._own or self._open()
+            return self._session or self._open()
 
     def close(self) -> None:
         with self._lock:

@@ -4,7 +4,6 @@ import logging
 import os
 import threading
 import time
-import uuid
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
@@ -17,9 +16,10 @@ from .cluster.nodes import live_nodes
 from .cluster.placement import PlacementArgs, WorkerPlacement
 from .cluster.recovery import RecoveryStore
 from .cluster.reservation import Reservation
-from .cluster.rpc import RemoteReplica, as_future, kill
+from .cluster.rpc import RemoteWorker, as_future, kill
 from .cluster.startup import await_scheduling, within_start_timeout
 from .common.deadline import Deadline, answer, in_thread
+from .engine.worker.worker import Worker
 from .errors import RolloutError, WorkerDiedError
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Supervisor:
 
     def __init__(self, placement_args: PlacementArgs, config: WorkerConfig) -> None:
         self.actors: list[Any] = []
-        self._reservation, self._journal = Reservation(), RecoveryStore(uuid.uuid4().hex)
+        self._reservation = Reservation()
         self._stopped, self._pid = threading.Event(), os.getpid()
         deadline = Deadline(config.seconds)
         actor_class: Any = RolloutActor
@@ -38,8 +38,8 @@ class Supervisor:
             replicas = placement_args.plan(self._reservation)
             for placements in replicas:
                 starter = actor_class.options(max_restarts=-1, **placements[0].ray_options())
-                self.actors.append(starter.remote(None, _actor_config=ActorConfig(placements, config, self._journal)))
-            _await([in_thread(_started, *own) for own in zip(self.actors, replicas, strict=True)], deadline)
+                self.actors.append(starter.remote(None, _actor_config=ActorConfig(placements, config)))
+            _await([in_thread(_started, *pair) for pair in zip(self.actors, replicas, strict=True)], deadline)
         except BaseException:
             self._release()
             raise
@@ -50,13 +50,13 @@ class Supervisor:
         if os.getpid() == self._pid and not self._stopped.is_set():
             self._stopped.set()
             # Killing does not wait, so the workers first give back their memory, which the caller may want at once.
-            futures.wait([RemoteReplica(actor).call("close") for actor in self.actors], timeout=10)
+            futures.wait([RemoteWorker(actor).call(Worker.close) for actor in self.actors], timeout=10)
             self._release()
 
     def _release(self) -> None:
         kill([*self.actors, *self._reservation.holders])
-        for journal in (self._journal, *(RecoveryStore(RemoteReplica(actor).id) for actor in self.actors)):
-            journal.erase()
+        for actor in self.actors:
+            RecoveryStore(RemoteWorker(actor).id).erase()
 
     def _watch(self, index: int, actor: Any, placements: list[WorkerPlacement]) -> None:
         pause = 1

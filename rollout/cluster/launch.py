@@ -24,7 +24,7 @@ from ..engine.worker.worker import Worker
 from ..errors import ConfigError, LoadError, RolloutError, WorkerDiedError
 from .connect import address_for
 from .placement import WorkerPlacement
-from .rpc import RemoteReplica, as_future, kill
+from .rpc import RemoteWorker, as_future, kill
 from .startup import await_scheduling, freeze_heap
 
 
@@ -46,10 +46,10 @@ class WorkerConfig(NamedTuple):
             raise ConfigError(f"the loader and the other options must be picklable: {error}") from error
 
 
-class _Following(RemoteReplica):
-    def call(self, method: str, *args: Any) -> Future:
-        future = super().call(method, *args)
-        if method == "close":  # left to its owner's death, it would exit slowly, and with noise from its libraries
+class _RemoteFollower(RemoteWorker):
+    def send(self, method: str, args: tuple[Any, ...]) -> Future:
+        future = super().send(method, args)
+        if method == Worker.close.__qualname__:  # else it would exit slowly, and with noise from its libraries
             futures.wait([future], timeout=5)
             kill([self.actor])
         return future
@@ -81,10 +81,10 @@ def start_replica(placements: list[WorkerPlacement], config: WorkerConfig) -> Wo
         _Follower.options(**placement.ray_options()).remote(config, placement, init_info._replace(rank=rank))  # type: ignore[attr-defined]
         for rank, placement in enumerate(placements[1:], 1)
     ]
-    followers: list[RemoteReplica] = [_Following(actor) for actor in actors]
+    followers: list[RemoteWorker] = [_RemoteFollower(actor) for actor in actors]
     try:
         starts = [in_thread(_start_rank, config, placements[0], device, tp_group, followers)]
-        starts += [in_thread(_await_follower, rank, placements[rank], own) for rank, own in enumerate(followers, 1)]
+        starts += [in_thread(_await_follower, rank, placements[rank], each) for rank, each in enumerate(followers, 1)]
         worker = deadline.results(starts, "the ranks to load the model")[0]
     except BaseException:
         kill(actors)
@@ -94,7 +94,7 @@ def start_replica(placements: list[WorkerPlacement], config: WorkerConfig) -> Wo
     return worker
 
 
-def _await_follower(rank: int, placement: WorkerPlacement, follower: RemoteReplica) -> None:
+def _await_follower(rank: int, placement: WorkerPlacement, follower: RemoteWorker) -> None:
     with naming(rank, placement):
         await_scheduling(follower.actor)
         failure = as_future(follower.actor.start_failure.remote).result()  # the caller has the deadline
@@ -113,23 +113,20 @@ def _start_rank(
         if device.type == "cuda":
             torch.cuda.set_device(device)  # a setting of each thread
         gpu = None if placement.gpu == "cpu" else placement.gpu
-        worker = Worker(
-            options,
-            WorkerContext(device, tp_group, placement.node, gpu, placement.host_bytes, config.restarted),
-            followers,
-        )
+        context = WorkerContext(device, tp_group, placement.node, gpu, placement.host_bytes, config.restarted)
+        worker = Worker(options, context, followers)
     freeze_heap()
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return worker
 
 
-def _watch(worker: Worker, placements: list[WorkerPlacement], followers: list[RemoteReplica]) -> None:
+def _watch(worker: Worker, placements: list[WorkerPlacement], followers: list[RemoteWorker]) -> None:
     """A collective would wait for a lost rank, so the replica is ended from outside."""
     with contextlib.suppress(RolloutError):  # it has ended
         while True:
             worker.check_alive()
-            for rank, call in enumerate([follower.call("check_alive") for follower in followers], 1):
+            for rank, call in enumerate([follower.call(Worker.check_alive) for follower in followers], 1):
                 try:
                     answer(call)
                 except RolloutError as error:
@@ -145,9 +142,8 @@ class _Follower:
         def start() -> Worker:
             with naming(init_info.rank, placement):
                 device = placement.bind_device()
-            return _start_rank(
-                config, placement, device, DistributedTPGroup(init_info, device, Deadline(config.seconds), None), []
-            )
+            tp_group = DistributedTPGroup(init_info, device, Deadline(config.seconds), None)
+            return _start_rank(config, placement, device, tp_group, [])
 
         self._worker = in_thread(start)
 
@@ -155,5 +151,5 @@ class _Follower:
         await asyncio.wait([asyncio.wrap_future(self._worker)])
         return self._worker.exception()
 
-    async def _call(self, method: str, *args: Any) -> Any:
-        return await asyncio.wrap_future(self._worker.result(timeout=0).call(method, *args))
+    async def _call(self, method: str, args: tuple[Any, ...]) -> Any:
+        return await asyncio.wrap_future(self._worker.result(timeout=0).send(method, args))

@@ -9,22 +9,22 @@ import ray
 from ray._private.worker import _connect_or_shutdown_lock
 from ray.exceptions import ActorHandleNotFoundError, RayTaskError
 
+from ..common.rpc import WorkerHandle
 from ..errors import RolloutError, WorkerDiedError, fresh_copy
 from .recovery import RecoveryStore
 
 
-class RemoteReplica:
+class RemoteWorker(WorkerHandle):
     """A worker behind an actor that has a method `_call`."""
 
     def __init__(self, actor: Any) -> None:
         self.actor, self.id = actor, actor._actor_id.hex()
 
-    def call(self, method: str, *args: Any) -> Future:
-        return as_future(lambda: self.actor._call.remote(method, *args))
+    def send(self, method: str, args: tuple[Any, ...]) -> Future:
+        return as_future(lambda: self.actor._call.remote(method, args))
 
-    def leave_note(self, topic: str, value: Any) -> None:
+    def record(self, topic: str, value: Any) -> None:
         RecoveryStore(self.id).keep(topic, value)
-        self.call("catch_up")  # in case it is back already
 
 
 def as_future(submit: Callable[[], Any]) -> Future:

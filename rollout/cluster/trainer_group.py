@@ -15,6 +15,7 @@ from torch import distributed as dist
 from ..common.deadline import Deadline
 from ..distributed.rank_sync import RankSync
 from ..engine.client.session import ClientSession
+from ..engine.protocol import ReplicaApi
 from ..errors import ConfigError, PlacementError, RolloutError
 from ..weight_sync.transports import gpu_uuid
 from .connect import ensure_ray, is_loopback, own_cluster
@@ -26,7 +27,7 @@ PATIENCE_SECONDS = 30
 """For how long rank 0's `close` waits for ranks that neither close nor generate."""
 
 
-def meet(group: dist.ProcessGroup, deadline: Deadline, step: Callable[[], Any]) -> list[Any]:
+def on_all_ranks(group: dist.ProcessGroup, deadline: Deadline, step: Callable[[], Any]) -> list[Any]:
     """Every rank's result of `step`, or the same error on all."""
 
     def guarded() -> Any:
@@ -42,9 +43,9 @@ def meet(group: dist.ProcessGroup, deadline: Deadline, step: Callable[[], Any]) 
 
 
 def require_same_arguments(described: list[str]) -> None:
-    for rank, own in enumerate(described):
-        if own != described[0]:
-            raise ConfigError(f"all ranks must ask for the same pool, but 0 has {described[0]}, and {rank} has {own}")
+    for rank, other in enumerate(described):
+        if other != described[0]:
+            raise ConfigError(f"all ranks must ask for the same pool, but 0 has {described[0]}, and {rank} has {other}")
 
 
 def join_one_cluster(group: dist.ProcessGroup, deadline: Deadline) -> list[Device]:
@@ -65,16 +66,17 @@ def join_one_cluster(group: dist.ProcessGroup, deadline: Deadline) -> list[Devic
         ensure_ray(address)
         return _own_gpu(group) or "cpu", own_node()
 
-    first = meet(group, deadline, host)[0]
-    return [Device(*own) for own in meet(group, deadline, partial(join, *first))]
+    first = on_all_ranks(group, deadline, host)[0]
+    return [Device(*place) for place in on_all_ranks(group, deadline, partial(join, *first))]
 
 
-def outstay(own: ClientSession, others: list[str]) -> None:
-    """Rank 0 may finish first, and must not take the workers from the other ranks' clients."""
+def await_other_ranks(session: ClientSession, others: list[str]) -> None:
+    """Rank 0 may finish first, and must not take the workers from the other ranks' sessions."""
     patience = Deadline(PATIENCE_SECONDS)
     with contextlib.suppress(RolloutError):
-        while patience.left and not own.forked:
-            departed, busy = zip(*own.replica_set.ask("client_status", others).values(), strict=True)
+        while patience.left and not session.forked:
+            answers = session.replicas.ask(lambda client: client.call(ReplicaApi.session_status, others))
+            departed, busy = zip(*answers.values(), strict=True)
             if not set(others).difference(*departed):
                 return
             patience = Deadline(PATIENCE_SECONDS) if any(busy) else patience

@@ -59,11 +59,11 @@ class Engine(EngineClient):
 
 
 @deferring_interrupts()
-def _close(worker: Worker, connection: ClientSession) -> None:
-    if connection.forked:
+def _close(worker: Worker, session: ClientSession) -> None:
+    if session.forked:
         return
     try:
-        connection.close()
+        session.close()
     finally:
         worker.close()
 

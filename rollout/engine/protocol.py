@@ -1,5 +1,9 @@
-"""What clients and the core say to each other. Token ids and logprobs travel as compact arrays."""
+"""What clients, workers and the step loop say to each other. Token ids and logprobs travel as compact arrays.
 
+Each `Engine` or `RolloutPool` object has one session, and a session has one client for each replica.
+"""
+
+from abc import ABC, abstractmethod
 from array import array
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import RolloutError
+from ..weight_sync.replica_state import ReplicaState
+from ..weight_sync.transaction import Change
 from ..weights.manifest import Manifest
 from ..weights.settings import Settings
 from .params import SamplingParams
@@ -23,7 +29,7 @@ class Start(NamedTuple):
 
 class Request(NamedTuple):
     id: tuple[str, int]
-    """The id of the link that sent it, and its number there."""
+    """The id of the client that sent it, and its number there."""
     prompt: array
     params: SamplingParams
     max_length: int
@@ -34,8 +40,8 @@ class Request(NamedTuple):
     """Whether it comes from a replica that was serving when it got the request, and has been lost since."""
 
 
-def front_end_of(link_id: str) -> str:
-    return link_id.partition("/")[0]
+def session_of(client_id: str) -> str:
+    return client_id.partition("/")[0]
 
 
 def cost(request: Any) -> int:
@@ -83,28 +89,24 @@ class Pause(NamedTuple):
 
 
 class Resume(NamedTuple):
-    version: int | None = None
-    """The version of new weights, or None if there are none."""
-    not_ready_reason: str | None = None
-    """Why the weights cannot be used, if they cannot."""
+    """Take on the replica's new state, and end any pause."""
+
+    state: ReplicaState
+    change: Change | None
+    """What has been committed, if anything."""
 
 
-class Sleep(NamedTuple):
-    """The memory has been given back, during a pause that this ends."""
+class Disconnect(NamedTuple):
+    """End all requests of a client."""
 
-    running: str
-    not_ready_reason: str | None
-
-
-class Wake(NamedTuple):
-    pass
+    client_id: str
 
 
 class Close(NamedTuple):
     pass
 
 
-Command = Add | Abort | Pause | Resume | Sleep | Wake | Close
+Command = Add | Abort | Disconnect | Pause | Resume | Close
 
 
 @dataclass(frozen=True)
@@ -138,21 +140,55 @@ class ModelInfo(NamedTuple):
 class Status(NamedTuple):
     """What a replica says of itself with every answer."""
 
-    serving: bool
-    epoch: int
-    """The last commit that it took part in."""
-    load: int
+    state: ReplicaState = ReplicaState()
+    load: int = 0
     """The cost of the other clients' open requests."""
-    roll_calls: int
+    roll_calls: int = 0
     """When this grows, a client moves its requests off any replica that is lost, before it collects again."""
 
 
 class Handshake(NamedTuple):
     workers: list[WorkerInfo]
     model: ModelInfo
-    version: int
-    latest_epoch: int
-    has_weights: bool
-    """Whether it has weights to serve, now or when it wakes."""
     restarted: bool
     status: Status
+
+
+class ReplicaApi(ABC):
+    """What a client calls on a replica, besides `TransactionApi`. An `epoch` is the latest that the client knows of."""
+
+    @abstractmethod
+    def handshake(self, client_id: str) -> Handshake: ...
+
+    @abstractmethod
+    def register_session(self, trainer_rank: int) -> tuple[Any, int]:
+        """Returns the tokenizer, and how many sessions of this trainer rank came before."""
+
+    @abstractmethod
+    def watch_client(self, client_id: str, address: tuple[str, int]) -> None:
+        """From now on, the death of the process with this lifeline disconnects the client."""
+
+    @abstractmethod
+    def post(self, client_id: str, commands: list[Command], epoch: int) -> None: ...
+
+    @abstractmethod
+    def collect(self, client_id: str, known: Status, epoch: int, seconds: float) -> tuple[list[Outcome], Status]:
+        """The client's finished requests. It waits this long for the first, or for a change of status."""
+
+    @abstractmethod
+    def call_roll(self, seconds: float) -> None:
+        """Raise `Status.roll_calls`, and wait this long for every client to collect again."""
+
+    @abstractmethod
+    def disconnect(self, client_id: str, for_good: bool) -> None:
+        """End its requests and its transaction. `for_good` says that its session has closed or died."""
+
+    @abstractmethod
+    def session_status(self, sessions: list[str]) -> tuple[set[str], bool]:
+        """Which of them have closed, and whether any has a request open."""
+
+    @abstractmethod
+    def state(self) -> ReplicaState: ...
+
+    @abstractmethod
+    def stats(self) -> dict[str, float]: ...

@@ -2,13 +2,14 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..kernels.backend import cdiv
 from ..weights.manifest import Manifest, require_finite
 from ..weights.regions import Region, WeightSlice
+from .control_socket import BucketHeader
 
 BUCKET_BYTES = {"cuda": 128 << 20, "cpu": 64 << 20}
 _CHECKSUM_ROW_BYTES = 1 << 16
@@ -21,13 +22,13 @@ class Bucket(NamedTuple):
     checksum: int
 
     @classmethod
-    def announced(cls, header: dict[str, Any], buffers: torch.Tensor) -> "Bucket":
-        """The bucket that a `header` describes, in the one of two `buffers` whose turn it is."""
-        number, pieces = header["number"], list(map(WeightSlice.from_json, header["pieces"]))
-        return cls(number, pieces, buffers[number % 2, : header["size"]], header["checksum"])
+    def announced(cls, header: BucketHeader, buffers: torch.Tensor) -> "Bucket":
+        """Buckets use the two `buffers` alternately."""
+        pieces = list(map(WeightSlice.from_json, header.pieces))
+        return cls(header.number, pieces, buffers[header.number % 2, : header.size], header.checksum)
 
-    def header(self) -> dict[str, Any]:
-        return {"number": self.number, "pieces": self.pieces, "size": len(self.data), "checksum": self.checksum}
+    def header(self) -> BucketHeader:
+        return BucketHeader(self.number, self.pieces, len(self.data), self.checksum)
 
     def tensors(self) -> Iterator[tuple[WeightSlice, torch.Tensor]]:
         parts = self.data.split([piece.region.size for piece in self.pieces])

@@ -5,12 +5,14 @@ import json
 import secrets
 import socket
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from ..common.deadline import Deadline
+from ..common.failures import StepError
+from ..device.ipc import IpcDeniedError
 from ..distributed.network import bare, listen
 
-_GLANCE_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _CONNECT_SECONDS = 20
 _NUMBER_BYTES = 4
 
@@ -25,6 +27,65 @@ class Address(NamedTuple):
     token: str
 
 
+class Ack(NamedTuple):
+    """The last message has been dealt with, or a worker is ready for the first."""
+
+
+class JoinGroup(NamedTuple):
+    """Every worker is ready, so the process group can form."""
+
+
+class BucketHeader(NamedTuple):
+    number: int
+    pieces: list[Any]
+    size: int
+    checksum: int
+
+
+class Offer(NamedTuple):
+    """A trainer rank has this slice. The sending rank answers with `Wanted`."""
+
+    piece: Any
+
+
+class Wanted(NamedTuple):
+    regions: list[Any]
+
+
+class BlockHeader(NamedTuple):
+    """Raw bytes follow."""
+
+    checksum: int
+
+
+class End(NamedTuple):
+    """No more weights follow."""
+
+
+class Failure(NamedTuple):
+    message: str
+
+
+class IpcDenied(NamedTuple):
+    message: str
+
+
+Message = Ack | JoinGroup | BucketHeader | Offer | Wanted | BlockHeader | End | Failure | IpcDenied
+_MESSAGES = {kind.__name__: kind for kind in get_args(Message)}
+Expected = TypeVar("Expected", bound=Message)
+
+
+def _decode(line: bytes | bytearray) -> Any:
+    """Raises the error that a peer reports."""
+    kind, fields = json.loads(line)
+    match message := _MESSAGES[kind](*fields):
+        case Failure(text):
+            raise StepError(text)
+        case IpcDenied(text):
+            raise IpcDeniedError(text)
+    return message
+
+
 class ControlSocket:
     """Every wait ends by the deadline, or as soon as `watch` raises."""
 
@@ -34,19 +95,20 @@ class ControlSocket:
         if connected.family != socket.AF_UNIX:
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def send(self, **message: Any) -> None:
-        self.send_bytes(memoryview(json.dumps(message).encode() + b"\n"))
+    def send(self, message: Message) -> None:
+        self.send_bytes(memoryview(json.dumps([type(message).__name__, message]).encode() + b"\n"))
 
     def send_bytes(self, data: memoryview) -> None:
         while data:
-            data = data[self._patiently(self._socket.send, data) :]
+            data = data[self._retry(self._socket.send, data) :]
 
-    def receive(self) -> dict[str, Any]:
+    def receive(self, *expected: type[Expected]) -> Expected:
         while (end := self._unread.find(b"\n")) < 0:
-            if not self._read(_GLANCE_SECONDS):
-                self._look_up()
-        message = json.loads(self._unread[:end])
-        del self._unread[: end + 1]
+            if not self._read(_POLL_SECONDS):
+                self._check()
+        line, self._unread = self._unread[:end], self._unread[end + 1 :]
+        if not isinstance(message := _decode(line), expected):
+            raise ConnectionError(f"{self._peer} sent {message!r:.200} out of turn")
         return message
 
     def receive_bytes(self, into: memoryview) -> None:
@@ -54,12 +116,18 @@ class ControlSocket:
         into[:count] = self._unread[:count]
         del self._unread[:count]
         while count < len(into):
-            count += self._patiently(self._socket.recv_into, into[count:])
+            count += self._retry(self._socket.recv_into, into[count:])
 
-    def pending(self) -> list[dict[str, Any]]:
-        """The messages that `receive` would give without waiting. Not for a line that carries bytes."""
+    def has_message(self) -> bool:
+        """Raises any error that the peer has reported. Not for a socket that carries raw bytes."""
         self._read(0)
-        return list(map(json.loads, self._unread.split(b"\n")[:-1]))
+        return bool(list(map(_decode, self._unread.split(b"\n")[:-1])))
+
+    def await_close(self) -> None:
+        with contextlib.suppress(SocketClosedError):
+            while True:
+                self._read(_POLL_SECONDS)
+                self._check()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -71,12 +139,12 @@ class ControlSocket:
         self._unread += found or b""
         return bool(found)
 
-    def _patiently(self, operation: Callable[[Any], int], argument: memoryview) -> int:
-        while (count := self._try(operation, argument, _GLANCE_SECONDS)) is None:
-            self._look_up()
+    def _retry(self, operation: Callable[[Any], int], argument: memoryview) -> int:
+        while (count := self._try(operation, argument, _POLL_SECONDS)) is None:
+            self._check()
         return count
 
-    def _look_up(self) -> None:
+    def _check(self) -> None:
         self._watch()
         self._deadline.check(self._peer)
 
@@ -93,16 +161,16 @@ class ControlSocket:
 
 
 class ControlListener:
-    """Listens on `host` alone, for callers that know its token. Their lines close with it."""
+    """Listens on `host` alone, for callers that know its token. Their sockets close with it."""
 
     def __init__(self, host: str) -> None:
         self._listener = listen(host)
-        self._listener.settimeout(_GLANCE_SECONDS)
+        self._listener.settimeout(_POLL_SECONDS)
         self.address = Address(host, self._listener.getsockname()[1], secrets.token_hex(16))
         self._controls: dict[int, ControlSocket] = {}
 
     def admit(self, peers: dict[int, str], deadline: Deadline, watch: Callable[[], None]) -> dict[int, ControlSocket]:
-        """A line to each of `peers`, by the number that it calls with."""
+        """A socket to each of `peers`, by the number that it calls with."""
         token = self.address.token.encode()
         while absent := [peer for number, peer in peers.items() if number not in self._controls]:
             watch()

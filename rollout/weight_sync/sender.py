@@ -1,11 +1,11 @@
-"""The trainer's side of a weight update: check, claim, stream, commit. Its ranks take each step together."""
+"""The trainer's side of a weight update: check the source, lock, stream, commit. Its ranks take each step together."""
 
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial as bind
 from itertools import chain
 from typing import Any, NamedTuple
@@ -24,9 +24,10 @@ from ..weights.settings import Settings
 from .buckets import Packer
 from .control_socket import Address, ControlListener
 from .modules import implied_group
+from .replica_state import ReplicaState
 from .shard_merge import ShardMerger, ShardSender
 from .sources import Source, as_source
-from .transaction import Target, Transaction
+from .transaction import Target, Transaction, Update
 from .transfer import Transfer
 from .transport_cache import TransportCache
 
@@ -64,8 +65,8 @@ class _Offer(NamedTuple):
     whereabouts: tuple[str, str] | None
 
 
-Prepare = Callable[[], tuple[list[Target], str | None]]
-"""Gives the replicas to try, and the address at which they reach this process, if need be."""
+FindTargets = Callable[[], tuple[Sequence[Target], str | None]]
+"""Gives the replicas, and the address at which they reach this process, if need be."""
 
 
 class Sender:
@@ -78,28 +79,28 @@ class Sender:
 
     @_failing()
     def update(
-        self, weights: Any, update_args: UpdateArgs, group: Any, prepare: Prepare
-    ) -> tuple[UpdateReport, int, list[tuple[str, bool]]]:
-        """Returns the report, the commit's epoch, and each replica's id with whether it serves."""
+        self, weights: Any, args: UpdateArgs, group: Any, find_targets: FindTargets
+    ) -> tuple[UpdateReport, dict[str, ReplicaState]]:
+        """Returns the report, and the new states by the replicas' ids."""
         group = group or (implied_group(weights) if isinstance(weights, torch.nn.Module) else None)
-        call = "update_weights(version={}, running={!r}, partial={})".format(*update_args)
-        rank_sync, update = RankSync(group, call, update_args.deadline), _Update(self, update_args, group)
+        call = "update_weights(version={}, running={!r}, partial={})".format(*args)
+        rank_sync, update = RankSync(group, call, args.deadline), _Update(self, args, group)
 
-        def meet(step: Callable[..., Any], *args: Any) -> list[Any]:
-            return rank_sync.hold(_failing()(bind(step, *args)), update.give_up)
+        def on_all_ranks(step: Callable[..., Any], *step_args: Any) -> list[Any]:
+            return rank_sync.hold(_failing()(bind(step, *step_args)), update.give_up)
 
         try:
-            offers = [_Offer(*offer) for offer in meet(update.check, weights)]
-            if any(listeners := meet(update.begin, offers, prepare)):
-                meet(update.connect_to, listeners)
-            meet(update.stream)
-            report, epoch, serving = meet(update.commit)[update.leader]
+            offers = [_Offer(*offer) for offer in on_all_ranks(update.check, weights)]
+            if any(listeners := on_all_ranks(update.begin, offers, find_targets)):
+                on_all_ranks(update.connect_to_leaders, listeners)
+            on_all_ranks(update.stream)
+            report, states = on_all_ranks(update.commit)[update.leader]
         except BaseException as error:
             _clear_frames(error)
             raise
         finally:
             update.close()
-        return UpdateReport(*report), epoch, serving
+        return UpdateReport(*report), states
 
     def close(self) -> None:
         self.cache.close()
@@ -108,78 +109,72 @@ class Sender:
 class _Update:
     """One rank's part. Of the ranks that hold handles on the same workers, the lowest leads: it alone talks to them."""
 
-    # Known from `begin` on, the last three on a leader only.
+    # Known from `begin` on, the last four on a leader only.
     leader: int
-    _givers: dict[int, list[int]]
+    _contributors: dict[int, list[int]]
     _promised: dict[int, list[WeightSlice]]
     _listener: ControlListener
+    _update: Update
     _packer: Packer
 
-    def __init__(self, sender: Sender, update_args: UpdateArgs, group: dist.ProcessGroup | None) -> None:
-        self._sender, self._manifest, self._update_args, self._deadline = (
-            sender,
-            sender.manifest,
-            update_args,
-            update_args.deadline,
-        )
+    def __init__(self, sender: Sender, args: UpdateArgs, group: dist.ProcessGroup | None) -> None:
+        self._sender, self._manifest, self._args, self._deadline = sender, sender.manifest, args, args.deadline
         self._group = group if group and group.size() > 1 else None
         self._rank, self._start = group.rank() if group else 0, time.perf_counter()
-        self._turn = Transaction(update_args.deadline)
-        self._transfer = Transfer(self._turn, sender.cache, update_args.running, update_args.partial)
+        self._transaction = Transaction(args.deadline)
+        self._transfer = Transfer(self._transaction, sender.cache)
         self._source = Source((), self._manifest)
-        self._outlets: list[ShardSender] = []
+        self._shard_senders: list[ShardSender] = []
         self._held, self._streaming, self._committed = ExitStack(), False, False
 
     def check(self, weights: Any) -> _Offer:
-        settings, partial = self._sender.settings, self._update_args.partial
+        settings, partial = self._sender.settings, self._args.partial
         self._source = source = as_source(weights, self._manifest, settings, partial, alone=not self._group)
         where = whereabouts(self._group) if self._group else None
         return _Offer(self._sender.pool_id, source.module_names, source.complete, source.pieces, where)
 
-    def begin(self, offers: list[_Offer], prepare: Prepare) -> Address | None:
+    def begin(self, offers: list[_Offer], find_targets: FindTargets) -> Address | None:
         """Returns where the other ranks bring their slices, if this one leads and needs any."""
         if len({offer.module_names for offer in offers} - {None}) > 1:
             raise BadWeightError("the ranks' modules hold different weights; to join them, pass named_parameters()")
         pools = [offer.pool_id for offer in offers]
         self.leader = pools.index(self._sender.pool_id)
-        self._givers = {leader: _choose_givers(offers, leader) for leader in map(pools.index, set(pools))}
+        self._contributors = {leader: _choose_contributors(offers, leader) for leader in map(pools.index, set(pools))}
         if self._rank != self.leader:
             return None
-        givers = self._givers[self._rank]
-        self._promised = {rank: list(map(WeightSlice.from_json, offers[rank].pieces or ())) for rank in givers}
-        if not self._update_args.partial and all(offers[rank].pieces is not None for rank in givers):
+        contributors = self._contributors[self._rank]
+        self._promised = {rank: list(map(WeightSlice.from_json, offers[rank].pieces or ())) for rank in contributors}
+        if not self._args.partial and all(offers[rank].pieces is not None for rank in contributors):
             require_covered(self._manifest, chain(*self._promised.values()))
-        self._open_transfer(prepare)
-        if not (others := [offers[rank].whereabouts for rank in givers if rank != self._rank]):
+        self._open_transfer(find_targets)
+        if not (others := [offers[rank].whereabouts for rank in contributors if rank != self._rank]):
             return None
         self._listener = self._held.enter_context(closing(ControlListener(host_for(others))))
         return self._listener.address
 
-    def connect_to(self, listeners: list[Any]) -> None:
-        for leader, givers in self._givers.items():
-            if self._rank in givers and self._rank != leader:
-                outlet = ShardSender(Address(*listeners[leader]), self._rank, self._manifest.dtype, self._deadline)
-                self._outlets.append(self._held.enter_context(closing(outlet)))
+    def connect_to_leaders(self, listeners: list[Any]) -> None:
+        for leader, contributors in self._contributors.items():
+            if self._rank in contributors and self._rank != leader:
+                shard_sender = ShardSender(
+                    Address(*listeners[leader]), self._rank, self._manifest.dtype, self._deadline
+                )
+                self._shard_senders.append(self._held.enter_context(closing(shard_sender)))
 
     def stream(self) -> None:
         self._streaming = True
-        self._pass_on()
+        self._send_source()
         self._drain()
 
     def commit(self) -> tuple[Any, ...] | None:
         if self._rank != self.leader:
             return None
-        turn, (version, running, *_) = self._turn, self._update_args
-        if running == "wait" and any(claim.stages for claim in turn.claims.values()):
-            turn.ask(f"requests to end ({running=})", "pause", running)
-        newest = max(turn.claims.values(), key=lambda claim: (claim.latest_epoch, claim.epoch))
-        version, epoch = newest.version + 1 if version is None else version, newest.latest_epoch + 1
-        answers = turn.commit("commit_update", version, epoch)
+        if self._update.running == "wait":  # it may take long, and no replica must commit until all can
+            self._transaction.prepare(self._update, lambda grant: grant.stages)
+        states, stall = self._transaction.commit(self._update)
         self._committed = True
         self.close()
-        stall, transport = max(stall for stall, _ in answers.values()), "+".join(sorted(set(self._transfer.transports)))
-        report = UpdateReport(version, self._packer.sent_bytes, time.perf_counter() - self._start, stall, transport)
-        return astuple(report), epoch, [(target.replica.id, serves) for target, (_, serves) in answers.items()]
+        seconds, transport = time.perf_counter() - self._start, "+".join(sorted(set(self._transfer.transports)))
+        return (self._update.version, self._packer.sent_bytes, seconds, stall, transport), states
 
     def give_up(self) -> None:
         self._held.close()  # first, since the engine must not wait for the trainer's gathers
@@ -194,58 +189,60 @@ class _Update:
         if self._streaming and self._group and self._source.must_drain:
             self._source.drain()
 
-    def _open_transfer(self, prepare: Prepare) -> None:
+    def _open_transfer(self, find_targets: FindTargets) -> None:
         if not self._sender.busy.acquire(timeout=self._deadline.left):
             raise TimeoutError("timed out waiting for this handle's previous update")
         self._held.callback(self._sender.busy.release)
         self._held.callback(self._transfer.close)
         self._held.callback(self._cancel_unless_committed)
-        targets, host = prepare()
-        self._turn.claim(targets)
-        if self._update_args.partial:
-            self._dismiss_the_incomplete()
-        self._transfer.begin(self._manifest, host, self._sender.local_device or self._packing_device())
+        targets, host = find_targets()
+        self._transaction.lock(targets)
+        states = {target: grant.state for target, grant in self._transaction.grants.items()}
+        newest = max(states.values(), key=lambda state: (state.latest_epoch, state.epoch))
+        version, running, partial, _ = self._args
+        if partial:
+            unfit = [target for target, state in states.items() if not state.heard_of(newest.latest_epoch).has_weights]
+            if len(unfit) == len(states):
+                raise BadWeightError("the engine has no whole set of weights to change in part")
+            self._transaction.dismiss(unfit)
+        version = newest.version + 1 if version is None else version
+        self._update = Update(running, partial, version, newest.latest_epoch + 1)
+        self._transfer.begin(self._update, self._manifest, host, self._sender.local_device or self._packing_device())
 
     def _cancel_unless_committed(self) -> None:
         if not self._committed:
-            self._turn.cancel()
+            self._transaction.cancel()
             self._sender.cache.close()
-
-    def _dismiss_the_incomplete(self) -> None:
-        claims = self._turn.claims
-        latest = max(claim.latest_epoch for claim in claims.values())
-        unfit = [target for target, claim in claims.items() if not claim.has_weights or claim.epoch < latest]
-        if len(unfit) == len(claims):
-            raise BadWeightError("the engine has no whole set of weights to change in part")
-        self._turn.dismiss(unfit)
 
     def _packing_device(self) -> torch.device:
         """The trainer's GPU, if it has one and any worker does."""
-        on_gpus = any(claim.receivers[0].endpoint.gpu for claim in self._turn.claims.values())
+        on_gpus = any(grant.receivers[0].endpoint.gpu for grant in self._transaction.grants.values())
         if not (on_gpus and torch.cuda.is_initialized()):
             return torch.device("cpu")
-        own = self._source.device
-        return own if own and own.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+        device = self._source.device
+        return device if device and device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
 
-    def _pass_on(self) -> None:
+    def _send_source(self) -> None:
         rank, source, leads = self._rank, self._source, self._rank == self.leader
         coverage = source.coverage
         with ExitStack() as stack:
-            takers: list[Callable[..., None]] = [stack.enter_context(outlet).add for outlet in self._outlets]
+            sinks: list[Callable[..., None]] = [
+                stack.enter_context(shard_sender).add for shard_sender in self._shard_senders
+            ]
             if leads:
-                others, buffers = [other for other in self._givers[rank] if other != rank], self._transfer.buffers
+                others, buffers = [other for other in self._contributors[rank] if other != rank], self._transfer.buffers
                 self._packer = Packer(buffers, self._transfer.send, source.known_finite and not others)
                 if others:
-                    union = ShardMerger(self._packer, buffers.device, self._manifest, self._promised)
-                    coverage = union.coverage
-                    stack.enter_context(union.serving(self._listener, others, self._deadline))
-                if rank in self._givers[rank]:
-                    takers.append(bind(union.add, rank) if others else self._packer.add)
-            for part in source.parts() if takers else ():
-                for take in takers:
-                    take(*part)
+                    merger = ShardMerger(self._packer, buffers.device, self._manifest, self._promised)
+                    coverage = merger.coverage
+                    stack.enter_context(merger.serving(self._listener, others, self._deadline))
+                if rank in self._contributors[rank]:
+                    sinks.append(bind(merger.add, rank) if others else self._packer.add)
+            for part in source.parts() if sinks else ():
+                for sink in sinks:
+                    sink(*part)
         if leads:
-            if not self._update_args.partial:
+            if not self._args.partial:
                 coverage.require_all()  # before the last bucket, which may be the first
             self._packer.flush()
             if not self._packer.sent_bytes:
@@ -262,7 +259,7 @@ def _clear_frames(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-def _choose_givers(offers: list[_Offer], leader: int) -> list[int]:
+def _choose_contributors(offers: list[_Offer], leader: int) -> list[int]:
     """The ranks whose slices a leader sends. A module is the same on all that hold it."""
     if offers[leader].module_names is not None:
         return [leader]

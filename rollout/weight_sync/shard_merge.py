@@ -20,7 +20,18 @@ from ..weights.coverage import Coverage
 from ..weights.manifest import Manifest
 from ..weights.regions import Region, WeightSlice
 from .buckets import Packer, checksum
-from .control_socket import Address, ControlListener, ControlSocket, SocketClosedError, connect_to
+from .control_socket import (
+    Address,
+    BlockHeader,
+    ControlListener,
+    ControlSocket,
+    End,
+    Failure,
+    Offer,
+    SocketClosedError,
+    Wanted,
+    connect_to,
+)
 
 _BLOCK_ELEMENTS = 2 << 20
 _PATIENCE_SECONDS = 0.1
@@ -31,18 +42,16 @@ class ShardSender:
     """One rank's end. If the sender hangs up, the rest is dropped: its own error will say why."""
 
     def __init__(self, address: Address, rank: int, dtype: torch.dtype, deadline: Deadline) -> None:
-        self._control = ControlSocket(
-            connect_to(address, rank, deadline), "the sending trainer rank", deadline, lambda: None
-        )
-        self._dtype = dtype
+        self._rank, self._dtype, connected = rank, dtype, connect_to(address, rank, deadline)
+        self._control = ControlSocket(connected, "the sending trainer rank", deadline, lambda: None)
 
     def add(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
         with suppress(SocketClosedError):
-            self._control.send(piece=piece)
-            for region in _blocks([Region(*map(tuple, region)) for region in self._control.receive()["boxes"]]):
+            self._control.send(Offer(piece))
+            for region in _blocks([Region(*map(tuple, region)) for region in self._control.receive(Wanted).regions]):
                 data = torch.empty(region.size, dtype=self._dtype, device="cpu")
                 data.view(region.shape).copy_(tensor[region.within(piece.region)])
-                self._control.send(checksum=checksum(data))
+                self._control.send(BlockHeader(checksum(data)))
                 self._control.send_bytes(data.view(torch.uint8).numpy().data)
 
     def __enter__(self) -> "ShardSender":
@@ -50,7 +59,7 @@ class ShardSender:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with suppress(OSError):
-            self._control.send(error=describe(error)) if error else self._control.send(end=True)
+            self._control.send(Failure(f"{describe(error)} (from trainer rank {self._rank})") if error else End())
 
     def close(self) -> None:
         self._control.close()
@@ -97,26 +106,22 @@ class ShardMerger:
         # The caller's stream may be waiting in a gather for the very rank that this thread serves.
         with closing(control), torch.cuda.stream(self._stream) if self._stream else nullcontext():
             try:
-                while "piece" in (message := control.receive()):
+                while isinstance(message := control.receive(Offer, End), Offer):
                     self._check()
-                    piece = WeightSlice.from_json(message["piece"])
+                    piece = WeightSlice.from_json(message.piece)
                     self._offer(rank, piece, _PATIENCE_SECONDS if repeats else 0)
                     regions = self._wanted(rank, piece)
-                    control.send(regions=regions)
+                    control.send(Wanted(regions))
                     for region in _blocks(regions):
                         self._pack(rank, WeightSlice(piece.name, region), self._receive(rank, control, region))
                     repeats = not regions
-                if "error" in message:
-                    raise BadWeightError(f"{message['error']} (from trainer rank {rank})")
             except BaseException as error:
                 self._failure = self._failure or error
 
     def _receive(self, rank: int, control: ControlSocket, region: Region) -> torch.Tensor:
-        header, data = control.receive(), torch.empty(region.size, dtype=self._manifest.dtype, device="cpu")
-        if "error" in header:
-            raise BadWeightError(f"{header['error']} (from trainer rank {rank})")
+        header, data = control.receive(BlockHeader), torch.empty(region.size, dtype=self._manifest.dtype, device="cpu")
         control.receive_bytes(data.view(torch.uint8).numpy().data)
-        if checksum(data) != header["checksum"]:
+        if checksum(data) != header.checksum:
             raise BadWeightError(f"a slice from trainer rank {rank} has arrived with a wrong checksum")
         return data.view(region.shape)
 

@@ -1,96 +1,177 @@
-"""The caller's side of a transaction: it claims the replicas, and goes on without those that die."""
+"""The protocol by which an update, a sleep or a wake changes the replicas: all that are alive, or none.
 
+1. `lock`: the caller gets each replica to itself, until it commits, cancels, dies or passes its deadline.
+2. `prepare`: each replica gets the memory that the change needs, and pauses between two steps.
+3. `receive`, for an update: the weights arrive. A replica that stages them pauses only after this step.
+4. `commit`: each replica takes its new state, and resumes.
+
+A failure before the commit ends in `cancel`, and the replicas resume as they were. If an update has begun to overwrite
+the live weights by then, they refuse requests until the next full update.
+
+`TransactionApi` is a replica's side, which `engine/worker/coordinator.py` implements. `Transaction` is the caller's.
+"""
+
+import socket
 import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
 
 from ..common.deadline import Deadline
+from ..common.rpc import Callee, Result, WorkerHandle
+from ..distributed.process_group import GroupInitInfo
 from ..errors import WorkerDiedError
+from .control_socket import Address
+from .replica_state import ReplicaState
 from .transports import Receiver
 
 
-class LockGrant(NamedTuple):
-    """A replica's answer when it is a caller's turn."""
-
+@dataclass(frozen=True)
+class Update:
+    running: str
+    partial: bool
     version: int
     epoch: int
-    latest_epoch: int
-    """The latest that it has heard of."""
-    has_weights: bool
-    """Whether they are all there and of one version, awake or asleep."""
+
+
+@dataclass(frozen=True)
+class Sleep:
+    running: str
+    keep_weights: bool
+
+
+@dataclass(frozen=True)
+class Wake:
+    running = None
+
+
+Change = Update | Sleep | Wake
+"""`running` says what becomes of the requests under way: "wait", "keep" or "abort"."""
+
+
+def record_of(change: Change) -> tuple[str, Any]:
+    """What a replica must know of the change after a restart, as a topic and a value."""
+    if isinstance(change, Update):
+        return "update", [change.version, change.epoch]
+    return "sleep", [change.running, change.keep_weights] if isinstance(change, Sleep) else None
+
+
+class LockGrant(NamedTuple):
+    state: ReplicaState
     stages: bool
     """Whether it would go on generating while an update arrives."""
     receivers: list[Receiver]
 
 
-class Replica(Protocol):
-    """A worker, in this process or behind Ray. To a client, that of rank 0 stands for the replica."""
+class ReceiveSpec(NamedTuple):
+    """What one rank needs to receive an update."""
 
-    id: str
-    """The same for every handle on it, and after a restart."""
-
-    def call(self, method: str, *args: Any) -> Future:
-        """Start a method of `Worker`, `Coordinator` or `RankTransaction`. Calls may run at once and in any order."""
-
-    def leave_note(self, topic: str, value: Any) -> None:
-        """Record a change that it took no part in, where it will look when it is back."""
+    sender: Address | socket.socket
+    number: int
+    """By which the sender knows this rank."""
+    capacity: int
+    carrier: GroupInitInfo | bytes | torch.Tensor
+    """A group to join, the IPC handle of the sender's buffers, or those buffers."""
 
 
-class Target(Protocol):
-    """A link to a replica, whose calls fail once it is taken for lost."""
+class TransactionApi(ABC):
+    @abstractmethod
+    def lock(self, txn_id: str, client_id: str, seconds: float) -> LockGrant: ...
 
-    id: str
+    @abstractmethod
+    def prepare(self, txn_id: str, change: Change) -> None: ...
+
+    @abstractmethod
+    def receive(self, txn_id: str, update: Update, specs: list[ReceiveSpec]) -> None:
+        """Lasts until the sender hangs up. If it does so before its commit, it has died or given up."""
+
+    @abstractmethod
+    def halt(self, txn_id: str) -> None:
+        """End `receive`, so that it can begin again without a peer that has died."""
+
+    @abstractmethod
+    def commit(self, txn_id: str, change: Change) -> tuple[ReplicaState, float]:
+        """Prepares first, if need be. Returns the new state, and for how many seconds generation stood still."""
+
+    @abstractmethod
+    def cancel(self, txn_id: str) -> None: ...
+
+    @abstractmethod
+    def catch_up(self) -> None:
+        """Take in the changes that were recorded for this replica while it could not be reached."""
+
+
+class Target(Callee):
+    """A client's connection to one replica. Its calls fail as soon as the replica counts as lost."""
+
     index: int
-    replica: Replica
-
-    def call(self, method: str, *args: Any) -> Future: ...
+    worker: WorkerHandle
 
 
 class Transaction:
-    def __init__(self, deadline: Deadline) -> None:
-        self.claims: dict[Target, LockGrant] = {}
-        self.deadline, self.txn_id = deadline, uuid.uuid4().hex
-        self._tried: list[Target] = []
+    """It goes on without replicas that die, and raises `WorkerDiedError` only if none is left."""
 
-    def claim(self, targets: list[Target]) -> None:
-        """Wait for the turn of all that are alive. Raises if none is."""
-        waiting = self._tried = sorted(targets, key=lambda target: target.replica.id)
+    def __init__(self, deadline: Deadline) -> None:
+        self.grants: dict[Target, LockGrant] = {}
+        self.deadline, self.id = deadline, uuid.uuid4().hex
+        self._targets: list[Target] = []
+
+    def lock(self, targets: Iterable[Target]) -> None:
+        waiting = self._targets = sorted(targets, key=lambda target: target.worker.id)
         while waiting:
             # Whoever holds the first replica gets the others, so two callers cannot each hold some.
-            batch, waiting = (waiting, []) if self.claims else (waiting[:1], waiting[1:])
-            calls = {target: target.call("claim", self.txn_id, target.id, self.deadline.left) for target in batch}
+            batch, waiting = (waiting, []) if self.grants else (waiting[:1], waiting[1:])
+            calls = {each: each.call(TransactionApi.lock, self.id, each.id, self.deadline.left) for each in batch}
             try:
-                self.claims |= self._answers(calls, "another update or sleep to end")
+                self.grants |= self._answers(calls, "another update or sleep to end")
             except WorkerDiedError:
-                if not self.claims and not waiting:
+                if not self.grants and not waiting:
                     raise
 
-    def ask(self, what: str, method: str, *args: Any) -> dict[Target, Any]:
-        """The answers of the claimed replicas that are still alive. Raises if none is."""
-        return self._answers({target: target.call(method, self.txn_id, *args) for target in self.claims}, what)
+    def prepare(self, change: Change, which: Callable[[LockGrant], bool] = lambda _: True) -> None:
+        chosen = [target for target, grant in self.grants.items() if which(grant)]
+        calls = {target: target.call(TransactionApi.prepare, self.id, change) for target in chosen}
+        self._answers(calls, "the workers to get ready" + (f" (running={change.running!r})" if change.running else ""))
 
-    def commit(self, method: str, *args: Any) -> dict[Target, Any]:
-        """Like `ask`, but a commit cannot be taken back, so it gets a moment more."""
-        self.deadline = Deadline(self.deadline.left + 1)
-        return self.ask("the commit, which may yet take effect", method, *args)
+    def halt(self) -> None:
+        calls = {target: target.call(TransactionApi.halt, self.id) for target in self.grants}
+        self._answers(calls, "the workers to leave a broken group")
 
-    def dismiss(self, targets: list[Target]) -> list[Future]:
-        """Even one that is taken for lost is told, since it may wake up and find the claim."""
-        self.claims = {target: claim for target, claim in self.claims.items() if target not in targets}
-        return [target.replica.call("cancel", self.txn_id) for target in targets]
+    def commit(self, change: Change) -> tuple[dict[str, ReplicaState], float]:
+        """Returns the new states by the replicas' ids, and the longest time for which one stood still."""
+        self.deadline = Deadline(self.deadline.left + 1)  # a commit cannot be taken back, so it gets a moment more
+        calls = {target: target.call(TransactionApi.commit, self.id, change) for target in self.grants}
+        try:
+            answers = self._answers(calls, "the commit, which may yet take effect")
+        finally:
+            for absent in (target.worker for target in self._targets if target not in self.grants):
+                absent.record(*record_of(change))
+                absent.call(TransactionApi.catch_up)  # in case it is back already
+        self._targets = []
+        return {target.worker.id: state for target, (state, _) in answers.items()}, max(s for _, s in answers.values())
 
     def cancel(self) -> None:
-        tried, self._tried = self._tried, []
-        futures.wait(self.dismiss(tried), timeout=2)
+        """Does nothing after a commit."""
+        targets, self._targets = self._targets, []
+        futures.wait(self.dismiss(targets), timeout=2)
 
-    def _answers(self, calls: dict[Target, Future], what: str) -> dict[Target, Any]:
+    def dismiss(self, targets: list[Target]) -> list[Future]:
+        """Go on without these. Even one that counts as lost is told, since it may wake up and find its lock."""
+        self.grants = {target: grant for target, grant in self.grants.items() if target not in targets}
+        return [target.worker.call(TransactionApi.cancel, self.id) for target in targets]
+
+    def _answers(self, calls: dict[Target, Future[Result]], what: str) -> dict[Target, Result]:
         answers = {}
         for left, (target, call) in zip(reversed(range(len(calls))), calls.items(), strict=True):
             try:
                 (answers[target],) = self.deadline.results([call], what)
             except WorkerDiedError:
                 self.dismiss([target])
-                if not answers and not left:
+                if not (answers or left or self.grants):
                     raise
         return answers

@@ -21,23 +21,23 @@ class TransportCache:
         self.ipc_allowed = True
         self._init_infos: list[GroupInitInfo | None] = []
 
-    def choose(self, claims: dict[Target, LockGrant], device: torch.device) -> list[str]:
+    def choose(self, grants: dict[Target, LockGrant], device: torch.device) -> list[str]:
         """A transport for every rank."""
-        return choose_transports(Endpoint.of(device), _receivers(claims), self.ipc_allowed)
+        return choose_transports(Endpoint.of(device), _receivers(grants), self.ipc_allowed)
 
-    def invite(self, claims: dict[Target, LockGrant], host: str, device: torch.device) -> list[GroupInitInfo | None]:
-        """For every rank that needs a channel, its invitation. Channels that are new have yet to connect."""
-        chosen = self.choose(claims, device)
-        if not self._will_do(_receivers(claims), chosen, device):
+    def invite(self, grants: dict[Target, LockGrant], host: str, device: torch.device) -> list[GroupInitInfo | None]:
+        """For every rank that needs a channel, how to join it. Channels that are new have yet to connect."""
+        chosen = self.choose(grants, device)
+        if not self._can_reuse(_receivers(grants), chosen, device):
             self.close()
-            _require_same_cumem(Endpoint.of(device), _receivers(claims), chosen)
-            own = {}
+            _require_same_cumem(Endpoint.of(device), _receivers(grants), chosen)
+            groups = {}
             for transport in sorted(set(chosen) - {"ipc"}):
                 store, size = open_store(host), chosen.count(transport) + 1
-                own[transport] = GroupInitInfo(uuid.uuid4().hex, transport, host, store.port, 0, size)
-                self.channels.append(Channel(own[transport], device, store))
+                groups[transport] = GroupInitInfo(uuid.uuid4().hex, transport, host, store.port, 0, size)
+                self.channels.append(Channel(groups[transport], device, store))
             self._init_infos = [
-                own[name]._replace(rank=chosen[: at + 1].count(name)) if name in own else None
+                groups[name]._replace(rank=chosen[: at + 1].count(name)) if name in groups else None
                 for at, name in enumerate(chosen)
             ]
             logger.info("weights go to the workers over %s", chosen)
@@ -48,10 +48,10 @@ class TransportCache:
         while self.channels:
             self.channels.pop().close()
 
-    def _will_do(self, receivers: list[Receiver], chosen: list[str], device: torch.device) -> bool:
+    def _can_reuse(self, receivers: list[Receiver], chosen: list[str], device: torch.device) -> bool:
         return (
-            [own.transport if own else "ipc" for own in self._init_infos] == chosen
-            and all(not own or own.id in to.channels for own, to in zip(self._init_infos, receivers, strict=True))
+            [info.transport if info else "ipc" for info in self._init_infos] == chosen
+            and all(not info or info.id in to.channels for info, to in zip(self._init_infos, receivers, strict=True))
             and not any(channel.aborted for channel in self.channels)
             and all(channel.device in (device, torch.device("cpu")) for channel in self.channels)
         )
@@ -64,5 +64,5 @@ def _require_same_cumem(sender: Endpoint, receivers: list[Receiver], chosen: lis
         raise StepError(conflict)
 
 
-def _receivers(claims: dict[Target, LockGrant]) -> list[Receiver]:
-    return [receiver for claim in claims.values() for receiver in claim.receivers]
+def _receivers(grants: dict[Target, LockGrant]) -> list[Receiver]:
+    return [receiver for grant in grants.values() for receiver in grant.receivers]

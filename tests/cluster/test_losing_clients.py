@@ -53,20 +53,20 @@ def test_a_dead_client_s_requests_results_and_claim_are_dropped(pool, model):
         finally:
             os.kill(child, signal.SIGKILL)
     assert pool.stats()["running_sequences"] == pool.stats()["waiting_sequences"] == 0
-    assert in_worker(pool, lambda worker: len(worker._mail.loads())) == 1
+    assert in_worker(pool, lambda worker: len(worker._outputs._queues)) == 1
     assert_matches_oracle(model, pool.generate([[5, 6]], fixed(4)))
 
 
 def test_a_client_that_the_workers_cannot_reach_is_dropped_once_it_has_been_silent(pool):
     def connect_nowhere(worker):
         rollout.engine.worker.worker._SILENCE_SECONDS = 1
-        worker.handshake("unreachable/link")
-        worker.watch_client("unreachable/link", ("127.0.0.1", port))
-        return len(worker._mail.loads())
+        worker.handshake("unreachable/client")
+        worker.watch_client("unreachable/client", ("127.0.0.1", port))
+        return len(worker._outputs._queues)
 
     port = free_port()
     assert in_worker(pool, connect_nowhere) == 2
-    wait_for(lambda: in_worker(pool, lambda worker: len(worker._mail.loads())) == 1)
+    wait_for(lambda: in_worker(pool, lambda worker: len(worker._outputs._queues)) == 1)
 
 
 def test_a_client_that_runs_no_python_for_a_while_loses_nothing(pool):

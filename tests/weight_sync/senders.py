@@ -87,6 +87,7 @@ def plant(where, nth, how, trace, synchronize=False):
     owner, calls = pkgutil.resolve_name(f"rollout.{path}"), itertools.count(1)
     original = getattr(owner, name)
 
+    @functools.wraps(original)
     def faulty(*arguments):
         if next(calls) == nth:
             setattr(owner, name, original)

@@ -25,8 +25,8 @@ FAULTS = {
     ("second", "connect"): ("weight_sync.shard_merge.ShardSender.__init__", 1),
     ("second", "stream"): ("weight_sync.shard_merge.ShardSender.add", 11),
     ("second", "commit"): ("weight_sync.sender._Update.commit", 1),
-    ("receiver", "check"): ("engine.worker.rank_transaction.RankTransaction.enter", 1),
-    ("receiver", "connect"): ("engine.worker.weight_receiver.WeightReceiver.take", 1),
+    ("receiver", "check"): ("engine.worker.rank_transaction.RankTransaction.begin", 1),
+    ("receiver", "connect"): ("engine.worker.weight_receiver.WeightReceiver.receive", 1),
     ("receiver", "stream"): ("engine.worker.weight_receiver.WeightReceiver._write", 5),
     ("receiver", "commit"): ("engine.worker.offload.WeightOffloader.adopt", 1),
 }

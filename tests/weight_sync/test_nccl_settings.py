@@ -13,6 +13,7 @@ from rollout.distributed.network import ONE_NODE
 from rollout.distributed.process_group import GroupInitInfo
 from rollout.distributed.tensor_parallel import DistributedTPGroup
 from rollout.weight_sync import transports
+from rollout.weight_sync.replica_state import ReplicaState
 from rollout.weight_sync.transaction import LockGrant
 from rollout.weight_sync.transport_cache import TransportCache
 from rollout.weight_sync.transports import Endpoint, Receiver
@@ -34,7 +35,7 @@ def invite(monkeypatch):
         use(worker)
         receiver = Receiver(Endpoint.of(torch.device("cuda", gpu)), nccl_busy=busy)
         use(trainer)
-        claim = LockGrant(0, 0, 0, has_weights=True, stages=False, receivers=[receiver])
+        claim = LockGrant(ReplicaState(), stages=False, receivers=[receiver])
         with contextlib.closing(TransportCache()) as cache:
             (init_info,) = cache.invite({0: claim}, ONE_NODE, torch.device("cuda", 0))
         return init_info.transport if init_info else "ipc"

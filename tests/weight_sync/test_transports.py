@@ -6,6 +6,7 @@ import torch
 
 from rollout import RolloutActor, RolloutPool
 from rollout.distributed.network import ONE_NODE
+from rollout.weight_sync.replica_state import ReplicaState
 from rollout.weight_sync.transaction import LockGrant
 from rollout.weight_sync.transport_cache import TransportCache
 from rollout.weight_sync.transports import Endpoint, Receiver, choose_transports
@@ -41,7 +42,7 @@ def test_on_eight_shared_gpus_one_worker_gets_ipc_and_seven_share_a_broadcast(mo
     ranks = [Receiver(Endpoint(f"GPU-{index}", None)) for index in range(8)]
     firsts = range(0, 8, tensor_parallel_size)
     claims = {
-        first: LockGrant(0, 0, 0, has_weights=True, stages=False, receivers=ranks[first:][:tensor_parallel_size])
+        first: LockGrant(ReplicaState(), stages=False, receivers=ranks[first:][:tensor_parallel_size])
         for first in firsts
     }
     with contextlib.closing(TransportCache()) as cache:

@@ -68,10 +68,10 @@ def test_a_bucket_is_packed_while_the_one_before_is_written(engine, model, monke
             packed.set()
         send(transfer, bucket)
 
-    def waiting(weight_receiver, arrival, bucket):
+    def waiting(weight_receiver, progress, bucket):
         if bucket.number == 0:
             overlapped.append(packed.wait(30))
-        write(weight_receiver, arrival, bucket)
+        write(weight_receiver, progress, bucket)
 
     monkeypatch.setattr(Transfer, "send", noting)
     monkeypatch.setattr(WeightReceiver, "_write", waiting)
@@ -80,19 +80,19 @@ def test_a_bucket_is_packed_while_the_one_before_is_written(engine, model, monke
 
 
 def test_more_tensors_or_buckets_take_no_more_calls_to_the_worker(engine, model, monkeypatch):
-    call, calls = ReplicaClient.call, []
+    call, calls = ReplicaClient.send, []
 
-    def noting(link, method, *args):
+    def noting(client, method, args):
         if threading.current_thread() is threading.main_thread():  # another one polls for results
             calls.append(method)
-        return call(link, method, *args)
+        return call(client, method, args)
 
-    monkeypatch.setattr(ReplicaClient, "call", noting)
+    monkeypatch.setattr(ReplicaClient, "send", noting)
     engine.update_weights(model)
     for_all = calls.copy()
     calls.clear()
     engine.update_weights({NORM: torch.ones(96)}, partial=True)
-    assert calls == for_all and "receive_update" in calls
+    assert calls == for_all and "TransactionApi.receive" in calls
 
 
 def test_a_version_is_only_a_label(engine):

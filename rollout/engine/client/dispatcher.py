@@ -1,4 +1,4 @@
-"""Gives jobs to replicas, and holds their futures until they are answered. What one cannot serve goes to another."""
+"""Owns a session's requests until they are answered. It sends each to a replica, and to another if that one fails."""
 
 import contextlib
 import logging
@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ...common.deadline import ANSWER_SECONDS, Deadline, answer
 from ...common.interrupts import deferring_interrupts
 from ...errors import NotReadyError, RolloutError, WorkerDiedError, fresh_copy
 from ..limits import require_queue_room
-from ..protocol import Abort, Add, Command, Outcome, Request, Sample
+from ..protocol import Abort, Add, Command, Outcome, ReplicaApi, Request, Sample
 from .future import RequestFuture
 from .input_processor import Job
 from .replica_client import ReplicaClient
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 class _Pending:
     job: Job
     future: RequestFuture
-    link: ReplicaClient | None = None
+    client: ReplicaClient | None = None
     accepted: bool = False
     """Whether any replica that it was sent to was serving then."""
     losses: int = 0
@@ -33,41 +34,63 @@ class _Pending:
 
 
 class Dispatcher:
-    def __init__(self, replica_set: ReplicaSet, first_choice: int) -> None:
+    def __init__(self, replicas: ReplicaSet, first_choice: int) -> None:
         """`first_choice` is the replica that is preferred among equally busy ones."""
-        self._replica_set, self._first_choice = replica_set, first_choice
+        self._replicas, self._first_choice, self._router = replicas, first_choice, Router(len(replicas.clients))
         self._lock = threading.RLock()
-        self._next_number = 0
         self._pending: dict[int, _Pending] = {}
-        self.queued_samples = 0
+        self._next_number = self.queued_samples = 0
         self._seeded: set[int] | None = set()
         """The random keys of the seeded requests under way, until a repeat has been warned of."""
-        self._router = Router(len(replica_set.links))
-        replica_set.start(self._settle, self._strand)
+        replicas.start(self)
 
     def dispatch(self, jobs: list[Job], owner: Any) -> list[RequestFuture]:
         """Queue all jobs, or none."""
         with self._lock:
-            links = self._replica_set.reachable()
+            clients = self._replicas.reachable()
             require_queue_room(self.queued_samples + sum(len(job.starts) for job in jobs))
             first = self._next_number
             try:
-                futures = [self._enter(job, owner) for job in jobs]
+                futures = [self._add(job, owner) for job in jobs]
                 # With none known to serve, the replicas decide: an update may be about to end.
-                self._send(list(range(first, self._next_number)), _serving(links) or links)
+                serving = [client for client in clients if client.status.state.serving]
+                self._send(list(range(first, self._next_number)), serving or clients)
             except BaseException:  # Ctrl-C
                 with deferring_interrupts():
                     for number in range(first, self._next_number):
                         self._abort(number)
-                        self._forget(number)
+                        self._remove(number)
                 raise
             return futures
 
-    def refuse_to_block_a_link(self) -> None:
-        if any(threading.current_thread() is link.collector for link in self._replica_set.links):
+    def refuse_to_block_a_collector(self) -> None:
+        if any(threading.current_thread() is client.collector for client in self._replicas.clients):
             raise RolloutError("a future's callback must not wait for the engine that runs it; use submit there")
 
-    def _enter(self, job: Job, owner: Any) -> RequestFuture:
+    def on_outcome(self, client: ReplicaClient, outcome: Outcome) -> None:
+        if isinstance(outcome.result, NotReadyError):
+            return self._move(client, [outcome.id[1]], outcome.result)
+        with self._lock:
+            pending = self._remove(outcome.id[1]) if self._is_with(client, outcome.id[1]) else None
+        if pending:
+            _resolve(pending, outcome.result)
+
+    def on_failure(self, client: ReplicaClient) -> None:
+        with self._lock:
+            numbers = list(self._pending)
+        self._move(client, numbers, fresh_copy(client.failure))
+
+    def on_roll_call(self) -> None:
+        """A sleep waits until the requests of any replica that is lost have reached the others."""
+        for client, probe in [(each, each.call(ReplicaApi.post, each.id, [], 0)) for each in self._replicas.clients]:
+            try:
+                answer(probe)
+            except RolloutError as error:
+                client.fail(error)
+                self.on_failure(client)  # another thread may have failed it, and not have got this far
+        self._replicas.flush(Deadline(ANSWER_SECONDS))
+
+    def _add(self, job: Job, owner: Any) -> RequestFuture:
         if not job.starts:
             future: RequestFuture = RequestFuture()
             future.set_result(job.finish([]))
@@ -91,82 +114,70 @@ class Dispatcher:
             job.params.seed,
         )
 
-    def _send(self, numbers: list[int], links: list[ReplicaClient]) -> None:
-        in_turn = sorted(links, key=lambda link: (link.index - self._first_choice) % len(self._replica_set.links))
-        batches = {link.index: (link, list[Command]()) for link in in_turn}
+    def _send(self, numbers: list[int], clients: list[ReplicaClient]) -> None:
+        preferred = sorted(
+            clients, key=lambda client: (client.index - self._first_choice) % len(self._replicas.clients)
+        )
+        batches = {client.index: (client, list[Command]()) for client in preferred}
         jobs = [self._pending[number].job for number in numbers]
-        places = self._router.place(jobs, {link.index: link.status.load for link in in_turn})
-        for number, job, place in zip(numbers, jobs, places, strict=True):
-            pending, (link, commands) = self._pending[number], batches[place]
-            pending.link, request_id = link, (link.id, number)
-            moved, pending.accepted = bool(pending.losses) and pending.accepted, pending.accepted or link.status.serving
+        places = self._router.place(jobs, {client.index: client.status.load for client in preferred})
+        for number, job, replica in zip(numbers, jobs, places, strict=True):
+            pending, (client, commands) = self._pending[number], batches[replica]
+            request_id, moved = (client.id, number), pending.accepted and pending.losses > 0
+            pending.client, pending.accepted = client, pending.accepted or client.status.state.serving
             request = Request(request_id, job.prompt, job.params, job.max_length, job.starts, job.scoring, moved)
-            commands.append(Add(request))
-            if pending.aborted:
-                commands.append(Abort(request_id))
-        for link, commands in batches.values():
+            commands += [Add(request), Abort(request_id)] if pending.aborted else [Add(request)]
+        for client, commands in batches.values():
             if commands:
-                link.send(commands)
+                client.enqueue(commands)
 
     def _abort(self, number: int) -> None:
         with self._lock:
-            if (pending := self._pending.get(number)) and pending.link:
+            if (pending := self._pending.get(number)) and pending.client:
                 pending.aborted = True
-                pending.link.send([Abort((pending.link.id, number))])
+                pending.client.enqueue([Abort((pending.client.id, number))])
 
-    def _forget(self, number: int) -> _Pending | None:
+    def _remove(self, number: int) -> _Pending | None:
         with self._lock:
             if pending := self._pending.pop(number, None):
                 self.queued_samples -= len(pending.job.starts)
                 if self._seeded:
                     self._seeded.discard(pending.job.starts[0].key)
-                if pending.link:
-                    self._router.release(pending.job, pending.link.index)
+                if pending.client:
+                    self._router.release(pending.job, pending.client.index)
             return pending
 
-    def _settle(self, link: ReplicaClient, outcome: Outcome) -> None:
-        if isinstance(outcome.result, NotReadyError):
-            return self._move(link, [outcome.id[1]], outcome.result)
-        with self._lock:
-            pending = self._forget(outcome.id[1]) if self._is_with(link, outcome.id[1]) else None
-        if pending:
-            _resolve(pending, outcome.result)
+    def _is_with(self, client: ReplicaClient, number: int) -> bool:
+        return number in self._pending and self._pending[number].client is client
 
-    def _strand(self, link: ReplicaClient) -> None:
-        with self._lock:
-            numbers = list(self._pending)
-        self._move(link, numbers, fresh_copy(link.failure))
-
-    def _is_with(self, link: ReplicaClient, number: int) -> bool:
-        return number in self._pending and self._pending[number].link is link
-
-    def _move(self, link: ReplicaClient, numbers: list[int], error: RolloutError) -> None:
-        """Start the link's jobs over elsewhere, with the same random keys. With nowhere to go, they get the error."""
+    def _move(self, client: ReplicaClient, numbers: list[int], error: RolloutError) -> None:
+        """Start the jobs over elsewhere, with the same random keys. With nowhere to go, they get the error."""
         # A job that brings workers down must not do so for ever, but all replicas may well be lost in turn.
-        most_losses = len(self._replica_set.links) + 2
+        most_losses = len(self._replicas.clients) + 2
         with self._lock:
-            others = [other for other in _serving(self._replica_set.links) if other is not link]
-            if not others and isinstance(link.failure, WorkerDiedError):  # one that sleeps will keep them
-                others = [
-                    x for x in self._replica_set.links if not x.failure and x.status.epoch >= self._replica_set.epoch
-                ]
-            moving, failed = list[int](), list[_Pending]()
-            for number in filter(partial(self._is_with, link), numbers):
+            others, moving, failed = self._fallbacks(client), list[int](), list[_Pending]()
+            for number in filter(partial(self._is_with, client), numbers):
                 pending = self._pending[number]
-                self._router.release(pending.job, link.index, answered=False)
-                pending.link, pending.losses = None, pending.losses + bool(link.failure)
+                self._router.release(pending.job, client.index, answered=False)
+                pending.client, pending.losses = None, pending.losses + bool(client.failure)
                 if others and pending.losses < most_losses:
                     moving.append(number)
                 else:
                     failed.append(pending)
-                    self._forget(number)
+                    self._remove(number)
             self._send(moving, others)
         for pending in failed:
             _resolve(pending, fresh_copy(error))
 
-
-def _serving(links: list[ReplicaClient]) -> list[ReplicaClient]:
-    return [link for link in links if not link.failure and link.status.serving]
+    def _fallbacks(self, client: ReplicaClient) -> list[ReplicaClient]:
+        """The other replicas that serve. If this one has died, one that sleeps will do, and keeps the requests."""
+        others = [other for other in self._replicas.clients if other is not client and not other.failure]
+        if self._replicas.closed.is_set():
+            return []
+        serving = [other for other in others if other.status.state.serving]
+        if serving or not isinstance(client.failure, WorkerDiedError):
+            return serving
+        return [other for other in others if other.status.state.epoch >= self._replicas.epoch()]
 
 
 def _resolve(pending: _Pending, result: list[Sample] | RolloutError) -> None:

@@ -14,6 +14,7 @@ from ...distributed.rank_sync import RankSync
 from ...errors import ConfigError, NotReadyError, RolloutError
 from ...weight_sync.modules import implied_group
 from ...weight_sync.sender import UpdateArgs, UpdateReport
+from ...weight_sync.transaction import Sleep, Wake
 from ..outputs import RequestOutput
 from ..params import SamplingParams
 from ..protocol import WorkerInfo
@@ -34,11 +35,11 @@ class EngineClient:
         raise NotImplementedError
 
     def _connection(self) -> ClientSession:
-        if (own := self._open_connection()).forked:
+        if (session := self._open_connection()).forked:
             raise NotReadyError(
                 "an engine's threads do not survive a fork; spawn the child, and give it a pickled pool"
             )
-        return own
+        return session
 
     def close(self) -> None:
         """Free everything. Requests under way fail with `NotReadyError`. It may be called again."""
@@ -62,7 +63,7 @@ class EngineClient:
 
         `params` is one for all prompts, or a list with one each. All are checked before any runs.
         """
-        self._connection().dispatcher.refuse_to_block_a_link()
+        self._connection().dispatcher.refuse_to_block_a_collector()
         return gather(self._start_prompts(as_batch(prompts), params, chat_template_kwargs), "prompt", progress)
 
     def submit(
@@ -73,11 +74,11 @@ class EngineClient:
 
     def resume(self, output: RequestOutput) -> RequestFuture[RequestOutput]:
         """Like `submit`, continuing the aborted samples of an output from any engine with this model."""
-        return self._start([self._connection().jobs.for_resuming(output)])[0]
+        return self._start([self._connection().inputs.for_resuming(output)])[0]
 
     def score(self, sequences: Any, *, temperature: float = 1.0) -> list[list[float]]:
         """For each sequence, the logprob of every token but the first."""
-        self._connection().dispatcher.refuse_to_block_a_link()
+        self._connection().dispatcher.refuse_to_block_a_collector()
         return gather(self._start_scoring(sequences, temperature), "sequence")
 
     def update_weights(
@@ -99,12 +100,10 @@ class EngineClient:
         with failing_together(lambda: group or (isinstance(source, nn.Module) and implied_group(source)), timeout):
             _check_running(running)
             version = None if version is None else validate.integer(ConfigError, "version", version, -(2**62), 2**62)
-            update_args = UpdateArgs(
-                version, running, validate.boolean(ConfigError, "partial", partial), _deadline(timeout)
-            )
+            args = UpdateArgs(version, running, validate.boolean(ConfigError, "partial", partial), _deadline(timeout))
             check_group(group)
-            own = self._connection()
-        return own.update(source, update_args, group)
+            session = self._connection()
+        return session.update(source, args, group)
 
     def sleep(
         self,
@@ -122,16 +121,16 @@ class EngineClient:
         check_group(group)
         with failing_together(lambda: group, timeout):
             _check_running(running)
-            args = (validate.boolean(ConfigError, "keep_weights", keep_weights), running)
-            deadline, own = _deadline(timeout), self._connection()
-        own.change_state("sleep", args, group, deadline)
+            change = Sleep(running, validate.boolean(ConfigError, "keep_weights", keep_weights))
+            deadline, session = _deadline(timeout), self._connection()
+        session.sleep_or_wake(change, group, deadline)
 
     def wake_up(self, *, group: dist.ProcessGroup | None = None, timeout: float = TIMEOUT) -> None:
         """Take the memory again. If any worker lacks it, this raises `PlacementError`, and all stay asleep."""
         check_group(group)
         with failing_together(lambda: group, timeout):
-            deadline, own = _deadline(timeout), self._connection()
-        own.change_state("wake_up", (), group, deadline)
+            deadline, session = _deadline(timeout), self._connection()
+        session.sleep_or_wake(Wake(), group, deadline)
 
     def stats(self) -> dict[str, float]:
         """Counters since the start and the present load, over all replicas. docs/api.md lists them."""
@@ -155,17 +154,19 @@ class EngineClient:
         return self._connection().model.max_model_len
 
     def _start_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any) -> list[RequestFuture]:
-        own = self._connection()
-        return self._start(own.jobs.for_prompts(prompts, params, template_kwargs, own.dispatcher.queued_samples))
+        session = self._connection()
+        return self._start(
+            session.inputs.for_prompts(prompts, params, template_kwargs, session.dispatcher.queued_samples)
+        )
 
     def _start_scoring(self, sequences: Any, temperature: float) -> list[RequestFuture]:
-        own = self._connection()
-        return self._start(own.jobs.for_scoring(sequences, temperature, own.dispatcher.queued_samples))
+        session = self._connection()
+        return self._start(session.inputs.for_scoring(sequences, temperature, session.dispatcher.queued_samples))
 
     def _start(self, jobs: list[Job]) -> list[RequestFuture]:
-        own = self._connection()
-        own.require_one_version()
-        return own.dispatcher.dispatch(jobs, self)
+        session = self._connection()
+        session.require_one_version()
+        return session.dispatcher.dispatch(jobs, self)
 
 
 def _check_running(running: Any) -> None:
@@ -183,7 +184,7 @@ def check_group(group: Any) -> None:
 
 @contextmanager
 def failing_together(find_group: Callable[[], Any], timeout: Any) -> Iterator[None]:
-    """For what a rank checks before it meets the others. They get its error at their first meeting."""
+    """For what a rank checks on its own. The other ranks get its error in their first common step."""
     try:
         yield
     except RolloutError as error:

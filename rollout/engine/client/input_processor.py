@@ -46,40 +46,42 @@ def _naming(what: str) -> Iterator[None]:
 
 
 class InputProcessor:
-    def __init__(self, model: ModelInfo, handle: tuple[int, int], version: Callable[[], int]) -> None:
-        """`handle` tells this client from the others in a way that is the same in every run."""
+    def __init__(self, model: ModelInfo, identity: tuple[int, int], version: Callable[[], int]) -> None:
+        """`identity` tells this session from the others in a way that is the same in every run."""
         self._model, self._version = model, version
         self._encoder = Encoder(model.tokenizer, model.vocab_size, model.max_model_len)
         self._builder = OutputProcessor(model)
         small = ", which is all that the KV cache holds; raise kv_cache_bytes or gpu_memory_utilization"
         self._limit = f"{model.max_model_len}{small if model.max_model_len < model.context_limit else ''}"
-        self._seeds = None if model.seed is None else SeedSequence(model.seed, handle)
+        self._seeds = None if model.seed is None else SeedSequence(model.seed, identity)
 
     def for_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any, queued: int) -> list[Job]:
-        """`queued` is the number of samples that the handle has under way."""
+        """`queued` is the number of samples that the session has under way."""
         each = self._params_for(len(prompts), params)
-        require_queue_room(queued + sum(own.n for own in each))
+        require_queue_room(queued + sum(settings.n for settings in each))
         encoded: dict[int, tuple[array, bytes]] = {}  # trainers repeat a prompt once per sample
         least = CandidateBudget()
-        for i, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+        for i, (prompt, settings) in enumerate(zip(prompts, each, strict=True)):
             with _naming(f"prompt {i}"):
                 if id(prompt) not in encoded:
                     encoded[id(prompt)] = (tokens := self._encode(prompt, template_kwargs)), _digest(tokens)
                 length = len(encoded[id(prompt)][0])
                 self._require_room(length)
-                room = self._max_length(length, own) - length
-            least.spend(least_candidate_bytes(own, room, self._model.vocab_size))
+                room = self._max_length(length, settings) - length
+            least.spend(least_candidate_bytes(settings, room, self._model.vocab_size))
 
         jobs, budget, version = [], CandidateBudget(), functools.cache(self._version)
         taken: Counter[tuple[bytes, int]] = Counter()
-        for prompt, own in zip(prompts, each, strict=True):
+        for prompt, settings in zip(prompts, each, strict=True):
             tokens, digest = encoded[id(prompt)]
-            if (seed := own.seed) is None:
+            if (seed := settings.seed) is None:
                 seed = self._seeds.take(version(), digest) if self._seeds else secrets.randbits(63)
             first = taken[digest, seed]
-            taken[digest, seed] += own.n
-            blanks = [Completion(index, [], [], [], [], "abort", None, None) for index in range(first, first + own.n)]
-            jobs.append(self._job(tokens, digest, own, seed, blanks, budget))
+            taken[digest, seed] += settings.n
+            blanks = [
+                Completion(index, [], [], [], [], "abort", None, None) for index in range(first, first + settings.n)
+            ]
+            jobs.append(self._job(tokens, digest, settings, seed, blanks, budget))
         return jobs
 
     def for_resuming(self, output: Any) -> Job:
@@ -115,7 +117,9 @@ class InputProcessor:
 
     def _require_room(self, length: int) -> None:
         if length >= self._model.max_model_len:
-            raise InvalidRequestError(f"its {length} tokens leave no room for a new one under max_model_len={self._limit}")
+            raise InvalidRequestError(
+                f"its {length} tokens leave no room for a new one under max_model_len={self._limit}"
+            )
 
     def _max_length(self, prompt_length: int, params: SamplingParams) -> int:
         """The model's context, or one that the user chose, cuts what a request asks for. A small cache must not."""
@@ -133,9 +137,9 @@ class InputProcessor:
         each: list[SamplingParams] = []
         if len(given) != prompts:
             raise InvalidRequestError(f"there are {prompts} prompts, but {len(given)} sets of sampling parameters")
-        for i, own in enumerate(given):
+        for i, settings in enumerate(given):
             with _naming(f"prompt {i}"):
-                each.append(each[-1] if i and own is given[i - 1] else self._check_params(own))
+                each.append(each[-1] if i and settings is given[i - 1] else self._check_params(settings))
         return each
 
     def _check_params(self, params: Any) -> SamplingParams:

@@ -1,20 +1,20 @@
-"""Which replicas a client can reach. It goes on greeting those that it has lost."""
+"""A session's connections to all replicas. It connects again to those that it has lost."""
 
 import logging
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
 
 from ...common.deadline import ANSWER_SECONDS, Deadline, answer, in_thread
+from ...common.rpc import Result, WorkerHandle
 from ...distributed.lifeline import Lifeline
 from ...errors import RolloutError, WorkerDiedError, fresh_copy
-from ...weight_sync.transaction import Replica
-from ..protocol import Outcome
-from .replica_client import ReplicaClient
+from ...weight_sync.replica_state import ReplicaState
+from ..protocol import ReplicaApi
+from .replica_client import Listener, ReplicaClient
 
 logger = logging.getLogger(__name__)
 
@@ -22,37 +22,42 @@ _RETRY_SECONDS = 0.5
 
 
 class ReplicaSet:
-    def __init__(self, replicas: list[Replica], address_for: Callable[[set[str]], str] | None) -> None:
-        self.id = uuid.uuid4().hex
-        handshake_reply = [in_thread(ReplicaClient, replica, index, self.id) for index, replica in enumerate(replicas)]
-        self.links: list[ReplicaClient] = [link.result() for link in handshake_reply]
-        """The latest link to each replica."""
-        self.epoch = max(link.handshake_reply.latest_epoch for link in self.reachable())
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        self._address_for = address_for
+    def __init__(self, workers: list[WorkerHandle], address_for: Callable[[set[str]], str] | None) -> None:
+        self.id, self._address_for = uuid.uuid4().hex, address_for
+        self._lock, self.closed, self._epoch = threading.Lock(), threading.Event(), 0
+        connecting = [in_thread(ReplicaClient, worker, i, self.id, self.epoch) for i, worker in enumerate(workers)]
+        self.clients: list[ReplicaClient] = [client.result() for client in connecting]
+        """The latest one for each replica."""
         self._lifelines: dict[frozenset[str], Lifeline] = {}
         """By the nodes of a replica."""
         self._announce_lifelines(self.reachable())
 
-    def start(self, settle: Callable[[ReplicaClient, Outcome], None], strand: Callable[[ReplicaClient], None]) -> None:
-        """`settle` is given every outcome, and `strand` every link that fails."""
-        self._settle, self._strand = settle, strand
-        for link in list(self.links):
-            self.on_failure(link) if link.failure else link.start(self)
+    def start(self, listener: Listener) -> None:
+        for client in list(self.clients):
+            if not client.failure:
+                client.start(listener)
+            in_thread(self._keep_connected, client, listener)
+
+    def epoch(self) -> int:
+        """The latest update that any replica has told of."""
+        with self._lock:
+            known = (client.status.state.latest_epoch for client in self.clients)
+            self._epoch = max(self._epoch, *known)
+            return self._epoch
 
     def reachable(self) -> list[ReplicaClient]:
         """Raises if there are none."""
-        links = list(self.links)
-        if found := [link for link in links if not link.failure]:
+        clients = list(self.clients)
+        if found := [client for client in clients if not client.failure]:
             return found
-        raise fresh_copy(links[0].failure)
+        raise fresh_copy(clients[0].failure)
 
-    def ask(self, method: str, *args: Any) -> dict[ReplicaClient, Any]:
+    def ask(self, call: Callable[[ReplicaClient], Future[Result]]) -> dict[ReplicaClient, Result]:
         """The answers of the replicas that give one. Raises if none does."""
         answers, failure = {}, None
-        for link, call in [(link, link.call(method, *args)) for link in self.reachable()]:
+        for client, pending in [(client, call(client)) for client in self.reachable()]:
             try:
-                answers[link] = answer(call)
+                answers[client] = answer(pending)
             except WorkerDiedError as error:
                 failure = error
         if not answers:
@@ -60,90 +65,69 @@ class ReplicaSet:
         return answers
 
     def weight_version(self) -> int:
-        """Asks the replica with the latest commit, since another handle may just have made an update."""
-        for link in sorted(self.reachable(), key=lambda link: -link.status.epoch):
+        """Asks the replica with the latest update, since another session may just have made one."""
+        for client in sorted(self.reachable(), key=lambda client: -client.status.state.epoch):
             with suppress(WorkerDiedError, TimeoutError):  # one that is silent must not hold the caller up
-                return link.call("weight_version").result(_RETRY_SECONDS)
-        return max(self.ask("weight_version").items(), key=lambda item: item[0].status.epoch)[1]
+                return client.call(ReplicaApi.state).result(_RETRY_SECONDS).version
+        return max(self.ask(lambda each: each.call(ReplicaApi.state)).values(), key=lambda state: state.epoch).version
 
     def call_roll(self, deadline: Deadline) -> None:
-        """Returns once all handles have moved their requests off lost replicas, or have had the time to."""
+        """Returns once all sessions have moved their requests off lost replicas, or have had the time to."""
         seconds = min(deadline.left, ANSWER_SECONDS)
-        futures.wait([link.call("call_roll", seconds) for link in self.reachable()], seconds)
-
-    def on_roll_call(self) -> None:
-        for link, probe in [(link, link.call("post", link.id, [], self.epoch)) for link in self.links]:
-            try:
-                answer(probe)
-            except RolloutError as error:
-                link.fail(error)
-                self._strand(link)  # another thread may have failed it, and not have got that far
-        self.flush(Deadline(ANSWER_SECONDS))
+        futures.wait([client.call(ReplicaApi.call_roll, seconds) for client in self.reachable()], seconds)
 
     def flush(self, deadline: Deadline) -> None:
-        """So that the requests made so far count as earlier ones."""
-        for link in self.links:
-            link.flush(deadline.left)
+        """So that the requests made so far come before an update or a sleep."""
+        for client in self.clients:
+            client.flush(deadline.left)
 
-    def committed(self, serving: dict[str, bool], note: tuple[str, Any], epoch: int = 0) -> None:
-        """Note at once what the replicas with these ids will say with their next answers. The others get the `note`."""
-        for link in self.links:
-            if link.replica.id not in serving:
-                link.replica.leave_note(*note)
-            elif not link.failure:
-                link.note(link.status._replace(serving=serving[link.replica.id], epoch=epoch or link.status.epoch))
-                self.on_answer(link, [])
+    def committed(self, states: Mapping[str, ReplicaState]) -> None:
+        """Note at once what the replicas with these ids will say with their next answers."""
+        for client in self.clients:
+            if client.worker.id in states:
+                client.set_status(client.status._replace(state=ReplicaState(*states[client.worker.id])))
 
-    def on_answer(self, link: ReplicaClient, outcomes: list[Outcome]) -> None:
+    def close(self, error: RolloutError) -> None:
         with self._lock:
-            self.epoch = max(self.epoch, link.status.epoch)
-        for outcome in outcomes:
-            self._settle(link, outcome)
-
-    def on_failure(self, link: ReplicaClient) -> None:
-        if not self._closed.is_set():
-            if isinstance(link.failure, WorkerDiedError):
-                logger.warning("lost replica %d: %s", link.index, link.failure)
-            in_thread(self._reconnect, link)
-        self._strand(link)
-
-    def close(self, error: RolloutError) -> list[Future]:
-        """Fail every link, and take leave of the replicas."""
-        with self._lock:
-            self._closed.set()
-        reachable = [link for link in self.links if not link.failure]
-        for link in reachable:  # so that no request is moved to the next
-            link.status = link.status._replace(serving=False)
-        for link in reachable:
-            link.fail(error)
+            self.closed.set()
+        reachable = [client for client in self.clients if not client.failure]
+        for client in reachable:
+            client.fail(error)
         for lifeline in list(self._lifelines.values()):
             lifeline.close()
-        return [link.replica.call("leave", link.id) for link in reachable]
+        futures.wait([client.worker.call(ReplicaApi.disconnect, client.id, True) for client in reachable], timeout=2)
 
-    def _announce_lifelines(self, links: list[ReplicaClient]) -> None:
+    def _announce_lifelines(self, clients: list[ReplicaClient]) -> None:
         """Lets replicas in other processes notice the death of this one."""
         if not self._address_for:
             return
         calls = []
-        for link in links:
-            if (nodes := frozenset(worker.node for worker in link.handshake_reply.workers)) not in self._lifelines:
+        for client in clients:
+            if (nodes := frozenset(worker.node for worker in client.handshake.workers)) not in self._lifelines:
                 self._lifelines[nodes] = Lifeline(self._address_for(set(nodes)))
-            calls.append(link.call("watch_client", link.id, self._lifelines[nodes].address))
+            calls.append(client.call(ReplicaApi.watch_client, client.id, self._lifelines[nodes].address))
         futures.wait(calls, ANSWER_SECONDS)
 
-    def _reconnect(self, lost: ReplicaClient) -> None:
-        while not self._closed.wait(_RETRY_SECONDS):
-            if (link := ReplicaClient(lost.replica, lost.index, self.id)).failure:
-                lost.failure = link.failure  # it may say why a restart fails
+    def _keep_connected(self, client: ReplicaClient | None, listener: Listener) -> None:
+        while client:
+            client.await_failure()
+            if isinstance(client.failure, WorkerDiedError) and not self.closed.is_set():
+                logger.warning("lost replica %d: %s", client.index, client.failure)
+            client = self._reconnect(client, listener)
+
+    def _reconnect(self, lost: ReplicaClient, listener: Listener) -> ReplicaClient | None:
+        """Gives None once the set is closed."""
+        while not self.closed.wait(_RETRY_SECONDS):
+            if (client := ReplicaClient(lost.worker, lost.index, self.id, self.epoch)).failure:
+                lost.failure = client.failure  # it may say why a restart fails
                 continue
-            lost.replica.call("drop_requests", lost.id)  # if it was only silent, it still has them
-            self._announce_lifelines([link])
+            lost.worker.call(ReplicaApi.disconnect, lost.id, False)  # if it was only silent, it still has the requests
+            self._announce_lifelines([client])
             with self._lock:
-                if self._closed.is_set():
-                    lost.replica.call("leave", link.id)
-                    return
-                self.epoch = max(self.epoch, link.handshake_reply.latest_epoch)
-                link.start(self)
-                self.links[link.index] = link
-            logger.info("replica %d answers again", link.index)
-            return
+                if not self.closed.is_set():
+                    client.start(listener)
+                    self.clients[client.index] = client
+                    logger.info("replica %d answers again", client.index)
+                    return client
+            lost.worker.call(ReplicaApi.disconnect, client.id, True)
+        return None

@@ -14,7 +14,7 @@ REMEMBERED_PROMPTS = 1 << 16
 
 
 @dataclass(slots=True)
-class _Home:
+class _Affinity:
     replica: int
     key: int
     jobs: int = 0
@@ -29,29 +29,29 @@ class Router:
 
     def __init__(self, replicas: int) -> None:
         self._load = [0] * replicas
-        self._under_way: dict[bytes, _Home] = {}
+        self._under_way: dict[bytes, _Affinity] = {}
         self._answered: OrderedDict[int, tuple[int, int]] = OrderedDict()
         """By a prompt's key: its replica, and how many later turns may still follow it there."""
 
     def place(self, jobs: list[Job], others: Mapping[int, int]) -> list[int]:
-        """`others` has the replicas to choose from, in order of preference, each with the load from other handles."""
+        """`others` has the replicas to choose from, in order of preference, each with the load from other sessions."""
         costs: Counter[bytes] = Counter()
         for job in jobs:
             costs[job.digest] += _new_tokens(job)
         free = {}
         for job in {job.digest: job for job in jobs}.values():
-            home = self._under_way.get(job.digest)
-            if home is None or home.replica not in others:
-                if home:
-                    self._load[home.replica] -= len(job.prompt)
+            affinity = self._under_way.get(job.digest)
+            if affinity is None or affinity.replica not in others:
+                if affinity:
+                    self._load[affinity.replica] -= len(job.prompt)
                 costs[job.digest] += len(job.prompt)  # once, since equal prompts share their prefill
                 *earlier, key = _prefix_keys(job.prompt) if len(self._load) > 1 else [0]
                 followed = -1 if job.scoring else self._follow(earlier)  # scoring reads nothing from the cache
-                home = self._under_way[job.digest] = _Home(followed, key, home.jobs if home else 0)
-            if home.replica in others:
-                self._load[home.replica] += costs[job.digest]
+                affinity = self._under_way[job.digest] = _Affinity(followed, key, affinity.jobs if affinity else 0)
+            if affinity.replica in others:
+                self._load[affinity.replica] += costs[job.digest]
             else:
-                free[job.digest] = home
+                free[job.digest] = affinity
         # The largest groups go first, so that the small ones can even out what those leave.
         for digest in sorted(free, key=costs.__getitem__, reverse=True):
             replica = free[digest].replica = min(others, key=lambda replica: self._load[replica] + others[replica])
@@ -62,14 +62,14 @@ class Router:
 
     def release(self, job: Job, replica: int, answered: bool = True) -> None:
         self._load[replica] -= _new_tokens(job)
-        home = self._under_way[job.digest]
-        home.jobs -= 1
-        if not home.jobs:
+        affinity = self._under_way[job.digest]
+        affinity.jobs -= 1
+        if not affinity.jobs:
             del self._under_way[job.digest]
-            self._load[home.replica] -= len(job.prompt)
+            self._load[affinity.replica] -= len(job.prompt)
         if answered and not job.scoring:
-            before, turns = self._answered.pop(home.key, (replica, 0))
-            self._answered[home.key] = replica, len(job.starts) + (turns if before == replica else 0)
+            before, turns = self._answered.pop(affinity.key, (replica, 0))
+            self._answered[affinity.key] = replica, len(job.starts) + (turns if before == replica else 0)
             if len(self._answered) > REMEMBERED_PROMPTS:
                 self._answered.popitem(last=False)
 

@@ -15,7 +15,7 @@ def stable_hash(*parts: Any) -> int:
 
 
 class SeedSequence:
-    """The seeds of one handle's unseeded requests, under the constructor's `seed`.
+    """The seeds of one session's unseeded requests, under the constructor's `seed`.
 
     A seed follows from the weight version, the prompt, and how often that prompt has come under that version. So other
     prompts and earlier versions do not change it. The counts are dropped when the version changes or there are too

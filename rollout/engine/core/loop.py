@@ -1,4 +1,4 @@
-"""The only loop. It owns the scheduler and the runner, and the world reaches it through ordered commands.
+"""The step loop. It owns the scheduler and the model runner, and other threads reach it through ordered commands.
 
 Every rank of a replica runs this loop on the same commands. Before each step, rank 0 says how many of them are due.
 """
@@ -15,9 +15,11 @@ from ...device.stream import Stream
 from ...distributed.tensor_parallel import STEP_TIMEOUT, TPGroup
 from ...errors import NotReadyError, RolloutError, WorkerDiedError, fresh_copy
 from ...kernels.kv_layout import PAGE
-from ..protocol import Abort, Add, Close, Command, Outcome, Pause, Resume, Sleep, Wake
+from ...weight_sync.replica_state import ReplicaState
+from ...weight_sync.transaction import Change, Sleep, Update
+from ..protocol import Abort, Add, Close, Command, Disconnect, ModelInfo, Outcome, Pause, Resume
 from .model_runner import DecodeOutput, ModelRunner, PrefillOutput
-from .request_tracker import RequestTracker
+from .request_tracker import RequestTracker, TrackedRequest
 from .scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -33,26 +35,22 @@ _ASLEEP = "the engine is asleep; call wake_up"
 class EngineCore:
     def __init__(
         self,
-        scheduler: Scheduler,
         runner: ModelRunner,
-        tracker: RequestTracker,
+        model: ModelInfo,
+        state: ReplicaState,
         stream: Stream,
         tp_group: TPGroup,
         deliver: Callable[[list[Outcome]], None],
-        not_ready_reason: str | None,
     ) -> None:
-        self.scheduler, self.runner = scheduler, runner
-        self._tracker, self._stream, self._tp_group, self._deliver = tracker, stream, tp_group, deliver
-        self.version, self.not_ready_reason = 0, not_ready_reason
+        self.runner, self.scheduler = runner, Scheduler(runner.limits)
+        self._tracker = RequestTracker(self.scheduler, model)
+        self._state, self._stream, self._tp_group, self._deliver = state, stream, tp_group, deliver
         self.paused_for: str | None = None
-        """The ticket of the transaction for which the loop stands still."""
-        self.paused_at = 0.0
-        self._asleep: str | None = None
-        """While it sleeps, the `running` that it fell asleep with."""
+        """The id of the transaction for which the loop stands still."""
+        self.paused_at, self._last_sleep = 0.0, Sleep("wait", keep_weights=True)
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self._in_flight: Callable[[], PrefillOutput | DecodeOutput] | None = None
         self._pause: Pause | None = None
-        self._held: dict[tuple[str, int], None] = {}
         self._busy_since: float | None = None
         self._busy_seconds = 0.0
         self._ended: RolloutError | None = None
@@ -88,6 +86,9 @@ class EngineCore:
         self._in_flight = None
         return True
 
+    def loads(self) -> dict[str, int]:
+        return self._tracker.loads.copy()
+
     def stats(self) -> dict[str, float]:
         scheduler, pages = self.scheduler, self.scheduler.pages
         return {
@@ -96,8 +97,7 @@ class EngineCore:
             "cached_tokens": scheduler.cached_tokens,
             "finished_requests": self._tracker.finished_requests,
             "running_sequences": len(scheduler.running),
-            "waiting_sequences": len(scheduler.waiting)
-            + sum(len(self._tracker.open.get(i, ())) for i in list(self._held)),
+            "waiting_sequences": len(scheduler.waiting) + self._tracker.held_sequences,
             "preemptions": scheduler.preemptions,
             "kv_used_tokens": (pages.size - pages.available) * PAGE,
             "kv_capacity_tokens": pages.size * PAGE,
@@ -125,7 +125,7 @@ class EngineCore:
         step = None if self._holds_still() else self.scheduler.schedule()
         previous, self._in_flight = self._in_flight, self.runner.launch(step) if step else None
         if previous:
-            self._tracker.record(previous(), self.version)
+            self._tracker.record(previous(), self._state.version)
         if step or previous:
             self._busy_seconds += time.monotonic() - self._busy_since
         self._busy_since = None
@@ -138,9 +138,7 @@ class EngineCore:
             self.paused_for = self._pause.txn_id
 
     def _holds_still(self) -> bool:
-        return bool(self._asleep or self.not_ready_reason) or (
-            self._pause is not None and self._pause.running != "wait"
-        )
+        return not self._state.serving or (self._pause is not None and self._pause.running != "wait")
 
     def _has_work(self) -> bool:
         queued = bool(self.scheduler.running or self.scheduler.waiting)
@@ -159,62 +157,50 @@ class EngineCore:
         for command in self._due_commands():
             match command:
                 case Add(request):
-                    self._tracker.add(request)
-                    self._held[request.id] = None
-                    self._release_held()
+                    self._admit([self._tracker.add(request)])
                 case Abort(request_id):
                     self._tracker.end(request_id)
+                case Disconnect(client_id):
+                    self._tracker.end_all(lambda tracked: tracked.request.id[0] == client_id)
                 case Pause(running):
                     self._pause = command
-                    if running == "abort":
-                        self._tracker.abort_generation()
-                case Resume(version, not_ready_reason):
-                    self._resume(version, not_ready_reason)
-                case Sleep(running, not_ready_reason):
-                    self._sleep(running, not_ready_reason)
-                case Wake():
-                    if self._asleep and self.not_ready_reason and self._tracker.open:
-                        logger.warning("the requests that were kept through the sleep wait for a weight update")
-                    self._asleep = None
-                    self._resume(None, None)
+                    if running == "abort":  # scoring is spared, since half a score is no result
+                        self._tracker.end_all(lambda tracked: not tracked.request.scoring)
+                case Resume(state, change):
+                    self._resume(state, change)
                 case Close():
                     return False
         return True
 
-    def _resume(self, version: int | None, not_ready_reason: str | None) -> None:
-        self._pause = self.paused_for = None
-        if version is not None:
-            self.version, self.not_ready_reason = version, None
+    def _resume(self, state: ReplicaState, change: Change | None) -> None:
+        before, self._state, self._pause, self.paused_for = self._state, state, None, None
+        if isinstance(change, Sleep):  # kept requests stay with the scheduler, until it is awake and has weights
+            self._last_sleep = change
+            self.scheduler.cache_lost()
+            if change.running == "abort":  # only scoring is left
+                self._tracker.end_all(lambda tracked: not tracked.held, _ASLEEP)
+        elif state.not_ready_reason not in (None, before.not_ready_reason):
+            self._tracker.end_all(lambda _: True, _ASLEEP if state.asleep else state.not_ready_reason)
+        if isinstance(change, Update):
             self.scheduler.weights_changed()
-        elif not_ready_reason:
-            self.not_ready_reason = not_ready_reason
-            self._held = dict.fromkeys(self._tracker.open)
-        self._release_held()
-        self._deliver([])  # clients want to hear of this at once
+        if before.asleep and not (state.asleep or state.has_weights) and self._tracker.open:
+            logger.warning("the requests that were kept through the sleep wait for a weight update")
+        self._admit([tracked for tracked in self._tracker.open.values() if tracked.held])
+        self._deliver([])  # clients want to hear of the new state at once
 
-    def _sleep(self, running: str, not_ready_reason: str | None) -> None:
-        """Requests that are kept stay with the scheduler, until the engine is awake and has weights."""
-        self._asleep, self.not_ready_reason = running, not_ready_reason or self.not_ready_reason
-        self.scheduler.cache_lost()
-        if running == "abort":
-            self._held = dict.fromkeys(self._tracker.open)
-        self._resume(None, None)
-
-    def _release_held(self) -> None:
-        if self._pause and not self._asleep:
+    def _admit(self, requests: list[TrackedRequest]) -> None:
+        """Give new requests to the scheduler, or refuse them. During a pause they are held back."""
+        if self._pause and not self._state.asleep:
             return
-        refusal = _ASLEEP if self._asleep else self.not_ready_reason
-        for request_id in self._held:
-            sequences = self._tracker.open.get(request_id, ())
-            if self._asleep and sequences and (request := sequences[0].request).moved:
-                # It was under way before the sleep, on a replica that has been lost.
-                if self._asleep == "abort":
-                    self._tracker.end(request_id, NotReadyError(_ASLEEP) if request.scoring else None)
-            elif refusal:
-                self._tracker.end(request_id, NotReadyError(refusal))
-            for sequence in self._tracker.open.get(request_id, ()):
-                self.scheduler.add(sequence)
-        self._held = {}
+        refusal = _ASLEEP if self._state.asleep else self._state.not_ready_reason
+        for tracked in requests:
+            # One that was under way before the sleep, on a replica that has been lost, is treated as it was there.
+            earlier = self._state.asleep and tracked.request.moved
+            if not refusal or (earlier and self._last_sleep.running != "abort"):
+                self._tracker.schedule(tracked)
+            else:
+                aborted = earlier and not tracked.request.scoring
+                self._tracker.end(tracked.request.id, None if aborted else NotReadyError(refusal))
 
 
 def _raise_in(thread: threading.Thread, kind: type[BaseException]) -> None:

@@ -1,16 +1,16 @@
-"""The requests that the core owes an answer: turns results into samples, and ends each request exactly once."""
+"""Owns a replica's open requests: it turns the steps' results into samples, and ends each request exactly once."""
 
 from array import array
-from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
-from ...errors import RolloutError
+from ...errors import NotReadyError, RolloutError
 from ...kernels.slots import FAILED
 from .. import limits
 from ..detokenizer import Detokenizer, TextStream
-from ..protocol import Outcome, Request
+from ..protocol import ModelInfo, Outcome, Request, cost
 from .extra_outputs import ExtraOutput
 from .model_runner import DecodeOutput, PrefillOutput
 from .scheduler import Scheduler, Sequence
@@ -19,40 +19,61 @@ from .stop_checker import StopChecker
 _NOT_FINITE = "the model gave NaN or infinite logits"
 
 
-class RequestTracker:
-    def __init__(self, scheduler: Scheduler, tokenizer: Any, eos_ids: frozenset[int]) -> None:
-        self._scheduler, self._eos_ids = scheduler, eos_ids
-        self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
-        self.open: dict[tuple[str, int], list[Sequence]] = {}
-        self._unfinished: dict[tuple[str, int], int] = {}
-        self._candidate_bytes: Counter[tuple[str, int]] = Counter()
-        self._outcomes: list[Outcome] = []
-        self.generated_tokens = self.finished_requests = 0
+@dataclass(slots=True)
+class TrackedRequest:
+    request: Request
+    sequences: list[Sequence]
+    unfinished: int
+    held: bool = True
+    """Whether the scheduler has yet to get it."""
+    candidate_bytes: int = 0
 
-    def add(self, request: Request) -> None:
+
+class RequestTracker:
+    def __init__(self, scheduler: Scheduler, model: ModelInfo) -> None:
+        self._scheduler, self._eos_ids = scheduler, model.eos_ids
+        self._detokenizer = None if model.tokenizer is None else Detokenizer(model.tokenizer)
+        self.open: dict[tuple[str, int], TrackedRequest] = {}
+        self.loads: dict[str, int] = {}
+        """The cost of the open requests, for each client that has any."""
+        self._outcomes: list[Outcome] = []
+        self.generated_tokens = self.finished_requests = self.held_sequences = self._candidate_bytes = 0
+
+    def add(self, request: Request) -> TrackedRequest:
         stop_ids = frozenset(request.params.stop_token_ids).union(() if request.params.ignore_eos else self._eos_ids)
-        self.open[request.id] = [
+        sequences = [
             Sequence(request, key, request.prompt + tokens if tokens else request.prompt, stop_ids)
             for key, tokens in request.starts
         ]
-        self._unfinished[request.id] = len(request.starts)
+        tracked = self.open[request.id] = TrackedRequest(request, sequences, len(sequences))
+        self.loads[request.id[0]] = self.loads.get(request.id[0], 0) + cost(request)
+        self.held_sequences += len(sequences)
+        return tracked
+
+    def schedule(self, tracked: TrackedRequest) -> None:
+        tracked.held = False
+        self.held_sequences -= len(tracked.sequences)
+        for sequence in tracked.sequences:
+            self._scheduler.add(sequence)
 
     def end(self, request_id: tuple[str, int], error: RolloutError | None = None) -> None:
         """Answer a request with an error, or with its samples as they are. Does nothing if it has been answered."""
-        if (sequences := self.open.pop(request_id, None)) is None:
+        if (tracked := self.open.pop(request_id, None)) is None:
             return
-        del self._unfinished[request_id], self._candidate_bytes[request_id]
-        for sequence in sequences:
+        self.loads[client_id := request_id[0]] -= cost(tracked.request)
+        if not self.loads[client_id]:
+            del self.loads[client_id]
+        self.held_sequences -= tracked.held * len(tracked.sequences)
+        self._candidate_bytes -= tracked.candidate_bytes
+        for sequence in tracked.sequences:
             self._scheduler.remove(sequence)
             sequence.sample.finish_reason = sequence.sample.finish_reason or "abort"
-        self._outcomes.append(Outcome(request_id, error or [sequence.sample for sequence in sequences]))
+        self._outcomes.append(Outcome(request_id, error or [sequence.sample for sequence in tracked.sequences]))
         self.finished_requests += 1
 
-    def abort_generation(self) -> None:
-        """Scoring is spared, since half a score is no result."""
-        for request_id, sequences in list(self.open.items()):
-            if not sequences[0].request.scoring:
-                self.end(request_id)
+    def end_all(self, which: Callable[[TrackedRequest], bool], not_ready_reason: str | None = None) -> None:
+        for tracked in list(filter(which, self.open.values())):
+            self.end(tracked.request.id, NotReadyError(not_ready_reason) if not_ready_reason else None)
 
     def take_outcomes(self) -> list[Outcome]:
         outcomes, self._outcomes = self._outcomes, []
@@ -63,8 +84,8 @@ class RequestTracker:
             self._record_scores(result)
         else:
             self._record_tokens(result, array("q", [version]))
-            while result.extras and self._candidate_bytes.total() > limits.MAX_CANDIDATE_BYTES:
-                ((largest, _),) = self._candidate_bytes.most_common(1)
+            while self._candidate_bytes > limits.MAX_CANDIDATE_BYTES:
+                largest = max(self.open.values(), key=lambda tracked: tracked.candidate_bytes).request.id
                 self.end(largest, limits.too_many_candidates("a replica's requests, of which this is the largest,"))
 
     def _record_scores(self, result: PrefillOutput) -> None:
@@ -118,7 +139,8 @@ class RequestTracker:
         sample.kept += kept
         size = limits.candidate_bytes(len(top) * sequence.request.params.top_logprobs, sum(map(len, kept)))
         sample.candidate_bytes += size
-        self._candidate_bytes[sequence.request.id] += size
+        self.open[sequence.request.id].candidate_bytes += size
+        self._candidate_bytes += size
         if (routes := extra.routes) is not None:
             sample.routes.frombytes(routes[: len(sequence.tokens) - 1 - sample.routed_tokens].tobytes())
             sample.routed_tokens = len(sequence.tokens) - 1
@@ -139,6 +161,6 @@ class RequestTracker:
         sequence.sample.finish_reason, sequence.sample.stop_reason = reason, stop_reason
         self._scheduler.remove(sequence)
         sequence.tokens, sequence.stop_checker = sequence.request.prompt, None
-        self._unfinished[sequence.request.id] -= 1
-        if not self._unfinished[sequence.request.id]:
+        (tracked := self.open[sequence.request.id]).unfinished -= 1
+        if not tracked.unfinished:
             self.end(sequence.request.id)

@@ -1,249 +1,218 @@
-"""A replica's side of an update, a sleep or a wake: one at a time, ended by its deadline whatever the caller does."""
+"""A replica's side of the protocol in `weight_sync/transaction.py`. It runs on rank 0, and owns the replica's state."""
 
 import logging
 import threading
 import time
+import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from ...common.deadline import Deadline, answer, in_thread
 from ...common.failures import StepError
+from ...common.rpc import Callee
 from ...errors import RolloutError, WorkerDiedError
-from ...weight_sync.transaction import LockGrant, Replica
-from ...weight_sync.transfer import ReceiveSpec
-from ..protocol import Command, Pause, Resume, Sleep, Wake
-from .offload import WeightOffloader
-from .rank_transaction import CANCELLED
+from ...weight_sync.replica_state import TORN, ReplicaState
+from ...weight_sync.transaction import Change, LockGrant, ReceiveSpec, Sleep, TransactionApi, Update, Wake, record_of
+from ..protocol import Command, Pause, Resume
+from .rank_transaction import CANCELLED, RankTransaction
 
 logger = logging.getLogger(__name__)
 
-_TORN = "a weight update failed after it had begun to write; a full update_weights makes the engine usable again"
-_BEHIND = "this replica has been restarted or has missed a weight update; it serves again after a full update_weights"
-_DROPPED = "the engine has slept with keep_weights=False; it serves again after a full update_weights"
+_CATCH_UP_SECONDS = 600
+
+
+class Records(Protocol):
+    """What outlasts the replica's process."""
+
+    def keep(self, topic: str, value: Any) -> None: ...
+
+    def recall(self, topic: str) -> Any: ...
 
 
 @dataclass
 class _Transaction:
-    txn_id: str
-    link_id: str
+    id: str
+    client_id: str
     deadline: Deadline
     expiry: threading.Timer
-    running: str | None = None
-    """What becomes of earlier requests, once that is known."""
-    pausing: bool = False
+    change: Change | None = None
+    paused: bool = False
     started: float = field(default_factory=time.perf_counter)
 
 
-class Coordinator:
-    """Commits are numbered by `epoch`, across all replicas. One that hears of a commit which it lacks stops serving."""
-
+class Coordinator(TransactionApi):
     def __init__(
         self,
-        ranks: list[Replica],
-        offloader: WeightOffloader,
+        ranks: Sequence[Callee],
+        state: ReplicaState,
+        has_staging: bool,
         post: Callable[[list[Command]], None],
         fail: Callable[[RolloutError], None],
-        has_weights: bool,
     ) -> None:
-        """`post` gives commands to the cores of all `ranks`, and `fail` ends them. `offloader` is the first rank's."""
-        self._ranks, self._offloader, self._post, self._fail = ranks, offloader, post, fail
-        self._turn = threading.Condition()
+        """`post` gives commands to the step loops of all `ranks`, and `fail` ends them."""
+        self.state, self._ranks, self._has_staging, self._post, self._fail = state, ranks, has_staging, post, fail
+        self.records: Records | None = None
+        self.stats = {"weight_updates": 0, "last_update_seconds": 0.0, "last_update_stall_seconds": 0.0}
+        self._changed = threading.Condition()
         self._current: _Transaction | None = None
         self._cancelled: deque[str] = deque(maxlen=4096)
-        """Tickets, and the ids of links whose clients are gone."""
-        self.remember: Callable[[str, Any], None] = lambda topic, value: None
-        """Keeps what a restart must know."""
-        # The core learns of these a moment later, with the command that resumes it.
-        self.version, self.has_weights, self.asleep = 0, has_weights, False
-        self.epoch = self.latest_epoch = 0
-        self.stats = {"weight_updates": 0, "last_update_seconds": 0.0, "last_update_stall_seconds": 0.0}
+        """The ids of transactions, and of clients that are gone."""
 
-    @property
-    def serving(self) -> bool:
-        return self.has_weights and not self.asleep
-
-    def hear_of(self, epoch: int) -> None:
-        if epoch > self.latest_epoch:
-            with self._turn:
-                self.latest_epoch = max(self.latest_epoch, epoch)
-                if self.epoch < epoch and self._current and self._current.running:
-                    self._begin_pause(self._current)  # the commit may be on its way, so requests wait for that
-                else:
-                    self._not_ready_reason_if_behind()
-
-    def missed(self, version: int, epoch: int, reason: str = _BEHIND) -> None:
-        """Take over the label of weights that this replica had in an earlier life, and no longer has."""
-        self.version, self.latest_epoch = version, epoch
-        self._not_ready_reason(reason)
-
-    def claim(self, txn_id: str, link_id: str, seconds: float) -> LockGrant:
+    def lock(self, txn_id: str, client_id: str, seconds: float) -> LockGrant:
         def cancelled() -> bool:
-            return txn_id in self._cancelled or link_id in self._cancelled
+            return txn_id in self._cancelled or client_id in self._cancelled
 
         deadline = Deadline(seconds)
-        with self._turn:
-            if not self._turn.wait_for(lambda: self._current is None or cancelled(), seconds) or cancelled():
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._current is None or cancelled(), seconds) or cancelled():
                 raise StepError("timed out waiting for another update or sleep to end")
-            receivers = self._ask_ranks("enter", txn_id, deadline.left)
+            state, stages = self.state, self._has_staging and not self.state.asleep
+            calls = [rank.call(RankTransaction.begin, txn_id, deadline.left, state, stages) for rank in self._ranks]
+            grant = LockGrant(state, stages, list(map(answer, calls)))
             expiry = threading.Timer(deadline.left + 1, self.cancel, [txn_id])
             expiry.daemon = True
-            self._current = _Transaction(txn_id, link_id, deadline, expiry)
+            self._current = _Transaction(txn_id, client_id, deadline, expiry)
             expiry.start()
-            return LockGrant(
-                self.version, self.epoch, self.latest_epoch, self.has_weights, self._offloader.stages, receivers
-            )
+            return grant
 
-    def pause(self, txn_id: str, running: str) -> None:
-        with self._turn:
-            current = self._transaction(txn_id)
-            current.running = running
-            self._begin_pause(current)
-        _await(self._call_ranks("await_pause", txn_id, running), current.deadline)
+    def prepare(self, txn_id: str, change: Change) -> None:
+        txn = self._transaction(txn_id)
+        if not isinstance(change, Update):
+            _await([rank.call(RankTransaction.reserve_memory, txn_id, change) for rank in self._ranks], txn.deadline)
+        with self._changed:
+            self._transaction(txn_id).change = change
+            self._pause(txn)
+        if change.running:
+            _await([rank.call(RankTransaction.await_pause, txn_id, change) for rank in self._ranks], txn.deadline)
 
-    def receive_update(self, txn_id: str, specs: list[ReceiveSpec]) -> None:
-        """Lasts until the sender hangs up. If it does so before its commit, it has died or given up."""
-
-        def cancel_if_abandoned(call: Future) -> None:
+    def receive(self, txn_id: str, update: Update, specs: list[ReceiveSpec]) -> None:
+        def cancel_if_abandoned(call: Future[bool]) -> None:
             if not call.exception() and call.result():
                 in_thread(self.cancel, txn_id)
 
-        with self._turn:
-            current = self._transaction(txn_id)
-            current.running = specs[0].running
-            if not self.epoch:  # after a commit, no restart serves the loader's weights anyway
-                self.remember("updating", True)
-            if not self._offloader.stages:
-                self._begin_pause(current)
-        calls = [rank.call("receive", txn_id, own) for rank, own in zip(self._ranks, specs, strict=True)]
+        with self._changed:
+            txn = self._transaction(txn_id)
+            txn.change = update
+            if not self.state.epoch:  # after a first update, no restart serves the loader's weights anyway
+                self._record("receiving", True)
+        pairs = zip(self._ranks, specs, strict=True)
+        calls = [rank.call(RankTransaction.receive, txn_id, update, spec) for rank, spec in pairs]
         for call in calls:
             call.add_done_callback(cancel_if_abandoned)
-        _await(calls, current.deadline)
+        _await(calls, txn.deadline)
 
-    def halt_update(self, txn_id: str) -> None:
-        deadline = self._transaction(txn_id).deadline
-        _await(self._call_ranks("halt", txn_id) + self._call_ranks("check_alive"), deadline)
+    def halt(self, txn_id: str) -> None:
+        _await([rank.call(RankTransaction.halt, txn_id) for rank in self._ranks], self._transaction(txn_id).deadline)
 
-    def commit_update(self, txn_id: str, version: int, epoch: int) -> tuple[float, bool]:
-        """Returns for how long generation stood still, and whether the replica serves."""
-        current = self._transaction(txn_id)
-        self.remember("commit", (version, epoch))  # first, so that no restart can come back to older weights unawares
-        if self._offloader.stages:
-            self.pause(txn_id, current.running or "wait")
-        with self._turn:
+    def commit(self, txn_id: str, change: Change) -> tuple[ReplicaState, float]:
+        txn = self._transaction(txn_id)
+        self._record(*record_of(change))  # first, so that no restart can come back to an older state unawares
+        if isinstance(change, Update) and self._has_staging:
+            self.prepare(txn_id, change)
+        with self._changed:
             self._transaction(txn_id)
-            paused_at = self._ask_ranks("adopt", txn_id)[0]
-            self.version, self.epoch, self.has_weights = version, epoch, True
-            self.latest_epoch = max(self.latest_epoch, epoch)
-            self._end(current, Resume(version))
+            paused_at = self._commit_ranks(txn_id, change)
+            match change:
+                case Update(version=version, epoch=epoch):
+                    self._end(txn, self.state.updated(version, epoch), change)
+                case Sleep(keep_weights=keep_weights):
+                    self._end(txn, self.state.slept(keep_weights), change)
+                case Wake():
+                    self._end(txn, self.state.woken(), change)
             now = time.perf_counter()
-            self.stats["weight_updates"] += 1
-            self.stats["last_update_seconds"] = now - current.started
-            self.stats["last_update_stall_seconds"] = now - paused_at
-            return now - paused_at, self.serving
-
-    def prepare_sleep(self, txn_id: str, keep_weights: bool, running: str) -> None:
-        if keep_weights and self.has_weights:
-            _await(self._call_ranks("find_host_memory", txn_id), self._transaction(txn_id).deadline)
-        self.pause(txn_id, running)
-
-    def commit_sleep(self, txn_id: str, keep_weights: bool, running: str) -> bool:
-        with self._turn:
-            current = self._transaction(txn_id)
-            self.remember("sleep", {"keep_weights": keep_weights})
-            self._change_ranks("fall_asleep", txn_id, keep_weights and self.has_weights)
-            self.asleep, self.has_weights = True, self.has_weights and keep_weights
-            self._end(current, Sleep(running, None if keep_weights else _DROPPED))
-            return self.serving
-
-    def prepare_wake_up(self, txn_id: str) -> None:
-        _await(self._call_ranks("find_device_memory", txn_id), self._transaction(txn_id).deadline)
-
-    def commit_wake_up(self, txn_id: str) -> bool:
-        with self._turn:
-            current = self._transaction(txn_id)
-            self.remember("sleep", None)
-            self._change_ranks("wake", txn_id)
-            self.asleep = False
-            self._end(current, Wake())
-            return self.serving
+            if isinstance(change, Update):
+                self.stats["weight_updates"] += 1
+                self.stats.update(last_update_seconds=now - txn.started, last_update_stall_seconds=now - paused_at)
+            return self.state, now - paused_at
 
     def cancel(self, txn_id: str) -> None:
-        with self._turn:
+        """The id may also be that of a client which is gone."""
+        with self._changed:
             self._cancelled.append(txn_id)
-            self._turn.notify_all()
-            if (current := self._current) is None or current.txn_id != txn_id:
+            self._changed.notify_all()
+            if (txn := self._current) is None or txn_id not in (txn.id, txn.client_id):
                 return
             try:
-                torn = any(self._ask_ranks("abandon", txn_id))
-                self.has_weights = self.has_weights and not torn
-                if self.has_weights and not self.epoch:
-                    self.remember("updating", False)
-                self._end(current, Resume(not_ready_reason=_TORN if torn else self._note_if_behind()))
+                torn = any(list(map(answer, [rank.call(RankTransaction.cancel, txn.id) for rank in self._ranks])))
+                self._end(txn, self.state.lost_weights(TORN) if torn else self.state)
             except RolloutError as error:
-                self._release(current)
+                self._unlock(txn)
                 self._fail(WorkerDiedError(f"a replica could not leave a failed update or sleep: {error}"))
+            if self.state.has_weights and not self.state.epoch:
+                self._record("receiving", False)
 
-    def cancel_claims(self, link_id: str) -> None:
-        with self._turn:
-            self._cancelled.append(link_id)
-            self._turn.notify_all()
-            if (current := self._current) and current.link_id == link_id:
-                self.cancel(current.txn_id)
+    def catch_up(self) -> None:
+        if not self.records:
+            return
+        if update := self.records.recall("update"):
+            self.hear_of(update[1])
+        if bool(self.records.recall("sleep")) != self.state.asleep:
+            self.lock(txn_id := uuid.uuid4().hex, txn_id, _CATCH_UP_SECONDS)
+            try:
+                change = Sleep(*sleep) if (sleep := self.records.recall("sleep")) else Wake()  # as it is by now
+                self.prepare(txn_id, change)
+                self.commit(txn_id, change)
+            finally:
+                self.cancel(txn_id)
+
+    def hear_of(self, epoch: int) -> None:
+        """Clients say with every call which update is the latest that they know of."""
+        if epoch > self.state.latest_epoch:
+            with self._changed:
+                if (txn := self._current) and txn.change and txn.change.running:
+                    self.state = self.state.heard_of(epoch)
+                    self._pause(txn)  # its commit may be on the way, so requests wait to see
+                else:
+                    self.set_state(self.state.heard_of(epoch))
+
+    def set_state(self, state: ReplicaState, change: Change | None = None) -> None:
+        """The step loops get it too, and go on if they were paused."""
+        if state.not_ready_reason not in (None, self.state.not_ready_reason):
+            logger.info(state.not_ready_reason)
+        self.state = state
+        self._post([Resume(state, change)])
 
     def close(self) -> None:
-        if current := self._current:
-            self.cancel(current.txn_id)
+        if txn := self._current:
+            self.cancel(txn.id)
 
     def _transaction(self, txn_id: str) -> _Transaction:
-        if (current := self._current) is None or current.txn_id != txn_id:
+        if (txn := self._current) is None or txn.id != txn_id:
             raise StepError(CANCELLED)
-        return current
+        return txn
 
-    def _call_ranks(self, method: str, *args: Any) -> list[Future]:
-        return [rank.call(method, *args) for rank in self._ranks]
+    def _pause(self, txn: _Transaction) -> None:
+        if txn.change and txn.change.running and not txn.paused:
+            txn.paused = True
+            self._post([Pause(txn.change.running, txn.id)])
 
-    def _ask_ranks(self, method: str, *args: Any) -> list[Any]:
-        return [answer(call) for call in self._call_ranks(method, *args)]
-
-    def _change_ranks(self, method: str, *args: Any) -> None:
-        """After a failure nobody knows which memory is mapped, so the replica ends."""
+    def _commit_ranks(self, txn_id: str, change: Change) -> float:
+        """Returns since when the step loop has stood still."""
+        calls = [rank.call(RankTransaction.commit, txn_id, change) for rank in self._ranks]
         try:
-            self._ask_ranks(method, *args)
+            return list(map(answer, calls))[0]  # noqa: RUF015
         except RolloutError as error:
-            self._fail(failure := WorkerDiedError(f"a replica could not {method.replace('_', ' ')}: {error}"))
+            if isinstance(change, Update):  # the cancel that follows finds the weights torn
+                raise
+            what = "fall asleep" if isinstance(change, Sleep) else "wake"
+            self._fail(failure := WorkerDiedError(f"a replica could not {what}: {error}"))  # its memory is unknown
             raise failure from error
 
-    def _begin_pause(self, current: _Transaction) -> None:
-        if current.running and not current.pausing:
-            current.pausing = True
-            self._post([Pause(current.running, current.txn_id)])
+    def _end(self, txn: _Transaction, state: ReplicaState, change: Change | None = None) -> None:
+        self._unlock(txn)
+        self.set_state(state, change)
 
-    def _end(self, current: _Transaction, command: Command) -> None:
-        self._release(current)
-        self._post([command])
-        self._not_ready_reason_if_behind()
-
-    def _release(self, current: _Transaction) -> None:
-        current.expiry.cancel()
+    def _unlock(self, txn: _Transaction) -> None:
+        txn.expiry.cancel()
         self._current = None
-        self._turn.notify_all()
+        self._changed.notify_all()
 
-    def _note_if_behind(self) -> str | None:
-        behind = self.has_weights and self.epoch < self.latest_epoch
-        self.has_weights = self.has_weights and not behind
-        return _BEHIND if behind else None
-
-    def _not_ready_reason_if_behind(self) -> None:
-        if reason := self._note_if_behind():
-            self._not_ready_reason(reason)
-
-    def _not_ready_reason(self, reason: str) -> None:
-        logger.info(reason)
-        self.has_weights = False
-        self._post([Resume(not_ready_reason=reason)])
+    def _record(self, topic: str, value: Any) -> None:
+        if self.records:
+            self.records.keep(topic, value)
 
 
 def _await(calls: list[Future], deadline: Deadline) -> None:

@@ -1,4 +1,4 @@
-"""What a replica owes to each of its clients."""
+"""The results that wait for each client to collect them."""
 
 import threading
 import time
@@ -6,79 +6,61 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...errors import WorkerDiedError
-from ..protocol import Abort, Add, Command, Outcome, cost
+from ..protocol import Outcome
 
 
 @dataclass
-class _Box:
-    costs: dict[int, int] = field(default_factory=dict)
-    """Of the open requests, by their numbers."""
-    load: int = 0
+class _Queue:
+    roll_calls: int
+    """How many the client has answered."""
     outcomes: list[Outcome] = field(default_factory=list)
-    roll_calls: int = 0
     collected_at: float = field(default_factory=time.monotonic)
 
 
 class OutputQueues:
     def __init__(self) -> None:
-        self._boxes: dict[str, _Box] = {}
+        self._queues: dict[str, _Queue] = {}
         self._changed = threading.Condition()
         self.roll_calls = 0
 
-    def open(self, link_id: str) -> None:
+    def open(self, client_id: str) -> None:
         with self._changed:
-            self._boxes[link_id] = _Box(roll_calls=self.roll_calls)
+            self._queues[client_id] = _Queue(self.roll_calls)
 
-    def close(self, link_id: str) -> list[Command]:
-        """Returns the commands that end the link's open requests."""
+    def close(self, client_id: str) -> None:
         with self._changed:
+            self._queues.pop(client_id, None)
             self._changed.notify_all()
-            return [Abort((link_id, number)) for number in self._boxes.pop(link_id, _Box()).costs]
 
-    def expect(self, link_id: str, commands: list[Command]) -> None:
-        with self._changed:
-            box = self._box(link_id)
-            for request in (command.request for command in commands if isinstance(command, Add)):
-                box.costs[request.id[1]] = cost(request)
-                box.load += cost(request)
+    def queue_of(self, client_id: str) -> _Queue:
+        if (queue := self._queues.get(client_id)) is None:
+            raise WorkerDiedError("a worker has been restarted")
+        return queue
 
     def deliver(self, outcomes: list[Outcome]) -> None:
         """Even with no outcomes, this makes all who wait look again."""
         with self._changed:
             for outcome in outcomes:
-                if box := self._boxes.get(outcome.id[0]):
-                    box.load -= box.costs.pop(outcome.id[1])
-                    box.outcomes.append(outcome)
+                if queue := self._queues.get(outcome.id[0]):
+                    queue.outcomes.append(outcome)
             self._changed.notify_all()
 
+    def take(self, client_id: str, roll_calls: int, seconds: float, has_news: Callable[[], bool]) -> list[Outcome]:
+        with self._changed:
+            if roll_calls > (queue := self.queue_of(client_id)).roll_calls:
+                queue.roll_calls = roll_calls
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: self.queue_of(client_id).outcomes or has_news(), seconds)
+            outcomes, queue.outcomes, queue.collected_at = queue.outcomes, [], time.monotonic()
+            return outcomes
+
     def call_roll(self, seconds: float) -> None:
-        """Wait until every link has answered, or for this long."""
         with self._changed:
             self.roll_calls = number = self.roll_calls + 1
             self._changed.notify_all()
-            self._changed.wait_for(lambda: all(box.roll_calls >= number for box in self._boxes.values()), seconds)
+            self._changed.wait_for(lambda: all(each.roll_calls >= number for each in self._queues.values()), seconds)
 
-    def take(self, link_id: str, roll_calls: int, patience: float, has_news: Callable[[], bool]) -> list[Outcome]:
-        with self._changed:
-            if roll_calls > (box := self._box(link_id)).roll_calls:
-                box.roll_calls = roll_calls
-                self._changed.notify_all()
-            self._changed.wait_for(
-                lambda: self._box(link_id).outcomes or roll_calls < self.roll_calls or has_news(), patience
-            )
-            outcomes, box.outcomes, box.collected_at = box.outcomes, [], time.monotonic()
-            return outcomes
-
-    def await_silence(self, link_id: str, seconds: float) -> None:
-        """Returns once the link has collected nothing for this long, or has been closed."""
-        while (box := self._boxes.get(link_id)) and time.monotonic() < box.collected_at + seconds:
+    def await_silence(self, client_id: str, seconds: float) -> None:
+        """Returns once the client has collected nothing for this long, or has disconnected."""
+        while (queue := self._queues.get(client_id)) and time.monotonic() < queue.collected_at + seconds:
             time.sleep(1)
-
-    def loads(self) -> dict[str, int]:
-        with self._changed:
-            return {link_id: box.load for link_id, box in self._boxes.items()}
-
-    def _box(self, link_id: str) -> _Box:
-        if link_id not in self._boxes:
-            raise WorkerDiedError("a worker has been restarted")
-        return self._boxes[link_id]

@@ -11,8 +11,9 @@ from ...common.failures import StepError, describe
 from ...device.ipc import IpcDeniedError
 from ...device.stream import Stream
 from ...errors import RolloutError
-from ...weight_sync.control_socket import Address, ControlSocket, SocketClosedError, connect_to
-from ...weight_sync.transfer import ReceiveSpec
+from ...weight_sync.control_socket import Address, ControlSocket, Failure, IpcDenied, SocketClosedError, connect_to
+from ...weight_sync.replica_state import ReplicaState
+from ...weight_sync.transaction import Change, ReceiveSpec, Sleep, Update, Wake
 from ...weight_sync.transports import Endpoint, Receiver
 from ..core.loop import EngineCore
 from .offload import WeightOffloader
@@ -22,139 +23,132 @@ CANCELLED = "it was cancelled, or ran past its timeout"
 
 
 @dataclass
-class _Part:
-    txn_id: str
+class _Transaction:
+    id: str
     deadline: Deadline
+    state: ReplicaState
+    """The replica's, when the transaction began."""
+    stages: bool
     busy: threading.Lock = field(default_factory=threading.Lock)
     halted: threading.Event = field(default_factory=threading.Event)
     """Ends the steps that have begun. Unless the transaction is over, later ones get a new event."""
-    arrival: ReceiveProgress | None = None
+    progress: ReceiveProgress | None = None
     committing: bool = False
     """If the commit then fails, other ranks may be left with the old weights."""
 
 
 class RankTransaction:
-    """`Coordinator`, on rank 0, calls these methods on every rank."""
+    """The coordinator, on rank 0, calls these methods on every rank."""
 
     def __init__(self, core: EngineCore, offloader: WeightOffloader, stream: Stream, ranks: int) -> None:
-        """`stream` is not the core's, so that a staged update does not queue behind generation."""
+        """`stream` is not the step loop's, so that a staged update does not queue behind generation."""
         self._core, self._offloader, self._stream, self._ranks = core, offloader, stream, ranks
-        self._endpoint, self._weight_receiver = Endpoint.of(stream.device), WeightReceiver(stream)
-        self._current: _Part | None = None
+        self._endpoint, self._receiver = Endpoint.of(stream.device), WeightReceiver(stream)
+        self._current: _Transaction | None = None
 
-    def enter(self, txn_id: str, seconds: float) -> Receiver:
-        self._current = _Part(txn_id, Deadline(seconds))
-        return Receiver(
-            self._endpoint, self._weight_receiver.channels, nccl_busy=self._ranks > 1 and self._offloader.stages
-        )
+    def begin(self, txn_id: str, seconds: float, state: ReplicaState, stages: bool) -> Receiver:
+        self._current = _Transaction(txn_id, Deadline(seconds), state, stages)
+        return Receiver(self._endpoint, self._receiver.channels, nccl_busy=self._ranks > 1 and stages)
 
-    def await_pause(self, txn_id: str, running: str) -> None:
-        with self._step(txn_id) as (part, check):
-            self._await_pause(part, running, check)
+    def reserve_memory(self, txn_id: str, change: Sleep | Wake) -> None:
+        with self._step(txn_id) as (txn, _):
+            if isinstance(change, Wake):
+                self._offloader.restore()
+            elif change.keep_weights and txn.state.has_weights:
+                self._offloader.reserve_host_memory(txn.deadline.left)
 
-    def receive(self, txn_id: str, spec: ReceiveSpec) -> bool:
+    def await_pause(self, txn_id: str, change: Change) -> None:
+        with self._step(txn_id) as (txn, check):
+            txn.deadline.poll(
+                lambda: self._core.paused_for == txn_id, f"requests to end (running={change.running!r})", check
+            )
+
+    def receive(self, txn_id: str, update: Update, spec: ReceiveSpec) -> bool:
         """Says whether it ended because the sender hung up."""
-        with self._step(txn_id) as (part, check):
-            listener, halted = spec.listener, part.halted
-            connected = connect_to(listener, spec.number, part.deadline) if isinstance(listener, Address) else listener
-            control = ControlSocket(connected, "the trainer", part.deadline, check)
+        with self._step(txn_id) as (txn, check):
+            assert txn.stages or self._core.paused_for == txn_id
+            sender, halted = spec.sender, txn.halted
+            connected = connect_to(sender, spec.number, txn.deadline) if isinstance(sender, Address) else sender
+            control = ControlSocket(connected, "the trainer", txn.deadline, check)
             with suppress(OSError):  # the trainer is gone
                 try:
-                    self._receive(part, spec, control, check)
+                    txn.progress = txn.progress or ReceiveProgress(
+                        self._offloader.open(update.partial, txn.stages).writer()
+                    )
+                    self._receiver.receive(txn.progress, spec, control, txn.deadline, check, update.partial)
                 except IpcDeniedError as error:
-                    control.send(denied=str(error))
+                    control.send(IpcDenied(str(error)))
                 except SocketClosedError:
                     pass
                 except Exception as error:
-                    control.send(error=f"in the worker on {self._stream.device}: {describe(error)}")
-        with closing(control), suppress(SocketClosedError):
-            while True:
-                control.receive()
+                    control.send(Failure(f"in the worker on {self._stream.device}: {describe(error)}"))
+        with closing(control):
+            control.await_close()
         return not halted.is_set()
-
-    def adopt(self, txn_id: str) -> float:
-        """Make the update's weights the live ones. Returns since when the core has stood still."""
-        with self._step(txn_id) as (part, _):
-            if not (part.arrival and part.arrival.complete and self._core.paused_for == txn_id):
-                raise StepError("a rank was asked to commit an update that it lacks")
-            part.committing = True
-            self._offloader.adopt()
-            return self._core.paused_at
-
-    def find_host_memory(self, txn_id: str) -> None:
-        with self._step(txn_id) as (part, _):
-            self._offloader.find_host_memory(part.deadline.left)
-
-    def fall_asleep(self, txn_id: str, keep_weights: bool) -> None:
-        with self._step(txn_id):
-            self._offloader.fall_asleep(keep_weights)
-
-    def find_device_memory(self, txn_id: str) -> None:
-        with self._step(txn_id):
-            self._offloader.find_device_memory()
-
-    def wake(self, txn_id: str) -> None:
-        with self._step(txn_id):
-            self._offloader.wake()
 
     def halt(self, txn_id: str) -> None:
         """End a step that is under way, and let later ones run."""
-        if part := self._part(txn_id):
-            with self._halted(part):
-                part.halted = threading.Event()
+        self._core.check_alive()
+        if txn := self._find(txn_id):
+            with self._halted(txn):
+                txn.halted = threading.Event()
 
-    def abandon(self, txn_id: str) -> bool:
-        """End the transaction without a commit. Says whether the weights are torn."""
-        if not (part := self._part(txn_id)):
+    def commit(self, txn_id: str, change: Change) -> float:
+        """Returns since when the step loop has stood still."""
+        with self._step(txn_id) as (txn, _):
+            match change:
+                case Update():
+                    if not (txn.progress and txn.progress.complete and self._core.paused_for == txn_id):
+                        raise StepError("a rank was asked to commit an update that it lacks")
+                    txn.committing = True
+                    self._offloader.adopt(txn.stages, txn.state.asleep)
+                case Sleep(keep_weights=keep_weights):
+                    self._offloader.offload(keep_weights and txn.state.has_weights)
+                case Wake():
+                    self._offloader.adopt(staged=False, asleep=False)
+            return self._core.paused_at
+
+    def cancel(self, txn_id: str) -> bool:
+        """Says whether the weights are torn: partly old and partly new."""
+        if not (txn := self._find(txn_id)):
             return False
-        with self._halted(part):
+        with self._halted(txn):
             self._current = None
-            return self._offloader.revert(written=bool(part.arrival and part.arrival.touched)) or part.committing
+            self._offloader.release_unused(txn.state.asleep)
+            written = bool(txn.progress and txn.progress.touched) and not txn.stages
+            return txn.committing or (written and self._offloader.location == "device")
 
     def close(self) -> None:
-        self._weight_receiver.close()
-
-    def _receive(self, part: _Part, spec: ReceiveSpec, control: ControlSocket, check: Callable[[], None]) -> None:
-        def watch() -> None:
-            check()
-            control.pending()
-
-        if not self._offloader.stages:
-            self._await_pause(part, spec.running, watch)
-        part.arrival = part.arrival or ReceiveProgress(self._offloader.open(spec.partial).writer())
-        self._weight_receiver.take(part.arrival, spec, control, part.deadline, watch)
-
-    def _await_pause(self, part: _Part, running: str, watch: Callable[[], None]) -> None:
-        part.deadline.poll(lambda: self._core.paused_for == part.txn_id, f"requests to end ({running=})", watch)
+        self._receiver.close()
 
     def _check(self, halted: threading.Event) -> None:
         self._core.check_alive()
         if halted.is_set():
             raise StepError(CANCELLED)
 
-    def _part(self, txn_id: str) -> _Part | None:
-        return part if (part := self._current) and part.txn_id == txn_id else None
+    def _find(self, txn_id: str) -> _Transaction | None:
+        return txn if (txn := self._current) and txn.id == txn_id else None
 
     @contextmanager
-    def _halted(self, part: _Part) -> Iterator[None]:
+    def _halted(self, txn: _Transaction) -> Iterator[None]:
         """Entered once no step runs and the update's channel is dropped."""
-        part.halted.set()
-        if part.arrival:  # the step may be waiting in CUDA, behind a broadcast that cannot end
-            self._weight_receiver.abort_channel(part.arrival)
-        with part.busy, self._stream.active():
-            if part.arrival:
-                self._weight_receiver.drop_channel(part.arrival)
+        txn.halted.set()
+        if txn.progress:  # the step may be waiting in CUDA, behind a broadcast that cannot end
+            self._receiver.abort_channel(txn.progress)
+        with txn.busy, self._stream.active():
+            if txn.progress:
+                self._receiver.drop_channel(txn.progress)
             yield
 
     @contextmanager
-    def _step(self, txn_id: str) -> Iterator[tuple[_Part, Callable[[], None]]]:
-        if not (part := self._part(txn_id)):
+    def _step(self, txn_id: str) -> Iterator[tuple[_Transaction, Callable[[], None]]]:
+        if not (txn := self._find(txn_id)):
             raise StepError(CANCELLED)
         try:
-            with part.busy, self._stream.active():
-                check = partial(self._check, part.halted)
+            with txn.busy, self._stream.active():
+                check = partial(self._check, txn.halted)
                 check()
-                yield part, check
+                yield txn, check
         except RolloutError:
             raise
         except Exception as error:

@@ -4,7 +4,6 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -14,8 +13,8 @@ from ...device.ipc import SharedMemory
 from ...device.stream import Stream
 from ...distributed.process_group import Channel, GroupInitInfo
 from ...weight_sync.buckets import Bucket, checksum
-from ...weight_sync.control_socket import ControlSocket
-from ...weight_sync.transfer import ReceiveSpec
+from ...weight_sync.control_socket import Ack, BucketHeader, ControlSocket, End, JoinGroup, Message
+from ...weight_sync.transaction import ReceiveSpec
 from ...weights.store import WeightWriter
 
 _KEPT_CHANNELS = 4
@@ -23,7 +22,7 @@ _KEPT_CHANNELS = 4
 
 @dataclass
 class ReceiveProgress:
-    """How far an update has come. It outlasts the line, which is made anew if another replica dies."""
+    """How far an update has come. It outlasts the socket, which is made anew if another replica dies."""
 
     writer: WeightWriter
     channel: str = ""
@@ -42,66 +41,67 @@ class WeightReceiver:
     def channels(self) -> list[str]:
         return list(self._channels)
 
-    def take(
+    def receive(
         self,
-        arrival: ReceiveProgress,
+        progress: ReceiveProgress,
         spec: ReceiveSpec,
         control: ControlSocket,
         deadline: Deadline,
-        watch: Callable[[], None],
+        check: Callable[[], None],
+        partial: bool,
     ) -> None:
-        """Answer every message of the sender, up to the one that ends the update."""
-        channel = self._channel_for(arrival, spec.carrier) if isinstance(spec.carrier, GroupInitInfo) else None
-        with self._buffers(spec, channel, arrival.writer.manifest.dtype) as buffers:
-            due: deque[Bucket | dict[str, Any]] = deque()
+        """Acknowledge every message of the sender, up to the one that ends the update."""
+        channel = self._channel_for(progress, spec.carrier) if isinstance(spec.carrier, GroupInitInfo) else None
+        with self._buffers(spec, channel, progress.writer.manifest.dtype) as buffers:
+            due: deque[Bucket | Message] = deque()
 
-            def listen() -> None:
-                message = control.receive()
-                due.append(bucket := Bucket.announced(message, buffers) if "pieces" in message else message)
-                if channel and isinstance(bucket, Bucket):
-                    channel.start(bucket.data, deadline)
+            def read() -> None:
+                message = control.receive(BucketHeader, JoinGroup, End)
+                due.append(item := Bucket.announced(message, buffers) if isinstance(message, BucketHeader) else message)
+                if channel and isinstance(item, Bucket):
+                    channel.start(item.data, deadline)
 
-            def watch_and_listen() -> None:
-                watch()
-                if control.pending():  # so that the next bucket travels while this one is written
-                    listen()
+            def read_ahead() -> None:
+                check()
+                if control.has_message():  # so that the next bucket travels while this one is written
+                    read()
 
             while True:
-                control.send()
+                control.send(Ack())
                 if not due:
-                    listen()
+                    read()
                 if isinstance(item := due.popleft(), Bucket):
                     if channel:
-                        channel.finish(deadline, watch_and_listen)
-                        watch_and_listen()
-                    self._write(arrival, item)
-                elif channel and "join" in item:
-                    channel.connect(deadline, watch)
+                        channel.finish(deadline, read_ahead)
+                        read_ahead()
+                    self._write(progress, item)
+                elif channel and isinstance(item, JoinGroup):
+                    channel.connect(deadline, read_ahead)
                 else:
                     break
-        if not spec.partial:
-            arrival.writer.coverage.require_all()
-        arrival.complete = True
-        control.send()
+        if not partial:
+            progress.writer.coverage.require_all()
+        progress.complete = True
+        control.send(Ack())
 
-    def abort_channel(self, arrival: ReceiveProgress) -> None:
-        if channel := self._channels.get(arrival.channel):
+    def abort_channel(self, progress: ReceiveProgress) -> None:
+        if channel := self._channels.get(progress.channel):
             channel.abort()
 
-    def drop_channel(self, arrival: ReceiveProgress) -> None:
-        if channel := self._channels.pop(arrival.channel, None):
+    def drop_channel(self, progress: ReceiveProgress) -> None:
+        if channel := self._channels.pop(progress.channel, None):
             channel.close()
 
     def close(self) -> None:
         while self._channels:
             self._channels.popitem()[1].close()
 
-    def _channel_for(self, arrival: ReceiveProgress, init_info: GroupInitInfo) -> Channel:
+    def _channel_for(self, progress: ReceiveProgress, init_info: GroupInitInfo) -> Channel:
         if init_info.id not in self._channels:
             while len(self._channels) >= _KEPT_CHANNELS:  # trainers that are gone never say so
                 self._channels.popitem(last=False)[1].close()
             self._channels[init_info.id] = Channel(init_info, self._stream.device)
-        arrival.channel = init_info.id
+        progress.channel = init_info.id
         self._channels.move_to_end(init_info.id)
         return self._channels[init_info.id]
 
@@ -117,18 +117,18 @@ class WeightReceiver:
             assert isinstance(spec.carrier, torch.Tensor)
             yield spec.carrier
 
-    def _write(self, arrival: ReceiveProgress, bucket: Bucket) -> None:
-        if bucket.number < arrival.buckets:  # it comes again after a peer's death
+    def _write(self, progress: ReceiveProgress, bucket: Bucket) -> None:
+        if bucket.number < progress.buckets:  # it comes again after a peer's death
             return
-        arrival.touched = True
+        progress.touched = True
         try:
             for piece, tensor in bucket.tensors():
-                arrival.writer.place(piece, tensor)
+                progress.writer.place(piece, tensor)
             # After the copies, it also shows a buffer that was reused too early.
             if checksum(bucket.data) != bucket.checksum:
                 raise BadWeightError(f"the bucket that starts with {bucket.pieces[0].name} has a wrong checksum")
         finally:
             self._stream.synchronize()
         for piece in bucket.pieces:
-            arrival.writer.coverage.add(piece)
-        arrival.buckets += 1
+            progress.writer.coverage.add(piece)
+        progress.buckets += 1

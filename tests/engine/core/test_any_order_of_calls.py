@@ -27,7 +27,7 @@ class Calls(RuleBasedStateMachine):
         self.asleep, self.has_weights, self.on_device = False, True, True
         self.may_be_refused = set()
         self.core, self.models, self.totals = self.engine._parts[0].core, models, totals
-        self.collector = self.engine._parts[1].replica_set.links[0].collector
+        self.collector = self.engine._parts[1].replicas.clients[0].collector
         self.futures, self.endings, self.answers = [], Counter(), Counter()
         self.exact = True  # whether no sample has gone on from another version's keys and values
 
