@@ -3,10 +3,9 @@
 Each `Engine` or `RolloutPool` object has one session, and a session has one client for each replica.
 """
 
-from abc import ABC, abstractmethod
 from array import array
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -154,41 +153,31 @@ class Handshake(NamedTuple):
     status: Status
 
 
-class ReplicaApi(ABC):
+class ReplicaApi(Protocol):
     """What a client calls on a replica, besides `TransactionApi`. An `epoch` is the latest that the client knows of."""
 
-    @abstractmethod
     def handshake(self, client_id: str) -> Handshake: ...
 
-    @abstractmethod
     def register_session(self, trainer_rank: int) -> tuple[Any, int]:
         """Returns the tokenizer, and how many sessions of this trainer rank came before."""
 
-    @abstractmethod
     def watch_client(self, client_id: str, address: tuple[str, int]) -> None:
         """From now on, the death of the process with this lifeline disconnects the client."""
 
-    @abstractmethod
     def post(self, client_id: str, commands: list[Command], epoch: int) -> None: ...
 
-    @abstractmethod
     def collect(self, client_id: str, known: Status, epoch: int, seconds: float) -> tuple[list[Outcome], Status]:
         """The client's finished requests. It waits this long for the first, or for a change of status."""
 
-    @abstractmethod
     def call_roll(self, seconds: float) -> None:
         """Raise `Status.roll_calls`, and wait this long for every client to collect again."""
 
-    @abstractmethod
     def disconnect(self, client_id: str, for_good: bool) -> None:
         """End its requests and its transaction. `for_good` says that its session has closed or died."""
 
-    @abstractmethod
     def session_status(self, sessions: list[str]) -> tuple[set[str], bool]:
         """Which of them have closed, and whether any has a request open."""
 
-    @abstractmethod
     def state(self) -> ReplicaState: ...
 
-    @abstractmethod
     def stats(self) -> dict[str, float]: ...

@@ -13,12 +13,11 @@ the live weights by then, they refuse requests until the next full update.
 
 import socket
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -79,29 +78,22 @@ class ReceiveSpec(NamedTuple):
     """A group to join, the IPC handle of the sender's buffers, or those buffers."""
 
 
-class TransactionApi(ABC):
-    @abstractmethod
+class TransactionApi(Protocol):
     def lock(self, txn_id: str, client_id: str, seconds: float) -> LockGrant: ...
 
-    @abstractmethod
     def prepare(self, txn_id: str, change: Change) -> None: ...
 
-    @abstractmethod
     def receive(self, txn_id: str, update: Update, specs: list[ReceiveSpec]) -> None:
         """Lasts until the sender hangs up. If it does so before its commit, it has died or given up."""
 
-    @abstractmethod
     def halt(self, txn_id: str) -> None:
         """End `receive`, so that it can begin again without a peer that has died."""
 
-    @abstractmethod
     def commit(self, txn_id: str, change: Change) -> tuple[ReplicaState, float]:
         """Prepares first, if need be. Returns the new state, and for how many seconds generation stood still."""
 
-    @abstractmethod
     def cancel(self, txn_id: str) -> None: ...
 
-    @abstractmethod
     def catch_up(self) -> None:
         """Take in the changes that were recorded for this replica while it could not be reached."""
 
