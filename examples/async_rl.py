@@ -1,8 +1,9 @@
-"""Asynchronous RL: generation never stops for training, and what a step does not need is carried into the next.
+"""Asynchronous RL: the pool keeps generating while the trainer trains.
 
-Twice as many groups are in flight as a step takes. Updates land between two tokens (`running="keep"`), so a sample
-may span versions; its recorded logprobs let the loss correct for that. With `--partial`, unfinished groups are instead
-aborted for the update and resumed after it, as a trainer that shares its GPU with the engine would.
+A group is the samples of one prompt. Twice as many groups are being generated as a training step uses, and the rest
+carry over to the next step. Updates are applied between two tokens (`running="keep"`), so a sample may come from
+several weight versions. The loss corrects for that with the recorded logprobs. With `--partial`, unfinished groups are
+instead aborted before the update and resumed after it, as a trainer that shares its GPU with the engine would do.
 """
 
 import argparse
@@ -22,7 +23,7 @@ Group = tuple[rollout.RequestOutput, int]
 
 
 class Rollouts:
-    """Keeps groups in flight, and hands them out as they finish."""
+    """Keeps a number of groups generating, and returns them as they finish."""
 
     def __init__(self, pool: rollout.RolloutPool, seed: int) -> None:
         self.pool, self.rng = pool, random.Random(seed)
@@ -31,7 +32,7 @@ class Rollouts:
     def top_up(self) -> None:
         while len(self.flying) < 2 * GROUPS:
             prompt, answer = new_problem(self.rng)
-            budget = self.rng.randint(MAX_TOKENS // 2, 4 * MAX_TOKENS)  # so that some groups straggle
+            budget = self.rng.randint(MAX_TOKENS // 2, 4 * MAX_TOKENS)  # so that some groups finish late
             self.flying[self.pool.submit(prompt, rollout.SamplingParams(n=SAMPLES, max_tokens=budget))] = answer
 
     async def take(self) -> list[Group]:

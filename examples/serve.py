@@ -1,9 +1,9 @@
-"""A FastAPI app around a pool. Requests that are open together are batched, and share their prompts.
+"""A FastAPI app around a pool. Concurrent requests run in one batch, and equal prompts are computed once.
 
     curl localhost:8000/generate --json '{"prompt": [{"role": "user", "content": "What is 3 + 4?"}], "n": 2}'
 
-`prompt` is a string, token ids or chat messages, and the other keys are those of `SamplingParams`. Nobody is
-authenticated, so it listens on loopback unless `--host` says otherwise.
+`prompt` is a string, token ids or chat messages, and the other keys are those of `SamplingParams`. There is no
+authentication, so it listens on loopback unless `--host` says otherwise.
 """
 
 import argparse
@@ -33,7 +33,7 @@ async def generate(body: dict[str, Any], request: Request) -> Response:
         output = await future
     finally:
         watcher.cancel()
-    # JSON has no -inf, which a logprob may be, and no arrays, which the routes of experts are.
+    # JSON has no -inf, which a logprob may be, and no NumPy arrays, such as `routed_experts`.
     return Response(to_json(output, inf_nan_mode="null", fallback=np.ndarray.tolist), media_type="application/json")
 
 

@@ -1,7 +1,7 @@
 """A data-parallel trainer and the pool's workers take turns on the same GPUs, through a placement group.
 
-Each bundle is one GPU, of which a trainer rank and a worker each reserve half. Ray only counts those halves. What
-shares the memory is that the workers sleep while the ranks train. With no GPU, two bundles of CPU stand in.
+Each bundle is one GPU, of which a trainer rank and a worker each reserve half. Ray does not enforce those halves. The
+memory suffices because the workers sleep while the ranks train. Without a GPU, two CPU bundles are used instead.
 """
 
 import argparse
@@ -72,7 +72,7 @@ def train(pool: rollout.RolloutPool, trainers: list[ray.actor.ActorHandle], args
             [reward(sample, answer) for sample in group.outputs] for group, answer in zip(groups, answers, strict=True)
         ]
 
-        pool.sleep(keep_weights=False)  # they are about to be replaced
+        pool.sleep(keep_weights=False)  # the next update replaces the weights
         gaps = ray.get([own.step.remote(groups[i::ranks], rewards[i::ranks]) for i, own in enumerate(trainers)])
         asleep = pool.stats()["sleeping_replicas"]
         report, *_ = ray.get([trainer.sync.remote() for trainer in trainers])

@@ -1,4 +1,4 @@
-"""Many turns, token in and token out: the model calls a calculator, and the loss sees only the model's own tokens.
+"""Episodes of several turns: the model calls a calculator, and only the model's own tokens count in the loss.
 
 The model's turn ends when it writes `=`, and the tool appends the value of the sum before it. Ids are appended and
 never re-encoded, so the trainer sees exactly what was sampled, and each turn finds the earlier ones in the cache.
@@ -37,7 +37,7 @@ class Episode:
 
 
 async def calculator(text: str) -> str:
-    """Stands where a sandbox or a search would: other episodes go on generating while it is awaited."""
+    """A stand-in for a sandbox or a search. Other episodes keep generating while it is awaited."""
     expression = re.search(r"[\d\s+]*(?==)", text).group()
     return f" {sum(map(int, re.findall('[0-9]+', expression)))}."
 

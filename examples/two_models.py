@@ -1,8 +1,9 @@
 """On-policy distillation, with two models on the devices that you choose: a student samples, and a teacher scores.
 
-A token's advantage is the teacher's logprob less the student's, which lowers their KL divergence. The reward is only
-printed. Each model has a pool of its own, and only the student's is updated. The trainer runs here, on the CPU.
-A device named as `cuda:N`, as the defaults are, starts CUDA here too, and updates then pass through the first GPU.
+A token's advantage is the teacher's logprob minus the student's, so training lowers their KL divergence. The reward
+is only printed. Each model has its own pool, and only the student's is updated. The trainer runs in this process, on
+the CPU. Naming a device as `cuda:N`, as the defaults do, also initialises CUDA in this process, and updates then pass
+through the first GPU.
 
     python examples/two_models.py --student-devices 0 --teacher-devices 2 3
 """

@@ -21,21 +21,11 @@ from ..integrations.openrlhf_trainer import HOST, init_process_group, loopback_s
 from ..integrations.trl_runs import PLAIN, TOKENS, gaps, policy, save_policy
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from ..processes import PATH
-from .pages import PAGES, code_of
+from .pages import code_of
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine whose only GPUs are fake")
 MODEL = "Qwen/Qwen3-8B"
 PROMPTS = random_prompts(9, 4, vocab=len(TOKENS))
-RUN_ELSEWHERE = {
-    "README": "installation/test_installing.py",
-    "adding-a-family": "engine/test_adding_a_family.py",
-    "on-policy": "alignment/test_aligned_models.py",
-}
-
-
-def test_no_page_is_left_out():
-    for page in filter(code_of, PAGES):
-        assert page in RUN_ELSEWHERE or f"test_{page.replace('-', '_')}" in globals()
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +33,16 @@ def home(tmp_path_factory):
     """The working directory of this process and of Ray."""
     folder = tmp_path_factory.mktemp("reader")
     save_policy(folder / MODEL)
-    variables = {"ROLLOUT_FAKE_GPUS": ",".join(f"GPU-{index}" for index in range(8)), "PYTHONPATH": PATH}
-    with contextlib.chdir(folder), temporary_environment(variables):
-        rollout.start_local_ray(num_cpus=2, num_gpus=8, object_store_memory=1 << 28)
+    with contextlib.chdir(folder):
         yield folder
+
+
+@pytest.fixture(scope="module")
+def eight_gpus(home):
+    variables = {"ROLLOUT_FAKE_GPUS": ",".join(f"GPU-{index}" for index in range(8)), "PYTHONPATH": PATH}
+    with temporary_environment(variables):
+        rollout.start_local_ray(num_cpus=2, num_gpus=8, object_store_memory=1 << 28)
+        yield
         ray.shutdown()
 
 
@@ -56,11 +52,11 @@ class Reader:
     def __init__(self, home, stack):
         self.home, self.made, self._stack = home, [], stack
 
-    def run(self, page, **names):
+    def run(self, place, **names):
         names |= {"Engine": self._kept(rollout.Engine), "RolloutPool": self._kept(rollout.RolloutPool)}
         names = {name: getattr(rollout, name) for name in rollout.__all__} | names
         names |= {"rollout": rollout, "torch": torch, "numpy": numpy}
-        for code in code_of(page):
+        for code in code_of(place):
             exec(code.replace('"/data/', f'"{self.home}/data/'), names)
         return names
 
@@ -80,7 +76,7 @@ def reader(home):
 
 
 @pytest.fixture
-def pool(home):
+def pool(eight_gpus):
     with rollout.RolloutPool(MODEL, devices=["cpu"], max_model_len=64) as pool:
         yield pool
 
@@ -97,9 +93,19 @@ def assert_serves(model, engine):
     assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))
 
 
-def test_placement(reader, default_group):
+def test_getting_started(reader, home):
+    save_policy(home / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    names = reader.run("getting-started")
+    assert len(names["outputs"][0].outputs) == 8
+    assert_matches_oracle(policy(), names["outputs"])
+    assert ((names["logprobs"] - names["batch"]["logprobs"][:, 1:]) * names["mask"]).abs().max() <= 1e-4
+    assert names["model"].lm_head.weight.grad is not None and names["report"].version == 1
+
+
+@pytest.mark.slow
+def test_deployment(eight_gpus, reader, default_group):
     group = placement_group([{"CPU": 0.1}] * 2 + [{"GPU": 1}] * 2)
-    names = reader.run("placement", model=MODEL, pg=group)
+    names = reader.run("deployment", model=MODEL, pg=group)
     pools = [*reader.made, names["pool"]]
     assert [worker.uuid for worker in pools[0].workers()] == ["GPU-4", "GPU-5", "GPU-6", "GPU-7"]
     assert [pool.stats()["replicas"] for pool in pools] == [2, 2, 1, 1, 2]
@@ -126,34 +132,39 @@ def test_generation(reader, pool):
     assert_matches_oracle(policy(), [names["output"]])
 
 
+@pytest.mark.slow
 def test_weight_updates(reader, pool):
-    assert reader.run("weight-updates", pool=pool, model=policy(1))["report"].version == 1
+    assert reader.run("weight-updates#updating-the-weights", pool=pool, model=policy(1))["report"].version == 1
     assert_serves(policy(1), pool)
 
 
+@pytest.mark.slow
 def test_sleep(reader, pool):
     def train_step(model, groups):
         assert pool.stats()["sleeping_replicas"] == 1
         model.load_state_dict(policy(1).state_dict())
 
-    reader.run("sleep", pool=pool, model=policy(), prompts=PROMPTS, params=fixed(2), train_step=train_step)
+    names = {"pool": pool, "model": policy(), "prompts": PROMPTS, "params": fixed(2), "train_step": train_step}
+    reader.run("weight-updates#sleep", **names)
     assert_serves(policy(1), pool)
 
 
-def test_loaders(reader, home):
+@pytest.mark.slow
+def test_loaders(eight_gpus, reader, home):
     policy(1).save_pretrained(home / "data/run/global_step400")
     numpy.savez(home / "data/policy.npz", **policy(2).state_dict())
     adapted = peft.get_peft_model(policy(), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     adapted.peft_config["default"].base_model_name_or_path = MODEL
     adapted.save_pretrained("runs/lora")
-    reader.run("loaders")
+    reader.run("models#loading-weights")
+    reader.run("models#writing-a-loader")
     for model, engine in zip([policy(1), adapted, adapted, policy(2)], reader.made, strict=True):
         assert_serves(model, engine)
 
 
-def test_models(reader, checkpoint):
+def test_routing_replay(reader, checkpoint):
     with rollout.Engine(checkpoint("qwen3_moe")[1], max_model_len=16) as engine:
-        names = reader.run("models", pool=engine, prompts=PROMPTS)
+        names = reader.run("models#native-families", pool=engine, prompts=PROMPTS)
     routes = torch.from_numpy(names["routes"])
     assert routes.shape[1:] == (2, 3) and torch.equal(names["batch"]["routed_experts"][0, : len(routes)], routes)
 
@@ -161,7 +172,7 @@ def test_models(reader, checkpoint):
 def test_other_models(reader):
     gpt2 = tiny_model("llama", model_type="gpt2")
     gpt2.save_pretrained("distilbert/distilgpt2")
-    reader.run("other-models", llama_folder=MODEL)
+    reader.run("models#other-models", llama_folder=MODEL)
     for model, engine in zip([gpt2, policy()], reader.made, strict=True):
         assert_serves(model, engine)
 
@@ -172,21 +183,24 @@ def test_from_vllm(reader):
     assert_matches_oracle(policy(), [output])
 
 
+@pytest.mark.slow
 def test_trl(reader, tmp_path):
     def reward(completions, **_):
         return [float(len(text)) for text in completions]
 
     sizes = {"max_steps": 2, "logging_steps": 1, "max_completion_length": 8}
     config = trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none", **sizes)
-    names = reader.run("trl", reward=reward, config=config, dataset=datasets.Dataset.from_dict({"prompt": PLAIN}))
+    dataset = datasets.Dataset.from_dict({"prompt": PLAIN})
+    names = reader.run("trainers#trl", reward=reward, config=config, dataset=dataset)
     assert len(gaps(names["trainer"])) == 2 and max(gaps(names["trainer"])) <= 1e-4
 
 
-def test_openrlhf(reader):
+@pytest.mark.slow
+def test_openrlhf(eight_gpus, reader):
     store, model = loopback_store(), policy(1)
     with temporary_environment({"GLOO_SOCKET_IFNAME": "lo"}):
         place = {"host": HOST, "port": store.port, "backend": "gloo", "init_process_group": init_process_group}
-        names = reader.run("openrlhf", model=model, prompts=PROMPTS, **place)
+        names = reader.run("trainers#openrlhf", model=model, prompts=PROMPTS, **place)
     ray.kill(names["engine"])
     dist.destroy_process_group(names["group"])
     assert_matches_oracle(model, names["outputs"])

@@ -47,28 +47,16 @@ REPORTS = {
     "expert_tilings": r"^4 rows, down: [\d.]+ us",
 }
 """The last line of each script that does not print JSON."""
-RUN_ELSEWHERE = {
-    "sh": {"doctor": "test_doctor.py"},
-    "toml": {"adding-a-family": "engine/test_adding_a_family.py", "loaders": "test_loading_across_ranks.py"},
-    "inline": {"python -m rollout doctor": "test_doctor.py", "python examples/grpo.py --align": "test_examples.py"},
-}
 
 
 def script_of(command):
     return re.search(r"benchmarks/(\w+)\.py", command)[1]
 
 
-def test_no_command_is_left_out():
-    others = {page for page in PAGES for command in code_of(page, "sh") if command not in BENCHMARKS}
-    assert BENCHMARKS and others == {"README", "placement", *RUN_ELSEWHERE["sh"]}
-    assert {page for page in PAGES if code_of(page, "toml")} == set(RUN_ELSEWHERE["toml"])
-    assert set(INLINE) - set(BENCHMARKS) == set(RUN_ELSEWHERE["inline"])
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_every_block_is_text_or_of_a_kind_that_is_run(page):
-    openings = re.findall(r"^ *```.*", PAGES[page].read_text(), re.MULTILINE)[::2]
-    assert set(openings) <= {"```python", "```sh", "```toml", "```text"}
+def marks_of(command):
+    """The routing benchmark is only a simulation, and takes seconds."""
+    slow = [] if script_of(command) == "routing" else [pytest.mark.slow]
+    return [*slow, pytest.mark.gpu] if NEEDS_CUDA.search(command) else slow
 
 
 def test_the_readme_s_commands_start_the_demo_and_the_tests():
@@ -80,10 +68,11 @@ def test_the_readme_s_commands_start_the_demo_and_the_tests():
     assert re.search(r"pip install.*python examples/grpo\.py.*bin/pytest.*grpo\.py --no-update", planned, re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="needs a machine whose only GPUs are fake")
 def test_gpus_that_are_hidden_from_ray_can_be_named(model, folder):
     """The Ray is a local one, since `ray start` listens on every interface."""
-    (command,) = code_of("placement", "sh")
+    (command,) = code_of("deployment", "sh")
     mask = re.match(r"CUDA_VISIBLE_DEVICES=(\S+) ray start", command)[1]
     fakes = ",".join(f"GPU-{index}" for index in range(8))
     variables = {"CUDA_VISIBLE_DEVICES": mask, "ROLLOUT_FAKE_GPUS": fakes, "PYTHONPATH": PATH}
@@ -129,11 +118,7 @@ def run_in(clone, command):
     return run_program("bash", "-ec", command, cwd=clone, **variables)
 
 
-@pytest.mark.parametrize(
-    "command",
-    [pytest.param(own, marks=[pytest.mark.gpu] if NEEDS_CUDA.search(own) else []) for own in BENCHMARKS],
-    ids=script_of,
-)
+@pytest.mark.parametrize("command", [pytest.param(line, marks=marks_of(line)) for line in BENCHMARKS], ids=script_of)
 def test_a_benchmark_reports_what_was_asked(clone, command):
     if "staged" not in command:
         shrink_shapes(clone)

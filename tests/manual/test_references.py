@@ -6,7 +6,7 @@ import re
 import pytest
 
 from ..processes import ROOT
-from .pages import PAGES, prose_of
+from .pages import PAGES, anchor_of, prose_of
 
 
 def links_of(page):
@@ -15,7 +15,7 @@ def links_of(page):
 
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    return [anchor_of(heading) for heading in headings]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -42,6 +42,7 @@ def strings_of_the_package():
 
 
 def test_troubleshooting_quotes_real_messages():
-    quotes = re.findall(r"^\| `([^`]+)` \|", prose_of("troubleshooting"), re.MULTILINE)
+    tables = re.findall(r"^\| Message \|.*\n(?:\|.*\n)+", prose_of("troubleshooting"), re.MULTILINE)
+    quotes = re.findall(r"^\| `([^`]+)` \|", "".join(tables), re.MULTILINE)
     strings = "\n".join(strings_of_the_package())
     assert quotes and [quote for quote in quotes if quote not in strings] == []
