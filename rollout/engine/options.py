@@ -10,11 +10,8 @@ import torch
 from ..common import validate
 from ..errors import ConfigError
 
-DTYPES = {
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
-    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
-}
+DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "half", "float32", "float")}
+"""By the names that vLLM takes."""
 _HINTS = {
     "load_format": "it is called 'loader' here",
     "hf_overrides": "it is called 'config' here",

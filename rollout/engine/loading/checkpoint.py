@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
 from ...errors import ConfigError
 
@@ -22,8 +22,10 @@ MERGE_RANKS = (
     "merge the ranks' files first, for verl with "
     "`python -m verl.model_merger merge --backend fsdp --local_dir FOLDER --target_dir MERGED`, and load the result"
 )
+UNMERGED = f"is one of verl's per-rank FSDP files; {MERGE_RANKS}"
 MAX_NESTING = 64
 """Far beyond any real file, and far below the depth at which copying or pickling a config overflows the stack."""
+_TOO_DEEP = f"is nested too deep, beyond {MAX_NESTING} levels; correct it, or download it again"
 
 
 class Checkpoint:
@@ -36,11 +38,17 @@ class Checkpoint:
         """What lies at its top level. With the hub out of reach, that is what the cache has of it."""
         if self.is_folder:
             return sorted(os.listdir(self.name))
-        known = self.file("config.json") or self.file(ADAPTER_CONFIG)
         try:
             return sorted(name for name in list_repo_files(self.name, revision=self.revision) if "/" not in name)
-        except Exception:  # its type depends on the HTTP client
-            return sorted(os.listdir(known.parent)) if known else []
+        except OfflineModeIsEnabled:
+            pass
+        except Exception as error:  # its type depends on the HTTP client
+            logger.warning("the hub did not list %s, so only its cached files are used: %s", self.name, error)
+        try:
+            cached = snapshot_download(self.name, revision=self.revision, ignore_patterns="*", local_files_only=True)
+        except LocalEntryNotFoundError as error:
+            raise ConfigError(f"model {self.name!r} is not in the cache, and the hub is out of reach") from error
+        return sorted(os.listdir(cached))
 
     @cached_property
     def base(self) -> "Checkpoint | None":
@@ -81,14 +89,9 @@ class Checkpoint:
             raise ConfigError(f"model {self.name!r} is not a folder")
         try:
             return Path(hf_hub_download(self.name, name, revision=self.revision))
-        except LocalEntryNotFoundError as error:
-            configs = ("config.json", ADAPTER_CONFIG)
-            if not any(try_to_load_from_cache(self.name, config, revision=self.revision) for config in configs):
-                raise ConfigError(f"model {self.name!r} is not in the cache, and the hub is out of reach") from error
-            if not is_offline_mode() and try_to_load_from_cache(self.name, name, revision=self.revision) is None:
-                logger.warning("the hub is out of reach, so %s is taken to have no %s", self.name, name)
-            return None
-        except EntryNotFoundError:
+        except EntryNotFoundError as error:  # also if the hub is out of reach, and the cache lacks the file
+            if name in self.names:
+                raise ConfigError(f"cannot download {name} of {self.name!r}: {error}") from error
             return None
         except Exception as error:
             raise ConfigError(f"model {self.name!r} is no folder, and the hub did not give it: {error}") from error
@@ -112,12 +115,16 @@ def require_content(path: Path) -> None:
             raise ConfigError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
+def encoding_of(path: Path) -> str:
+    return json.detect_encoding(path.read_bytes())
+
+
 def read_json(path: Path) -> dict[str, Any]:
     require_content(path)
     try:
         content = json.loads(path.read_bytes())  # from bytes, so that a BOM or UTF-16 is recognised
     except RecursionError:
-        raise _too_deep(path) from None
+        raise ConfigError(f"{path} {_TOO_DEEP}") from None
     except ValueError as error:
         raise ConfigError(f"{path} is not valid JSON: {error}; correct it, or download it again") from error
     if not isinstance(content, dict):
@@ -132,8 +139,4 @@ def require_shallow(content: Any, source: Path | str) -> None:
         children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
         if not (level := list({id(x): x for x in children if isinstance(x, dict | list | tuple)}.values())):
             return
-    raise _too_deep(source)
-
-
-def _too_deep(source: Path | str) -> ConfigError:
-    return ConfigError(f"{source} is nested too deep, beyond {MAX_NESTING} levels; correct it, or download it again")
+    raise ConfigError(f"{source} {_TOO_DEEP}")

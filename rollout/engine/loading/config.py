@@ -13,12 +13,10 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from ...common import validate
 from ...errors import ConfigError
 from ..models.family import NEEDS_REMOTE_CODE, find_family
-from .checkpoint import MERGE_RANKS, Checkpoint, read_json, require_shallow
+from .checkpoint import UNMERGED, Checkpoint, read_json, require_shallow
 
 _ROPE = ("rope_theta", "rope_scaling", "rope_parameters")
 _UNSCALED = {"rope_theta", "partial_rotary_factor"}
-_SPECIAL_FLOATS = [{"__float__": name} for name in ("Infinity", "-Infinity", "NaN")]
-"""As transformers writes them, since JSON has none."""
 
 
 def load_config(checkpoint: Checkpoint, given: Any) -> PreTrainedConfig:
@@ -69,20 +67,9 @@ def _check_token_ids(values: Mapping[str, Any], source: str) -> None:
 
 def _stored(home: Checkpoint) -> dict[str, Any]:
     if (stored := home.json("config.json")) is None:
-        shard = home.verl_shard()
-        cause = f": {shard} is one of verl's per-rank FSDP files; {MERGE_RANKS}" if shard else ""
+        cause = f": {shard} {UNMERGED}" if (shard := home.verl_shard()) else ""
         raise ConfigError(f"found no config.json for {home.name!r}{cause}")
     return stored
-
-
-def _with_special_floats(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_with_special_floats, value))
-    if not isinstance(value, dict):
-        return value
-    if value in _SPECIAL_FLOATS:
-        return float(value["__float__"])
-    return {key: _with_special_floats(each) for key, each in value.items()}
 
 
 def _require_known_type(values: dict[str, Any]) -> None:
@@ -103,7 +90,7 @@ def _require_known_type(values: dict[str, Any]) -> None:
 def _build(values: dict[str, Any]) -> PreTrainedConfig:
     _require_known_type(values)
     try:
-        config = AutoConfig.for_model(**copy.deepcopy(_with_special_floats(values)))
+        config = AutoConfig.for_model(**copy.deepcopy(PreTrainedConfig._decode_special_floats(values)))
     except Exception as error:
         raise ConfigError(
             f"cannot use the model's config: {error!s:.300}; correct config.json, or the config option"

@@ -1,48 +1,42 @@
 """A model's tokenizer."""
 
-import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import os
+from typing import Any
 
 import transformers
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ...errors import ConfigError
 from ..options import Options
-from .checkpoint import Checkpoint, read_json
-from .tokenizer_files import REMEDY, SETTINGS, VOCABULARIES, check_encodings, check_files, files_in_use
+from .checkpoint import Checkpoint, encoding_of, read_json
+from .config import load_config
+from .tokenizer_files import REMEDY, SETTINGS, TEMPLATES, VOCABULARIES, check_encodings, check_files, files_in_use
 
 
 def load_tokenizer(checkpoint: Checkpoint, options: Options) -> PreTrainedTokenizerBase | None:
-    if isinstance(options.tokenizer, PreTrainedTokenizerBase):
-        return options.tokenizer
-    if not isinstance(options.tokenizer, str | None):
-        raise ConfigError(
-            f"tokenizer must be a tokenizer or the place of one, not a {type(options.tokenizer).__name__}"
-        )
-    home = Checkpoint(options.tokenizer) if options.tokenizer else checkpoint
+    if isinstance(given := options.tokenizer, PreTrainedTokenizerBase):
+        return given
+    if not isinstance(given, str | None):
+        raise ConfigError(f"tokenizer must be a tokenizer or the place of one, not a {type(given).__name__}")
+    home = Checkpoint(given) if given else checkpoint
     # Given a config alone, transformers makes up a tokenizer with an empty vocabulary.
     if not _has_tokenizer(home) and not (home.fallback_repo and _has_tokenizer(home := home.fallback_repo)):
-        if options.tokenizer:
+        if given:
             raise ConfigError(f"found no tokenizer files in {home.name!r}")
         return None
     settings = read_json(path) if (path := home.file(SETTINGS)) else {}
-    if config_path := home.file("config.json"):
-        read_json(config_path)  # transformers reads it for the tokenizer, whatever the config option says
+    config = read_json(path) if (path := home.file("config.json")) else {}
     if not (options.trust_remote_code and "auto_map" in settings):  # remote code has formats of its own
         check_files(home)
     try:
-        with _in_plain_utf8(home) as place:
-            config, _ = PreTrainedConfig.get_config_dict(place, revision=home.revision)
-            _require_tokenizer_class(settings.get("tokenizer_class") or config.get("tokenizer_class"))
-            return AutoTokenizer.from_pretrained(
-                place, revision=home.revision, trust_remote_code=options.trust_remote_code
-            )
+        _require_tokenizer_class(settings.get("tokenizer_class") or config.get("tokenizer_class"))
+        place, extra = _past_the_config(home) if path and encoding_of(path) != "utf-8" else (home.name, {})
+        return AutoTokenizer.from_pretrained(
+            place, revision=home.revision, trust_remote_code=options.trust_remote_code, **extra
+        )
     except Exception as error:
         check_encodings(home)
-        files = ", ".join([*files_in_use(home), *(["config.json"] if config_path else [])])
+        files = ", ".join([*files_in_use(home), *(["config.json"] if path else [])])
         raise ConfigError(
             f"cannot load the tokenizer of {home.name!r} from {files}: {type(error).__name__}: {error!s:.1000}; "
             f"if a file is at fault, {REMEDY}"
@@ -59,21 +53,15 @@ def _require_tokenizer_class(name: object) -> None:
         raise ValueError(f"tokenizer_class is {name!r}, which is no tokenizer")
 
 
-@contextmanager
-def _in_plain_utf8(home: Checkpoint) -> Iterator[str]:
-    """transformers refuses the BOM or UTF-16 of Windows editors, so it is shown a folder of links with those redone."""
-    configs = filter(None, map(home.file, ("config.json", "tokenizer_config.json"))) if home.is_folder else ()
-    edited = [path.name for path in configs if json.detect_encoding(path.read_bytes()) != "utf-8"]
-    if not edited:
-        yield home.name
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        for name in home.names:
-            if name in edited:
-                Path(folder, name).write_text(json.dumps(home.json(name)))
-            else:
-                Path(folder, name).symlink_to(Path(home.name, name).absolute())
-        yield folder
+def _past_the_config(home: Checkpoint) -> tuple[str, dict[str, Any]]:
+    """Arguments that keep transformers from opening `config.json`, which it cannot read with a BOM or in UTF-16.
+
+    It is handed the parsed config. For a vocabulary above 100,000 it still opens the file, unless that is in a
+    subfolder. But it finds named templates and remote code only at the top.
+    """
+    if not home.is_folder or any(name == TEMPLATES or name.endswith(".py") for name in home.names):
+        return home.name, {"config": load_config(home, None)}
+    return "/", {"config": load_config(home, None), "subfolder": os.path.abspath(home.name)}
 
 
 def _has_tokenizer(home: Checkpoint) -> bool:

@@ -1,6 +1,5 @@
 """Checks a tokenizer's files one by one. transformers names no file when it fails, and takes some damage silently."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,13 +10,13 @@ from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from ...errors import ConfigError
-from .checkpoint import Checkpoint, read_json, require_content
+from .checkpoint import Checkpoint, encoding_of, read_json, require_content
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 """transformers reads the first that it finds."""
 SETTINGS = "tokenizer_config.json"
 REMEDY = "correct it, download it again, or pass another tokenizer with the `tokenizer` option"
-_TEMPLATE, _TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_TEMPLATE, TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 _SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
@@ -30,7 +29,7 @@ def files_in_use(home: Checkpoint) -> list[str]:
 
 def check_files(home: Checkpoint) -> None:
     paths = list(filter(None, map(home.file, files_in_use(home))))
-    for path in (*paths, *(Path(home.name, _TEMPLATES).glob("*.jinja") if home.is_folder else ())):
+    for path in (*paths, *(Path(home.name, TEMPLATES).glob("*.jinja") if home.is_folder else ())):
         require_content(path)
         with _blaming(path):
             _CHECKS.get(path.name, _template)(path)
@@ -41,7 +40,7 @@ def check_files(home: Checkpoint) -> None:
 def check_encodings(home: Checkpoint) -> None:
     """For after a failure, since transformers does not read every file of every tokenizer."""
     for path in filter(None, map(home.file, files_in_use(home))):
-        if path.suffix == ".json" and path.name != SETTINGS:
+        if path.suffix == ".json":
             with _blaming(path):
                 _require_utf8(path)
 
@@ -57,7 +56,7 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _require_utf8(path: Path) -> None:
-    if (encoding := json.detect_encoding(path.read_bytes())) != "utf-8":
+    if (encoding := encoding_of(path)) != "utf-8":
         raise ValueError(f"it is in {encoding}, but must be in UTF-8 without a BOM")
 
 

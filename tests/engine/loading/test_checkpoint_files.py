@@ -281,15 +281,26 @@ def test_a_pointer_in_place_of_a_small_file_is_named(home, name):
         generate(home)
 
 
+@pytest.mark.parametrize("extra_tokens", [0, 60_000], ids=["small", "above-100000"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_from_a_windows_editor_does_not_upset_the_tokenizer(home, encoding):
+def test_a_config_from_a_windows_editor_does_not_upset_the_tokenizer(home, encoding, extra_tokens):
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(home)
-    with Engine(home, loader="empty", device="cpu") as engine:
-        expected = type(engine.tokenizer), engine.tokenizer.encode("It is 2024.")
-    for path in (home / "config.json", home / "tokenizer_config.json"):
-        path.write_bytes(path.read_text().encode(encoding))
-    with Engine(home, loader="empty", device="cpu") as engine:
-        assert (type(engine.tokenizer), engine.tokenizer.encode("It is 2024.")) == expected
+    whole = json.loads((home / "tokenizer.json").read_text())
+    vocabulary = whole["model"]["vocab"]
+    vocabulary |= {f"extra{token}": token for token in range(len(vocabulary), len(vocabulary) + extra_tokens)}
+    (home / "tokenizer.json").write_text(json.dumps(whole))
+
+    def loaded():
+        with Engine(home, loader="empty", device="cpu") as engine:
+            tokenizer = engine.tokenizer
+            return type(tokenizer), tokenizer.encode("It is 2024."), tokenizer.eos_token, tokenizer.chat_template
+
+    expected, config, settings = loaded(), home / "config.json", home / "tokenizer_config.json"
+    config.write_bytes(config.read_text().encode(encoding))
+    assert loaded() == expected
+    settings.write_bytes(settings.read_text().encode(encoding))
+    with pytest.raises(ConfigError, match=f"tokenizer_config.json is malformed: it is in {encoding}, but must be in"):
+        loaded()
 
 
 def test_a_hub_model_loads_offline_once_it_is_cached():
@@ -297,3 +308,10 @@ def test_a_hub_model_loads_offline_once_it_is_cached():
     with Engine(SMOL, device="cpu") as engine:
         expected = engine.score([[5, 6, 7]])
     assert json.loads(run_python("-c", script, HF_HUB_OFFLINE="1"))[0] == pytest.approx(expected[0], abs=1e-4)
+
+
+def test_a_hub_model_that_is_not_cached_is_named_offline(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(ConfigError, match="is not in the cache, and the hub is out of reach"):
+        Engine(SMOL, device="cpu")

@@ -63,7 +63,8 @@ def _choose(model: Checkpoint, path: str | os.PathLike | None) -> tuple[Checkpoi
     if not _HUB_NAME.fullmatch(path):
         raise BadWeightError(absent)
     try:
-        return (home := Checkpoint(path)), find_weights(home)
+        (home := Checkpoint(path)).file("config.json")  # its error tells a wrong name from a hub that is out of reach
+        return home, find_weights(home)
     except ConfigError as error:
         raise BadWeightError(f"{absent}, and as a hub name: {error}") from error
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ....common.failures import BadWeightError
-from ..checkpoint import ADAPTER_FILES, MERGE_RANKS, VERL_SHARD, Checkpoint
+from ..checkpoint import ADAPTER_FILES, UNMERGED, VERL_SHARD, Checkpoint
 from .dcp import read_dcp
 from .entries import Entry, require_inside
 from .files import read_files
@@ -32,7 +32,7 @@ def find_weights(home: Checkpoint) -> str:
     found = [*adapter, *standard] or _other_weights(home, names)
     only_verls = all(VERL_SHARD.fullmatch(name) or name == "data.pt" for name in found)  # its data loader's state
     if only_verls and (shard := home.verl_shard()):
-        raise _unmerged(shard)
+        raise BadWeightError(f"{shard} {UNMERGED}")
     if len(found) > 1:
         raise BadWeightError(
             f"{home.name} holds several sets of weights: {', '.join(found)}; "
@@ -51,7 +51,7 @@ def read_weights(home: Checkpoint, name: str) -> Iterator[Entry]:
     if home.is_folder and (folder := Path(home.name, name).resolve()).is_dir():
         return read_dcp(folder) if any(_DCP.fullmatch(path.name) for path in folder.iterdir()) else read_zero(folder)
     if VERL_SHARD.fullmatch(name):
-        raise _unmerged(Path(home.name, name))
+        raise BadWeightError(f"{Path(home.name, name)} {UNMERGED}")
     files: dict[str, list[str] | None] = {name: None}
     if name.endswith(".index.json"):
         files = dict(_index(home, name))
@@ -68,10 +68,6 @@ def read_weights(home: Checkpoint, name: str) -> Iterator[Entry]:
     if absent := [file for file, path in paths.items() if path is None]:
         raise BadWeightError(f"{home.name} has no {', '.join(absent[:8])}")
     return read_files({path: files[file] for file, path in paths.items() if path})
-
-
-def _unmerged(shard: Path) -> BadWeightError:
-    return BadWeightError(f"{shard} is one of verl's per-rank FSDP files; {MERGE_RANKS}")
 
 
 def _index(home: Checkpoint, name: str) -> dict[str, list[str]]:
