@@ -9,7 +9,7 @@ import torch
 
 from ..common.failures import BadWeightError
 from ..weights.coverage import Coverage, require_covered
-from ..weights.manifest import Manifest, require_equal, require_finite
+from ..weights.manifest import Manifest, require_finite
 from ..weights.regions import WeightSlice
 from ..weights.settings import Settings
 from .buckets import BUCKET_BYTES
@@ -61,7 +61,7 @@ class _Listed(Source):
         for (alias, region), tensor in (part for part in parts if part[0].name in manifest.tied):
             for piece, twin in self._parts:
                 if piece.name == manifest.tied[alias] and (both := region.overlap(piece.region)).size:
-                    require_equal(alias, manifest, tensor[both.within(region)], twin[both.within(piece.region)])
+                    manifest.require_tied(alias, [tensor[both.within(region)]], [twin[both.within(piece.region)]])
         self.complete = not self.coverage.missing()
         self.pieces = None if self.complete else [piece for piece, _ in self._parts]
         self.device = parts[0][1].device if parts else None

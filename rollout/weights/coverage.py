@@ -49,11 +49,8 @@ class Coverage:
             needed, regions = self._needed[name] if self._needed else [Region.whole(shape)], self._arrived.get(name, [])
             if regions == needed:
                 continue
-            arrived, total = (
-                sum(a.overlap(b).size for a in needed for b in regions),
-                sum(region.size for region in needed),
-            )
-            if arrived < total:
+            arrived = sum(a.overlap(b).size for a in needed for b in regions)
+            if arrived < (total := sum(region.size for region in needed)):
                 gap = next(rest[0].offsets for region in needed if (rest := region.without(regions)))
                 missing.append(f"{name} ({arrived} of {total} elements given, not that at {gap})" if arrived else name)
         return missing

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from ..common.failures import BadWeightError
+from . import quantisation
+from .names import unwrapped
 from .regions import Region, WeightSlice
 
-WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-"""What torch's wrappers call the module inside them. DDP and DeepSpeed say `module`."""
-_WRAPPERS = re.compile(rf"(^|(?<=\.))(module|{'|'.join(WRAPPED)})\.")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _STALE_BUFFER = re.compile(
     r"(^|\.)((\w+_)?inv_freq(_\w+)?|_?(cos|sin)(_k)?_cached?|(cos_sin|rope)_cache|max_seq_len_cached|freqs_cis"
@@ -24,6 +23,7 @@ _STALE_BUFFER = re.compile(
 )
 """Tables and masks that follow from the config, and that older code saved with the weights."""
 _SCORING_HEAD = re.compile(r"(^|\.)(score|classifier|(v|value|reward)_head)\.")
+_UNTIE = "to use both, start the engine with config={'tie_word_embeddings': False}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Manifest:
     """Second names of weights, such as a head that is the embedding."""
     dtype: torch.dtype
     renames: tuple[tuple[str, str], ...] = ()
-    """Patterns and their replacements, which are applied in turn to a name until it is known."""
+    """Patterns and their replacements, which are applied in order to a name until it is known."""
     ignored: tuple[str, ...] = ()
     """Patterns of what checkpoints hold beside the weights."""
 
@@ -60,7 +60,7 @@ class Manifest:
 
     def _find(self, given: str) -> tuple[WeightSlice, tuple[int, ...]] | None:
         """The piece, and the shape of a tensor of that name."""
-        name, renames = _WRAPPERS.sub("", str(given)), iter(self.renames)
+        name, renames = unwrapped(str(given)), iter(self.renames)
         while not (found := self._whole(name) or self._one_expert(name)):
             if any(re.search(pattern, name) for pattern in self.ignored):
                 return None
@@ -77,7 +77,7 @@ class Manifest:
                 ", which is the head of a reward model, a critic or a classifier; the engine runs only causal "
                 "language models, so give it the policy, and run this model in transformers"
             )
-        near = difflib.get_close_matches(_WRAPPERS.sub("", unknown), self.shapes, n=1)
+        near = difflib.get_close_matches(unwrapped(unknown), self.shapes, n=1)
         return f" (nearest: {near[0]!r})" if near else ""
 
     def _whole(self, name: str) -> tuple[WeightSlice, tuple[int, ...]] | None:
@@ -101,39 +101,37 @@ class Manifest:
             raise BadWeightError(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
         if (found := self._find(item[0])) is None:
             return None
-        (piece, shape), name, value = found, _WRAPPERS.sub("", item[0]), item[1]
+        (piece, shape), name, value = found, unwrapped(item[0]), item[1]
         tensor = value.tensor if isinstance(value, Shard) else value
         if not isinstance(tensor, torch.Tensor):
             raise BadWeightError(f"{name} is a {type(tensor).__name__}, not a tensor")
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise BadWeightError(f"{name} has dtype {tensor.dtype}; quantised weights are not supported")
+        quantisation.refuse_in_tensor(name, tensor)
         if hasattr(tensor, "placements"):
             raise BadWeightError(f"{name} is a DTensor; pass its full_tensor(), or the module that it belongs to")
         lacking = len(piece.region.shape) - len(shape)
         if isinstance(value, Shard):
             region = Region(tuple(map(operator.index, value.offsets)), tuple(tensor.shape))
-            if (
-                not len(region.offsets) == len(region.shape) == len(shape)
-                or region.overlap(Region.whole(shape)) != region
-            ):
-                raise BadWeightError(
-                    f"a shard of shape {region.shape} at {region.offsets} does not fit in {name} {shape}"
-                )
+            same_ndim = len(region.offsets) == len(region.shape) == len(shape)
+            if not same_ndim or region.overlap(Region.whole(shape)) != region:
+                shard = f"a shard of shape {region.shape} at {region.offsets}"
+                raise BadWeightError(f"{shard} does not fit in {name} {shape}")
             offsets = tuple(map(operator.add, piece.region.offsets, (0,) * lacking + region.offsets))
             piece = WeightSlice(piece.name, Region(offsets, (1,) * lacking + region.shape))
         elif tuple(tensor.shape) != shape:
             raise BadWeightError(f"{name} has shape {tuple(tensor.shape)}, but the model needs {shape}")
         return piece, tensor.detach()[None] if lacking else tensor.detach()
 
+    def require_tied(
+        self, alias: str, ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor], remedy: str = _UNTIE
+    ) -> None:
+        """Compares what was given under a tied weight's second name with what was given under its first."""
+        if len(ours) != len(theirs) or not all(map(_equal, ours, theirs)):
+            raise BadWeightError(f"{alias} differs from {self.tied[alias]}, but the config ties them; {remedy}")
 
-def require_equal(alias: str, manifest: Manifest, tensor: torch.Tensor, twin: torch.Tensor) -> None:
-    """`tensor` and `twin` are the same slice of a tied weight, under its two names."""
-    same_view = (tensor.data_ptr(), tensor.stride(), tensor.dtype) == (twin.data_ptr(), twin.stride(), twin.dtype)
-    if not same_view and not torch.equal(tensor.to(twin), twin):
-        raise BadWeightError(
-            f"{alias} differs from {manifest.tied[alias]}, but the config ties them; "
-            "to use both, start the engine with config={'tie_word_embeddings': False}"
-        )
+
+def _equal(tensor: torch.Tensor, twin: torch.Tensor) -> bool:
+    ours, theirs = ((x.data_ptr(), x.shape, x.stride(), x.dtype) for x in (tensor, twin))
+    return ours == theirs or torch.equal(tensor.to(twin), twin)
 
 
 def require_finite(named: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype) -> None:

@@ -27,11 +27,8 @@ class Region(NamedTuple):
     def touching(self, others: Iterable["Region"]) -> list["Region"]:
         """Those that overlap this region. Most fail on their rows alone, which is far quicker to see."""
         first, stop = self.offsets[0], self.offsets[0] + self.shape[0]
-        return [
-            region
-            for region in others
-            if first - region.shape[0] < region.offsets[0] < stop and self.overlap(region).size
-        ]
+        near = (region for region in others if first - region.shape[0] < region.offsets[0] < stop)
+        return [region for region in near if self.overlap(region).size]
 
     def without(self, others: Iterable["Region"]) -> list["Region"]:
         """What is left of this region, as regions that do not overlap."""
@@ -66,3 +63,12 @@ class WeightSlice(NamedTuple):
     def from_json(cls, value: list[Any]) -> "WeightSlice":
         name, (offsets, shape) = value
         return cls(name, Region(tuple(offsets), tuple(shape)))
+
+
+def slice_across(parts: Iterable[Any], start: int, length: int) -> list[Any]:
+    """A slice of ranges or flat tensors that lie end to end, as its non-empty part of each."""
+    found = []
+    for part in parts:
+        found.append(part[max(start, 0) : max(start + length, 0)])
+        start -= len(part)
+    return [part for part in found if len(part)]

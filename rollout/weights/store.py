@@ -1,4 +1,4 @@
-"""The one road for weights: from Hugging Face names into one rank's fused storage."""
+"""One rank's fused storage, which every load and update writes by Hugging Face names."""
 
 import math
 from contextlib import suppress
@@ -9,19 +9,16 @@ import torch
 from ..common.failures import BadWeightError
 from ..device.arena import Arena, aligned
 from .coverage import Coverage
-from .manifest import Manifest, require_equal, require_finite
+from .manifest import Manifest, require_finite
 from .regions import Region, WeightSlice
-
-_Targets = dict[str, list[tuple[Region, torch.Tensor]]]
-"""For each weight, the regions of it that are kept, and where."""
 
 
 class ShardSpec(NamedTuple):
-    """A Hugging Face tensor, and a region of it that this rank keeps."""
+    """A Hugging Face tensor, and a region of it that this rank holds."""
 
     name: str
     shape: tuple[int, ...]
-    kept: Region
+    region: Region
 
 
 class Layout(NamedTuple):
@@ -36,7 +33,7 @@ class Layout(NamedTuple):
 
     def sizes(self, dtype: torch.dtype) -> list[int]:
         """The bytes that each stored tensor takes in the arena."""
-        return [aligned(sum(part.kept.size for part in parts) * dtype.itemsize) for parts in self.stored.values()]
+        return [aligned(sum(part.region.size for part in parts) * dtype.itemsize) for parts in self.stored.values()]
 
 
 class Weights:
@@ -47,24 +44,30 @@ class Weights:
         self.arena = Arena(sum(sizes), device)
         self.arena.bytes.zero_()  # the gaps between tensors are part of the checksum
         self.stored: dict[str, torch.Tensor] = {}
-        self._targets: _Targets = {}
+        self.targets: dict[str, list[tuple[Region, torch.Tensor]]] = {}
+        """For each weight, the regions of it that this rank holds, and where."""
         for (key, parts), memory in zip(layout.stored.items(), self.arena.bytes.split(sizes), strict=True):
-            shape = list(parts[0].kept.shape)
+            shape = list(parts[0].region.shape)
             axis = max(len(shape) - 2, 0)
-            shape[axis] = sum(heights := [part.kept.shape[axis] for part in parts])
+            shape[axis] = sum(heights := [part.region.shape[axis] for part in parts])
             fused = self.stored[key] = memory.view(dtype)[: math.prod(shape)].view(shape)
             if key in layout.interleaved:
                 views = fused.unflatten(axis, (-1, len(parts))).unbind(axis + 1)
             else:
                 views = fused.split(heights, axis)
             for part, view in zip(parts, views, strict=True):
-                self._targets.setdefault(part.name, []).append((part.kept, view))
-        self.kept = {name: [region for region, _ in own] for name, own in self._targets.items()}
+                self.targets.setdefault(part.name, []).append((part.region, view))
+        self.regions = {name: [region for region, _ in targets] for name, targets in self.targets.items()}
         shapes = {part.name: part.shape for parts in layout.stored.values() for part in parts}
         self.manifest = Manifest(shapes, layout.tied, dtype, layout.renames, layout.ignored)
 
     def writer(self) -> "WeightWriter":
-        return WeightWriter(Coverage(self.manifest, self.kept), self.manifest, self._targets)
+        return WeightWriter(self)
+
+    def local_regions(self, piece: WeightSlice) -> list[Region]:
+        """The parts of a slice that this rank holds."""
+        overlaps = map(piece.region.overlap, self.regions[self.manifest.first_name(piece.name)])
+        return [region for region in overlaps if region.size]
 
     def checksum(self) -> int:
         return int(self.arena.bytes.view(torch.int64).sum())
@@ -74,7 +77,7 @@ class Weights:
         try:
             require_finite(self.stored.items(), self.manifest.dtype)
         except BadWeightError:
-            parts = ((name, view) for name, own in self._targets.items() for _, view in own)
+            parts = ((name, view) for name, targets in self.targets.items() for _, view in targets)
             require_finite(parts, self.manifest.dtype)
             raise
 
@@ -82,8 +85,9 @@ class Weights:
 class WeightWriter:
     """Writes one load or one update in place, and knows what it still lacks."""
 
-    def __init__(self, coverage: Coverage, manifest: Manifest, targets: _Targets) -> None:
-        self.coverage, self.manifest, self._targets = coverage, manifest, targets
+    def __init__(self, weights: Weights) -> None:
+        self.manifest, self._targets = weights.manifest, weights.targets
+        self.coverage = Coverage(weights.manifest, weights.regions)
 
     def write(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
         for part in self.coverage.admit(piece, tensor):
@@ -91,16 +95,16 @@ class WeightWriter:
 
     def place(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
         """Write or compare this rank's slices of a part that `Coverage.admit` has given, here or in the sender."""
-        for kept, target in self._targets[self.manifest.first_name(piece.name)]:
-            self._place(piece, tensor, kept, target)
+        for held, target in self._targets[self.manifest.first_name(piece.name)]:
+            self._place(piece, tensor, held, target)
 
-    def _place(self, piece: WeightSlice, tensor: torch.Tensor, kept: Region, target: torch.Tensor) -> None:
-        if piece.region != kept:
-            if not (region := piece.region.overlap(kept)).size:
+    def _place(self, piece: WeightSlice, tensor: torch.Tensor, held: Region, target: torch.Tensor) -> None:
+        if piece.region != held:
+            if not (region := piece.region.overlap(held)).size:
                 return
-            target, tensor = target[region.within(kept)], tensor[region.within(piece.region)]
+            target, tensor = target[region.within(held)], tensor[region.within(piece.region)]
         if piece.name in self.manifest.tied:
-            require_equal(piece.name, self.manifest, tensor, target)
+            self.manifest.require_tied(piece.name, [tensor], [target])
             return
         if not target.is_contiguous() and (tensor.dtype, tensor.device) == (target.dtype, target.device):
             with suppress(RuntimeError):  # a strided copy is nearly twice as fast in words, if the rows allow them

@@ -121,8 +121,8 @@ def test_a_rank_keeps_only_its_part_of_the_weights(size):
     for parts in zip(*ranks, strict=True):
         name, shape, _ = parts[0]
         copies = size if len(shape) == 1 else size // spec.kv_heads if "k_proj" in name or "v_proj" in name else 1
-        assert sum(part.kept.size for part in parts) == copies * math.prod(shape), name
-        assert len(shape) == 1 or max(part.kept.size for part in parts) < math.prod(shape), name
+        assert sum(part.region.size for part in parts) == copies * math.prod(shape), name
+        assert len(shape) == 1 or max(part.region.size for part in parts) < math.prod(shape), name
 
 
 def test_heads_that_do_not_divide_are_refused_with_the_sizes_that_do(local_ray, folder):

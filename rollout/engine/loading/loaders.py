@@ -17,7 +17,7 @@ from ...errors import ConfigError, LoadError
 from ...weights.manifest import Manifest
 from ...weights.store import Weights
 from .checkpoint import Checkpoint
-from .formats.auto import Kept, local_regions, read_checkpoint
+from .formats.auto import read_checkpoint
 from .progress import Progress
 
 _PLUGINS = Plugins("rollout.loaders")
@@ -40,17 +40,17 @@ Loader = Callable[[LoadContext], Iterable[tuple[str, Any]]]
 
 
 def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> None:
-    manifest, kept, writer = weights.manifest, weights.kept, weights.writer()
-    function = _resolve(loader, checkpoint, context, manifest, kept) if isinstance(loader, str) else loader
-    progress = Progress(f"loading {context.model}", sum(region.size for regions in kept.values() for region in regions))
+    writer, size = weights.writer(), sum(tensor.numel() for tensor in weights.stored.values())
+    function = _resolve(loader, checkpoint, context, weights) if isinstance(loader, str) else loader
+    progress = Progress(f"loading {context.model}", size)
     try:
         items = function(context)
         with closing(items) if isinstance(items, Generator) else nullcontext():
             for item in items.items() if isinstance(items, Mapping) else items:
-                if found := manifest.identify(item):
+                if found := weights.manifest.identify(item):
                     writer.write(*found)
                     if context.tp_rank == 0:
-                        progress.advance(sum(region.size for region in local_regions(found[0], manifest, kept)))
+                        progress.advance(sum(region.size for region in weights.local_regions(found[0])))
         writer.coverage.require_all()
         weights.require_finite()
     except (Exception, SystemExit) as error:  # a training framework's argument parser exits
@@ -58,14 +58,14 @@ def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadCont
     progress.finish()
 
 
-def _resolve(name: str, checkpoint: Checkpoint, context: LoadContext, manifest: Manifest, kept: Kept) -> Loader:
+def _resolve(name: str, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> Loader:
     if name == "auto":
         validate.known(ConfigError, "loader option", context.options, ["path"])
         if not isinstance(path := context.options.get("path"), str | os.PathLike | None):
             raise ConfigError(f"the loader option 'path' must be a path, but is {path!r:.80}")
-        return partial(read_checkpoint, checkpoint, manifest, kept)
+        return partial(read_checkpoint, checkpoint, weights)
     if name == "dummy":
-        return partial(_random, manifest)
+        return partial(_random, weights.manifest)
     if not _PLUGINS.has(name):
         choices = ", ".join(["auto", "dummy", "empty", *_PLUGINS.installed])
         raise ConfigError(f"unknown loader {name!r}; use {choices}, 'package.module:attribute' or a callable")

@@ -8,6 +8,7 @@ from ...common import validate
 from ...common.environment import restoring_environment
 from ...distributed.tensor_parallel import TPGroup
 from ...errors import ConfigError
+from ...weights import quantisation
 from .base import Model
 from .decoder import Decoder
 from .family import Describe, Family, family_names, find_family
@@ -25,11 +26,7 @@ def resolve_family(asked: str | Describe) -> str | Describe:
 def choose_model(
     config: Any, asked: str | Describe, dtype: torch.dtype, device: torch.device, tp_group: TPGroup
 ) -> Model:
-    if quantisation := getattr(config, "quantization_config", None):
-        raise ConfigError(
-            f"the model's config.json has quantization_config={quantisation!r:.200}, "
-            "but quantised weights are not supported"
-        )
+    quantisation.refuse_in_config(config)
     describe = find_family(config.model_type) if asked == "auto" else asked
     if describe is None or isinstance(describe, str):
         return _import_transformers_backend()(config, dtype, device, tp_group)

@@ -1,4 +1,4 @@
-"""Finds the config of the policy inside a trainer's module, and holds it against the engine's."""
+"""Finds the config of the policy inside a trainer's module, and compares it with the engine's."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from ...common.failures import BadWeightError
+from ...weights.names import unwrapped
 from ...weights.settings import Difference, Settings, first_difference, forward_settings, is_custom
-from .layers import unwrapped
 
 
 def settings_of(root: nn.Module, path: str, parts: Collection[str]) -> Settings | None:

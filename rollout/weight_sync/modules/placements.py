@@ -6,7 +6,7 @@ from typing import Any
 from torch import distributed as dist
 
 from ...common.failures import BadWeightError
-from ...weights.regions import Region
+from ...weights.regions import Region, slice_across
 
 Runs = list[range]
 """The indices that a rank holds along one dimension, in its own order."""
@@ -55,9 +55,8 @@ def regions(runs: list[Runs]) -> list[tuple[Region, Region]]:
     found = []
     for corner in itertools.product(*sides):
         shape = tuple(len(run) for run, _ in corner)
-        found.append(
-            (Region(tuple(run.start for run, _ in corner), shape), Region(tuple(at for _, at in corner), shape))
-        )
+        in_whole, in_local = tuple(run.start for run, _ in corner), tuple(at for _, at in corner)
+        found.append((Region(in_whole, shape), Region(in_local, shape)))
     return found
 
 
@@ -68,8 +67,4 @@ def _length(runs: Runs) -> int:
 def _chunk(runs: Runs, count: int, index: int) -> Runs:
     """As `torch.chunk` cuts them, laid end to end: the last chunks may be short or empty."""
     size = -(-_length(runs) // count)
-    start, kept = index * size, []
-    for run in runs:
-        kept.append(run[max(start, 0) : max(start + size, 0)])
-        start -= len(run)
-    return [run for run in kept if run]
+    return slice_across(runs, index * size, size)

@@ -44,9 +44,9 @@ class Stored:
         else:
             target, wanted = block, Region((start, *[0] * (block.ndim - 1)), tuple(block.shape))
         whole = Region.whole(self.local.shape)
-        for own, place in self.regions:
-            if (both := own.overlap(wanted)).size:
-                target[both.within(wanted)].copy_(self.local[place.within(whole)][both.within(own)])
+        for held, place in self.regions:
+            if (both := held.overlap(wanted)).size:
+                target[both.within(wanted)].copy_(self.local[place.within(whole)][both.within(held)])
         # Each byte is zero on all ranks but one, so the sum is exact, and takes one call however uneven the shards.
         for group in self.groups:
             dist.all_reduce(block.view(torch.uint8), group=group)
@@ -128,11 +128,10 @@ def _fsdp1(module: nn.Module) -> Iterator[tuple[nn.Module, str, Stored]]:
 
 def _zero3(parameter: Any) -> Stored:
     shard = parameter.ds_tensor
-    if shard.final_location == "nvme" or hasattr(shard, "ds_quant_scale"):
-        raise BadWeightError("ZeRO-3 parameters that are quantised or offloaded to NVMe are not supported")
-    stored = _in_flat_buffer(
-        parameter.ds_shape, shard.detach().view(-1), 0, parameter.ds_process_group, parameter.device
-    )
+    if shard.final_location == "nvme":
+        raise BadWeightError("ZeRO-3 parameters that are offloaded to NVMe are not supported")
+    flat = shard.detach().view(-1)
+    stored = _in_flat_buffer(parameter.ds_shape, flat, 0, parameter.ds_process_group, parameter.device)
     return replace(stored, has_copy=parameter.ds_status.name == "AVAILABLE")
 
 

@@ -8,11 +8,18 @@ from torch import nn
 
 from ...common.failures import BadWeightError
 from ...weights.coverage import require_covered
+from ...weights.lora import scaled_factors
 from ...weights.manifest import Manifest, Shard
+from ...weights.names import unwrapped
 from ...weights.settings import Settings
 from .configs import requiring_same_maths, settings_of
-from .layers import Weight, under, unwrapped, weights_of
+from .layers import Weight, under, weights_of
 from .storage import Storage
+
+_TIE_OR_UNTIE = (
+    "tie them in the trainer too (in PEFT, with ensure_weight_tying=True), "
+    "or start the engine with config={'tie_word_embeddings': False} and loader='empty'"
+)
 
 
 class ModuleWeights:
@@ -34,13 +41,8 @@ class ModuleWeights:
             if not partial:
                 require_covered(manifest, filter(None, map(manifest.locate, self._weights)))
         for alias, name in manifest.tied.items():
-            both = alias in self._weights and name in self._weights
-            if both and not _same(self._weights.pop(alias), self._weights[name]):
-                raise BadWeightError(
-                    f"{alias} differs from {name} in the trainer, but the config ties them; "
-                    "tie them there too (in PEFT, with ensure_weight_tying=True), "
-                    "or start the engine with config={'tie_word_embeddings': False} and loader='empty'"
-                )
+            if alias in self._weights and name in self._weights:
+                manifest.require_tied(alias, *_comparable(self._weights.pop(alias), self._weights[name]), _TIE_OR_UNTIE)
         self.pieces = sorted(filter(None, map(manifest.locate, self._weights)))
         self.collective = any(weight.is_split for weight in self._weights.values())
         """Whether every rank must read the whole stream for any of them to get through it."""
@@ -88,8 +90,8 @@ def _find_policy(weights: dict[str, Weight], manifest: Manifest) -> str:
         if found != matches[best] and set(map(_part, found)) >= set(map(_part, matches[best])):
             paths = " and ".join(repr(path.rstrip(".")) for path in (best, prefix))
             raise BadWeightError(f"the module holds more than one policy, at {paths}; pass the one to sample from")
-    parts, own = set(map(_part, known)), set(map(_part, under(best, weights)))
-    if "score" in own and not parts <= own:
+    parts, present = set(map(_part, known)), set(map(_part, under(best, weights)))
+    if "score" in present and not parts <= present:
         raise BadWeightError("the module has a `score` head and no language head; pass the policy, not the critic")
     return best
 
@@ -105,15 +107,12 @@ def _part(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _same(one: Weight, other: Weight) -> bool:
-    """As far as this rank can tell without a collective call, so split weights must be split alike."""
+def _comparable(one: Weight, other: Weight) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Tensors that are equal if the weights are. No collective call is made, so split weights must be split alike."""
     if one == other:
-        return True
+        return [], []
     if one.is_split or other.is_split:
         ours, theirs = one.base, other.base
         alike = (ours.regions, ours.groups, one.adapters) == (theirs.regions, theirs.groups, other.adapters)
-        return alike and torch.equal(ours.local.to(theirs.local), theirs.local)
-    if [a.scale for a in one.adapters] != [a.scale for a in other.adapters]:
-        return False
-    values = ([w.base.gather(), *(f for lora in w.adapters for f in lora.factors())] for w in (one, other))
-    return all(torch.equal(a.to(b), b) for a, b in zip(*values, strict=True))
+        return [ours.local], [theirs.local] if alike else []
+    return [one.base.gather(), *scaled_factors(one.deltas())], [other.base.gather(), *scaled_factors(other.deltas())]

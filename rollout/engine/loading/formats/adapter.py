@@ -4,14 +4,14 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ....common.failures import BadWeightError
-from ....weight_sync.modules.layers import factors_by_expert
+from ....weights.lora import Delta, factors, merge_into, scaled_factors
 from ....weights.manifest import Manifest
-from ....weights.regions import Region, WeightSlice
+from ....weights.regions import WeightSlice
 from ..checkpoint import ADAPTER_CONFIG, Checkpoint
 from .entries import Entry, reading
 
@@ -20,21 +20,12 @@ _VARIANTS = re.compile(
     r"use_(?!rslora)\w+|(?!eva_|megatron_|runtime_)\w+_config"
     r"|lora_bias|layer_replication|alora_invocation_tokens|trainable_token_indices"
 )
-"""The settings that make an adapter more than a product added to a weight."""
+"""The settings that make an adapter more than `B @ A` added to a weight."""
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 """Other values of `init_lora_weights`, such as PiSSA, alter the base model."""
 _CONV1D_MODELS = ("gpt2", "openai-gpt")
 """Their layers store (in, out). PEFT goes by the layer too, whatever `fan_in_fan_out` says."""
 _HEAD = "lm_head.weight"
-
-
-class Delta(NamedTuple):
-    """`scale * left @ right` is added to a region of a weight. Fused experts give all three a leading dimension."""
-
-    region: Region
-    scale: float
-    left: torch.Tensor
-    right: torch.Tensor
 
 
 class Adapter:
@@ -46,14 +37,14 @@ class Adapter:
         self._settings, self._manifest, self._conv1d = settings, manifest, model_type in _CONV1D_MODELS
         self._deltas: dict[str, list[Delta]] = {}
         self._saved: dict[str, Entry] = {}
-        """Weights that replace the base model's, by the model's own names."""
-        factors: dict[tuple[str, bool], dict[str, Entry]] = {}
+        """Weights that replace the base model's, by the model's names."""
+        pairs: dict[tuple[str, bool], dict[str, Entry]] = {}
         for entry in stored:
             if match := _FACTOR.fullmatch(entry.name):
-                factors.setdefault((match[1], bool(match[2])), {})[match[3]] = entry
+                pairs.setdefault((match[1], bool(match[2])), {})[match[3]] = entry
             else:
                 self._add_saved(entry)
-        for (module, is_embedding), pair in factors.items():
+        for (module, is_embedding), pair in pairs.items():
             with reading(next(iter(pair.values())).path):
                 if len(pair) < 2:
                     raise BadWeightError(f"{module} has only one of its two LoRA factors")
@@ -61,11 +52,8 @@ class Adapter:
         if not (self._deltas or self._saved):
             raise BadWeightError(f"the adapter in {home.name} holds no weights")
         for alias, first in manifest.tied.items():
-            if not _equal(self._changes(alias), self._changes(first)):
-                raise BadWeightError(
-                    f"the adapter in {home.name} treats {alias} and {first} differently, but the config ties them; "
-                    "pass config={'tie_word_embeddings': False}"
-                )
+            remedy = f"pass config={{'tie_word_embeddings': False}} to use the adapter in {home.name}"
+            manifest.require_tied(alias, self._changes(alias), self._changes(first), remedy)
 
     def over(self, base: Iterable[Entry], base_is_tied: bool) -> Iterator[Entry]:
         """The base model's weights, with those that the adapter saved in their place."""
@@ -85,15 +73,8 @@ class Adapter:
             yield embedding._replace(name=_HEAD)
 
     def merge(self, piece: WeightSlice, tensor: torch.Tensor) -> tuple[WeightSlice, torch.Tensor]:
-        """A merge stays in fp32, so that its only rounding is the one to the engine's dtype."""
-        deltas = [delta for delta in self._deltas.get(piece.name, ()) if delta.region.overlap(piece.region).size]
-        tensor = tensor.to(torch.float32, copy=True) if deltas else tensor
-        for delta in deltas:
-            region = delta.region.overlap(piece.region)
-            *experts, rows, columns = region.within(delta.region)
-            left, right = delta.left[*experts, rows, :], delta.right[*experts, :, columns]
-            part = tensor[region.within(piece.region)]
-            (part.baddbmm_ if experts else part.addmm_)(left.to(part), right.to(part), alpha=delta.scale)
+        if deltas := [delta for delta in self._deltas.get(piece.name, ()) if delta.region.overlap(piece.region).size]:
+            merge_into(tensor := tensor.to(torch.float32, copy=True), piece.region, deltas)
         return piece, tensor
 
     def _add_saved(self, entry: Entry) -> None:
@@ -113,11 +94,8 @@ class Adapter:
         name = self._fused_experts(module, a, b) or f"{module}.weight"
         if (piece := self._manifest.locate(name)) is None:
             raise BadWeightError(f"the model has no weight {name!r}")
-        left, right = b, a
-        if is_embedding or (self._conv1d and piece.name != _HEAD):
-            left, right = a.T, b.T
-        if len(piece.region.shape) == 3:
-            right, left = factors_by_expert(a, b, piece.region.shape[0])
+        transposed = is_embedding or (self._conv1d and piece.name != _HEAD)
+        left, right = factors(a, b, piece.region.shape, transposed)
         rank = left.shape[-1]
         if (*left.shape[:-1], right.shape[-1]) != piece.region.shape or right.shape[-2] != rank:
             shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
@@ -128,9 +106,8 @@ class Adapter:
         alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", target))
         divisor = math.sqrt(rank) if self._settings.get("use_rslora") else rank
         scale = next(alphas, self._settings["lora_alpha"]) / divisor
-        self._deltas.setdefault(piece.name, []).append(
-            Delta(piece.region, scale, left.contiguous(), right.contiguous())
-        )
+        delta = Delta(piece.region, scale, left.contiguous(), right.contiguous())
+        self._deltas.setdefault(piece.name, []).append(delta)
 
     def _fused_experts(self, module: str, a: torch.Tensor, b: torch.Tensor) -> str | None:
         """The file does not say which of a module's stacks of experts a pair of factors is for, but its shapes do."""
@@ -144,12 +121,7 @@ class Adapter:
 
     def _changes(self, name: str) -> list[torch.Tensor]:
         saved = [self._saved[name].tensor()] if name in self._saved else []
-        deltas = self._deltas.get(name, ())
-        return saved + [factor for delta in deltas for factor in (delta.scale * delta.left, delta.right)]
-
-
-def _equal(these: list[torch.Tensor], those: list[torch.Tensor]) -> bool:
-    return len(these) == len(those) and all(map(torch.equal, these, those))
+        return saved + scaled_factors(self._deltas.get(name, ()))
 
 
 def _require_plain_lora(settings: dict[str, Any]) -> None:

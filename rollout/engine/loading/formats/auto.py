@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -11,40 +11,34 @@ import torch
 
 from ....common.failures import BadWeightError
 from ....errors import ConfigError
-from ....weights.manifest import Manifest, Shard
-from ....weights.regions import Region, WeightSlice
+from ....weights.manifest import Shard
+from ....weights.regions import WeightSlice
+from ....weights.store import Weights
 from ..checkpoint import ADAPTER_FILES, Checkpoint
 from ..config import load_config
 from .adapter import Adapter
-from .entries import Entry
+from .entries import Entry, reading
 from .search import find_weights, read_weights
 from .upload import upload
-
-Kept = Mapping[str, list[Region]]
-"""The parts of each weight that this rank keeps."""
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.bin)(?<!\.pt)")
 
 
-def read_checkpoint(model: Checkpoint, manifest: Manifest, kept: Kept, context: Any) -> Iterator[tuple[str, Shard]]:
+def read_checkpoint(model: Checkpoint, weights: Weights, context: Any) -> Iterator[tuple[str, Shard]]:
     home, name = _choose(model, context.options.get("path"))
     stored, adapter = read_weights(home, name), None
     if name in ADAPTER_FILES:
-        adapter = Adapter(home, stored, manifest, context.config.model_type)
+        adapter = Adapter(home, stored, weights.manifest, context.config.model_type)
         base = model.base or model
         if (name := find_weights(base)) in ADAPTER_FILES:
             raise BadWeightError(f"the base model {base.name} is an adapter itself")
         config = load_config(base, None) if base.file("config.json") else context.config
         stored = adapter.over(read_weights(base, name), getattr(config, "tie_word_embeddings", False))
-    pieces = _own_slices(stored, manifest, kept)
+    pieces = _local_slices(stored, weights)
     if context.device.type == "cuda":
         pieces = upload(pieces, context.device)
     for piece, tensor in starmap(adapter.merge, pieces) if adapter else pieces:
         yield piece.name, Shard(tensor, piece.region.offsets)
-
-
-def local_regions(piece: WeightSlice, manifest: Manifest, kept: Kept) -> list[Region]:
-    return [region for region in map(piece.region.overlap, kept[manifest.first_name(piece.name)]) if region.size]
 
 
 def _choose(model: Checkpoint, path: str | os.PathLike | None) -> tuple[Checkpoint, str]:
@@ -69,14 +63,16 @@ def _choose(model: Checkpoint, path: str | os.PathLike | None) -> tuple[Checkpoi
         raise BadWeightError(f"{absent}, and as a hub name: {error}") from error
 
 
-def _own_slices(stored: Iterable[Entry], manifest: Manifest, kept: Kept) -> Iterator[tuple[WeightSlice, torch.Tensor]]:
+def _local_slices(stored: Iterable[Entry], weights: Weights) -> Iterator[tuple[WeightSlice, torch.Tensor]]:
     for entry in stored:
         if ".base_layer." in entry.name or ".lora_" in entry.name:
             raise BadWeightError(
                 f"{entry.path} holds a PEFT model with its adapter unmerged ({entry.name}), but not the adapter's "
                 "settings; load the folder that PEFT's save_pretrained writes"
             )
-        if found := entry.identify(manifest):
+        with reading(entry.path):
+            found = weights.manifest.identify((entry.name, entry.tensor()))
+        if found:
             piece, tensor = found
-            for region in local_regions(piece, manifest, kept):
+            for region in weights.local_regions(piece):
                 yield WeightSlice(piece.name, region), tensor[region.within(piece.region)]

@@ -1,6 +1,5 @@
 """What every format has in common: tensors that are listed first and read later."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,28 +8,18 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from ....common.failures import BadWeightError, describe
-from ....weights.manifest import WRAPPED, Manifest
-from ....weights.regions import WeightSlice
+from ....weights import quantisation
+from ....weights.names import unwrapped_in_checkpoint
 
 T = TypeVar("T")
 
-_PREFIXES = re.compile(rf"^((module|pretrained_model|base_model\.model|{'|'.join(WRAPPED)})\.)+")
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
-_QUANTISED = {
-    "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros|g_idx)$"),
-    "bitsandbytes": re.compile(r"\.(absmax|quant_map|SCB|quant_state\.\w+)$"),
-    "FP8 or another scaled format": re.compile(r"(\.weight_scale|_scale_inv|\.weight_packed|_proj_scales)$"),
-}
 
 
 class Entry(NamedTuple):
     path: Path
     name: str
     read: Callable[[], torch.Tensor]
-
-    def identify(self, manifest: Manifest) -> tuple[WeightSlice, torch.Tensor] | None:
-        with reading(self.path):
-            return manifest.identify((self.name, self.tensor()))
 
     def tensor(self) -> torch.Tensor:
         if not (tensor := self.read()).numel():
@@ -61,10 +50,8 @@ def require_inside(name: str, source: str) -> None:
 
 def entries(path: Path, readers: Mapping[str, Callable[[], torch.Tensor]]) -> list[Entry]:
     """Without the prefixes of trainers' wrappers, and without TRL's value head."""
-    for method, pattern in _QUANTISED.items():
-        if name := next(filter(pattern.search, readers), None):
-            raise BadWeightError(f"it is quantised with {method}, which is not supported (it holds {name})")
-    found = (Entry(path, _PREFIXES.sub("", name), read) for name, read in readers.items())
+    quantisation.refuse_in_checkpoint(readers)
+    found = (Entry(path, unwrapped_in_checkpoint(name), read) for name, read in readers.items())
     return [entry for entry in found if not entry.name.startswith("v_head.")]
 
 

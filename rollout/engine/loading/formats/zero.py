@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from ....common.failures import BadWeightError
+from ....weights.regions import slice_across
 from .entries import Entry, entries, reading
 from .files import load_pickle, read_files, require_intact
 
 Readers = dict[str, Callable[[], torch.Tensor]]
 _STAGE_2, _STAGE_3 = "single_partition_of_fp32_groups", "fp32_flat_groups"
-"""Where a rank keeps its part of the fp32 master weights, as flat tensors. Stage 1 is like stage 2."""
+"""Where a rank stores its part of the fp32 master weights, as flat tensors. Stage 1 is like stage 2."""
 _CONVERT = "convert it with DeepSpeed's own tools first"
 
 
@@ -78,7 +79,7 @@ def _stage_2(groups: list[dict[str, Any]], ranks: list[Any]) -> Readers:
     for index, shapes in enumerate(groups):
         flats, start = [rank[_STAGE_2][index] for rank in ranks], 0
         for (name, shape), gap in zip(shapes.items(), paddings[index] if paddings else [0] * len(shapes), strict=True):
-            readers[name] = partial(_join, _slices(flats, start, math.prod(shape)), shape)
+            readers[name] = partial(_join, slice_across(flats, start, math.prod(shape)), shape)
             start += math.prod(shape) + gap
         _require_length(flats, start, unit)
     return readers
@@ -90,7 +91,7 @@ def _stage_3(groups: list[dict[str, Any]], ranks: list[Any]) -> Readers:
     start = 0
     for name, shape in (item for shapes in groups for item in shapes.items()):
         length = math.ceil(math.prod(shape) / len(ranks))
-        parts = [part for rank in ranks for part in _slices(rank[_STAGE_3], start, length)]
+        parts = [part for rank in ranks for part in slice_across(rank[_STAGE_3], start, length)]
         readers[name] = partial(_join, parts, shape)
         start += length
     for rank in ranks:
@@ -105,16 +106,6 @@ def _require_length(flats: list[torch.Tensor], needed: int, unit: int) -> None:
             f"its optimizer files hold {held} values where its parameters need {needed}; "
             f"check that all files are of one save, or {_CONVERT}"
         )
-
-
-def _slices(flats: list[torch.Tensor], start: int, length: int) -> list[torch.Tensor]:
-    """Views of a stretch of flat tensors that lie end to end."""
-    found = []
-    for flat in flats:
-        if start < len(flat) and start + length > 0:
-            found.append(flat[max(start, 0) : start + length])
-        start -= len(flat)
-    return found
 
 
 def _join(parts: list[torch.Tensor], shape: torch.Size) -> torch.Tensor:

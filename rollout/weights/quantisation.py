@@ -1,0 +1,43 @@
+"""Refuses quantised weights, by each sign that they give: in a config, a checkpoint, a module or a tensor."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ..common.failures import BadWeightError
+from ..errors import ConfigError
+
+_UNSUPPORTED = "quantised weights are not supported"
+_STORED_NAMES = {
+    "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros|g_idx)$"),
+    "bitsandbytes": re.compile(r"\.(absmax|quant_map|SCB|quant_state\.\w+)$"),
+    "FP8 or another scaled format": re.compile(r"(\.weight_scale|_scale_inv|\.weight_packed|_proj_scales)$"),
+}
+
+
+def refuse_in_config(config: Any) -> None:
+    if settings := getattr(config, "quantization_config", None):
+        raise ConfigError(f"the model's config.json has quantization_config={settings!r:.200}, but {_UNSUPPORTED}")
+
+
+def refuse_in_checkpoint(names: Collection[str]) -> None:
+    for method, pattern in _STORED_NAMES.items():
+        if name := next(filter(pattern.search, names), None):
+            raise BadWeightError(f"it is quantised with {method}, which is not supported (it holds {name})")
+
+
+def refuse_in_module(module: torch.nn.Module) -> None:
+    """The parameters of bitsandbytes, torchao and ZeRO-3 can report an ordinary dtype."""
+    if vars(module).get("is_quantized") or any(
+        type(parameter).__module__.startswith(("bitsandbytes.", "torchao."))
+        or hasattr(getattr(parameter, "ds_tensor", None), "ds_quant_scale")
+        for parameter in module._parameters.values()
+    ):
+        raise BadWeightError(f"the trainer's {type(module).__name__} is quantised, which is not supported")
+
+
+def refuse_in_tensor(name: str, tensor: torch.Tensor) -> None:
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        raise BadWeightError(f"{name} has dtype {tensor.dtype}; {_UNSUPPORTED}")
