@@ -60,10 +60,10 @@ def gap(stock: Any, aligned: Any, folder: Path) -> Iterator[dict[str, Any]]:
             params = rollout.SamplingParams(n=4, ignore_eos=True, temperature=temperature, max_tokens=1024)
             samples = rollout.to_tensors(engine.generate(prompts, params), device="cuda")
             for name, model in zip(("stock", "aligned"), models, strict=True):
-                own = rollout.token_logprobs(
+                logprobs = rollout.token_logprobs(
                     model, samples["input_ids"], samples["attention_mask"], temperature=temperature
                 )
-                gaps = (own - samples["logprobs"][:, 1:])[samples["completion_mask"][:, 1:] == 1].abs()
+                gaps = (logprobs - samples["logprobs"][:, 1:])[samples["completion_mask"][:, 1:] == 1].abs()
                 case = {"training": training, "temperature": temperature, "model": name}
                 yield case | {"mean": gaps.mean().item(), "largest": gaps.max().item()}
 

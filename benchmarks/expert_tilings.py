@@ -1,4 +1,4 @@
-"""Times the tilings of the experts' two products for one shape, and checks that all of them give the same bits."""
+"""Times the tilings of the experts' two matmuls for one shape, and checks that all of them give the same bits."""
 
 import argparse
 import itertools
@@ -52,14 +52,14 @@ def main() -> None:
         choice, load = random_choice(rows, args.experts, args.chosen, args.skew), rows * args.chosen / args.experts
         used = choose_tiling(load, 2, gpu)
         for x, weight in ((normal(rows, args.hidden), up), (normal(rows * args.chosen, args.width), down)):
-            product = partial(grouped_linear, x=x, weight=weight, choice=choice, gated=weight is up)
-            cases.append((rows, product, used, {used, *candidates(load, gpu)}))
-    compile_ahead(lambda: [product(tiling) for _, product, _, tilings in cases for tiling in tilings])
+            matmul = partial(grouped_linear, x=x, weight=weight, choice=choice, gated=weight is up)
+            cases.append((rows, matmul, used, {used, *candidates(load, gpu)}))
+    compile_ahead(lambda: [matmul(tiling) for _, matmul, _, tilings in cases for tiling in tilings])
 
-    for rows, product, used, tilings in cases:
-        assert all(torch.equal(product(tiling), product(used)) for tiling in tilings)
-        times = {tiling: 1e3 * do_bench_cudagraph(partial(product, tiling), rep=2) for tiling in tilings}
-        weight, counts = product.keywords["weight"], product.keywords["choice"].counts
+    for rows, matmul, used, tilings in cases:
+        assert all(torch.equal(matmul(tiling), matmul(used)) for tiling in tilings)
+        times = {tiling: 1e3 * do_bench_cudagraph(partial(matmul, tiling), rep=2) for tiling in tilings}
+        weight, counts = matmul.keywords["weight"], matmul.keywords["choice"].counts
         rate = counts.count_nonzero() * weight[0].nbytes / times[used] / 1e6
         best = ", ".join(f"{tiling[:5]} {times[tiling]:.1f}" for tiling in sorted(times, key=times.get)[:6])
         print(f"{rows} rows, {'up' if weight is up else 'down'}: {times[used]:.1f} us at {rate:.2f} TB/s; best {best}")

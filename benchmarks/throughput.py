@@ -29,8 +29,8 @@ def timed(
     start = time.perf_counter()
     outputs = (generate or engine.generate)(prompts, params)
     seconds = time.perf_counter() - start
-    for output, own in zip(outputs, params, strict=True):
-        assert own.max_tokens in (None, len(output.outputs[0].logprobs))
+    for output, asked in zip(outputs, params, strict=True):
+        assert asked.max_tokens in (None, len(output.outputs[0].logprobs))
     return seconds, outputs
 
 

@@ -25,8 +25,8 @@ def candidates(rows: int, gpu: Chip) -> list[Tiling]:
     return found
 
 
-def microseconds(product: Callable, x: torch.Tensor, weights: torch.Tensor) -> float:
-    return 1e3 * do_bench_cudagraph(lambda: [product(x, weight) for weight in weights], rep=2) / len(weights)
+def microseconds(matmul: Callable, x: torch.Tensor, weights: torch.Tensor) -> float:
+    return 1e3 * do_bench_cudagraph(lambda: [matmul(x, weight) for weight in weights], rep=2) / len(weights)
 
 
 def main() -> None:
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("depth", type=int)
     parser.add_argument("--rows", type=int, nargs="+", default=[4, 32, 64, 128, 256, 512, 8192])
     args = parser.parse_args()
-    # Enough copies that none is still in L2 when its turn comes again.
+    # Enough copies that none is still in L2 when it is used again.
     copies = max(2**26 // (args.columns * args.depth), 2)
     weights = torch.randn(copies, args.columns, args.depth, device="cuda", dtype=torch.bfloat16)
     gpu, cases = chip(weights.device), []

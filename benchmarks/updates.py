@@ -99,7 +99,7 @@ def staged(folder: Path) -> dict[str, Any]:
             seen.append(watching())
         assert not future.done()
         future.abort()
-    delays = [[gap - statistics.median(own) for gap in own] for own in seen]
+    delays = [[gap - statistics.median(gaps) for gap in gaps] for gaps in seen]
     return (
         summary("stall", [report.stall_seconds for report in reports])
         | summary("longest_delay", list(map(max, delays)))
@@ -133,9 +133,9 @@ def nccl(folder: Path) -> dict[str, Any]:
         store, size = open_store(ONE_NODE), reports[0].num_bytes
         init_info = GroupInitInfo("bare", "nccl", ONE_NODE, store.port, 0, 2)
         receiving = in_worker(pool, broadcast, init_info._replace(rank=1), size)
-        bare = broadcast(own := SimpleNamespace(), init_info, size, store)
+        bare = broadcast(receiver := SimpleNamespace(), init_info, size, store)
         receiving()
-        own.channel.close()
+        receiver.channel.close()
         del os.environ["NCCL_HOSTID"]
     best = min(report.seconds for report in reports)
     return {"transport": reports[0].transport, "gb": size / 1e9, "update": best, "bare": bare, "share": bare / best}

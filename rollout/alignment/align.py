@@ -69,10 +69,8 @@ def _replacements(causal_lm: Any) -> Iterator[tuple[nn.Module, Callable[..., Any
         yield norm, partial(forwards.norm, norm)
     projections = [causal_lm.get_output_embeddings()]
     for attention in parts(body, "Attention", spec.layers):
-        yield (
-            attention,
-            partial(forwards.attention, attention, spec, AttentionOptions(window=spec.windows[attention.layer_idx])),
-        )
+        options = AttentionOptions(window=spec.windows[attention.layer_idx])
+        yield attention, partial(forwards.attention, attention, spec, options)
         projections += [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
     for mlp in parts(body, "MLP", spec.layers):
         yield mlp, partial(forwards.mlp, mlp)

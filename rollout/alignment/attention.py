@@ -10,8 +10,7 @@ from torch.autograd.function import Function, once_differentiable
 from ..kernels.attention import AttentionOptions, attention, attention_reference
 from ..kernels.kv_layout import LayerCache
 from ..kernels.rope import HeadNorm, rope_and_cache
-from .launching import launch
-from .ops import gradients, norm_gradients
+from .ops import gradients, launch, norm_gradients
 from .packing import Packing
 
 _WIDEST_FLASH_HEAD = 128
@@ -21,12 +20,12 @@ class Attention(Function):
     """From the three projections, `[tokens, heads * head_dim]`, and the fields of a `HeadNorm` if there is one."""
 
     @staticmethod
-    def forward(ctx: Any, packing: Packing, scoring: AttentionOptions, *inputs: Any) -> torch.Tensor:
+    def forward(ctx: Any, packing: Packing, options: AttentionOptions, *inputs: Any) -> torch.Tensor:
         projections, norm = inputs[:3], HeadNorm(*inputs[3:]) if inputs[3:] else None
         queries, cache = _rotated(torch.cat(projections, dim=1), packing.rotation, packing, norm)
         log_totals = queries.new_empty(queries.shape[:2], dtype=torch.float32)
-        out = launch(attention, queries, cache, packing.batch, scoring, log_totals)
-        ctx.packing, ctx.scoring, ctx.eps = packing, scoring, norm and norm.eps
+        out = launch(attention, queries, cache, packing.batch, options, log_totals)
+        ctx.packing, ctx.options, ctx.eps = packing, options, norm and norm.eps
         normed = (*projections[:2], norm.query, norm.key) if norm else ()
         ctx.save_for_backward(queries, *cache, out, log_totals, *normed)
         return out
@@ -36,7 +35,7 @@ class Attention(Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         packing, (queries, keys, values, out, log_totals, *normed) = ctx.packing, ctx.saved_tensors
         qkv = (queries, keys.squeeze(2), values.squeeze(2))
-        for_qkv = torch.cat(_attention_gradients(qkv, out, log_totals, packing, ctx.scoring, grad), dim=1).flatten(1)
+        for_qkv = torch.cat(_attention_gradients(qkv, out, log_totals, packing, ctx.options, grad), dim=1).flatten(1)
         for_queries, (for_keys, for_values) = _rotated(for_qkv, packing.reverse_rotation, packing)
         for_norm = []
         if normed:
@@ -60,13 +59,13 @@ def _attention_gradients(
     out: torch.Tensor,
     log_totals: torch.Tensor,
     packing: Packing,
-    scoring: AttentionOptions,
+    options: AttentionOptions,
     grad: torch.Tensor,
 ) -> Any:
     """For the rotated queries, the rotated keys and the values, each `[tokens, heads, head_dim]`."""
 
     def reference(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        return attention_reference(queries, LayerCache(keys[:, :, None], values[:, :, None]), packing.batch, scoring)
+        return attention_reference(queries, LayerCache(keys[:, :, None], values[:, :, None]), packing.batch, options)
 
     if not (out.is_cuda and out.element_size() == 2 and out.shape[2] <= _WIDEST_FLASH_HEAD):
         return gradients(reference, qkv, (True, True, True), grad)
@@ -78,6 +77,6 @@ def _attention_gradients(
         is_causal=True,
         rng_state=unread,
         unused=unread,
-        window_size_left=scoring.window - 1 if scoring.window else -1,
-        window_size_right=0 if scoring.window else -1,
+        window_size_left=options.window - 1 if options.window else -1,
+        window_size_right=0 if options.window else -1,
     )

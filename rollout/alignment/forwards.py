@@ -16,14 +16,14 @@ from .attention import Attention
 
 
 @torch.compiler.disable
-def attention(module: Any, spec: ModelSpec, scoring: AttentionOptions, *arguments: Any, **named: Any) -> Any:
+def attention(module: Any, spec: ModelSpec, options: AttentionOptions, *arguments: Any, **named: Any) -> Any:
     if "packing" not in named:
         return type(module).forward(module, *arguments, **named)
     x = (arguments[0] if arguments else named["hidden_states"]).squeeze(0)
     inputs = [module.q_proj(x), module.k_proj(x), module.v_proj(x)]
     if spec.family.head_norm:
         inputs += [module.q_norm(inputs[0], weight_only=True), module.k_norm(inputs[1], weight_only=True), spec.eps]
-    return module.o_proj(Attention.apply(named["packing"], scoring, *inputs).flatten(1)).unsqueeze(0), None
+    return module.o_proj(Attention.apply(named["packing"], options, *inputs).flatten(1)).unsqueeze(0), None
 
 
 @torch.compiler.disable

@@ -17,7 +17,9 @@ def language_model(model: Any) -> Any:
         for name, module in root.named_modules()
         if hasattr(type(module), "can_generate") and type(module).get_output_embeddings(module) is not None
     }
-    outermost = [name for name in found if not any(name != other and _within(name, other) for other in found)]
+    if "" in found:
+        return model
+    outermost = [name for name in found if not any(name.startswith(f"{other}.") for other in found)]
     if not outermost:
         raise ConfigError(
             f"{type(model).__name__} neither is nor holds a transformers model with a language model head"
@@ -25,7 +27,3 @@ def language_model(model: Any) -> Any:
     if len(outermost) > 1:
         raise ConfigError(f"{type(model).__name__} holds several language models, at {outermost}; pass one of them")
     return found[outermost[0]]
-
-
-def _within(name: str, other: str) -> bool:
-    return not other or name.startswith(f"{other}.")

@@ -24,12 +24,13 @@ class Arena:
 
     def __init__(self, size: int, device: torch.device, pinned_for: torch.device | None = None) -> None:
         """`pinned_for` is the device that an arena on the host exchanges its contents with."""
-        self._memory: _GpuMemory | _PinnedMemory | _HostMemory
+        self._memory: _GpuMemory | mmap.mmap | ctypes.Array
         if device.type == "cuda":
             self._memory = _GpuMemory(size, device)
+            self.bytes = self._memory.tensor()[:size]
         else:
-            self._memory = _PinnedMemory(size) if pinned_for and pinned_for.type == "cuda" else _HostMemory(size)
-        self.bytes = self._memory.tensor()[:size]
+            self._memory = _pinned_pages(size) if pinned_for and pinned_for.type == "cuda" else _host_pages(size)
+            self.bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
 
     @classmethod
     def holding(cls, models: list[torch.Tensor], device: torch.device) -> tuple["Arena", list[torch.Tensor]]:
@@ -40,52 +41,37 @@ class Arena:
         return arena, [memory[: model.nbytes].view(model.dtype).view(model.shape) for model, memory in parts]
 
     def map(self) -> None:
-        self._memory.map()
+        """On the host, the kernel maps pages as they are touched."""
+        if isinstance(self._memory, _GpuMemory):
+            self._memory.map()
 
     def unmap(self) -> None:
-        """Give the memory back. No work that uses it may be in flight."""
-        self._memory.unmap()
+        """Give the memory back, unless it is pinned. No work that uses it may be in flight."""
+        if isinstance(self._memory, _GpuMemory):
+            self._memory.unmap()
+        elif isinstance(self._memory, mmap.mmap):
+            self._memory.madvise(mmap.MADV_DONTNEED)
 
 
-class _HostMemory:
-    def __init__(self, size: int) -> None:
-        try:
-            self._pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except OSError as error:
-            raise PlacementError(f"cannot reserve {size / 2**30:.2f} GiB of host memory: {error}") from error
-        with suppress(AttributeError, OSError):  # faults on small pages would take most of a load's time
-            self._pages.madvise(mmap.MADV_HUGEPAGE)  # only Linux has it
-
-    def tensor(self) -> torch.Tensor:
-        return torch.frombuffer(self._pages, dtype=torch.uint8)
-
-    def map(self) -> None:
-        """The kernel maps pages as they are touched."""
-
-    def unmap(self) -> None:
-        self._pages.madvise(mmap.MADV_DONTNEED)
+def _host_pages(size: int) -> mmap.mmap:
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise PlacementError(f"cannot reserve {size / 2**30:.2f} GiB of host memory: {error}") from error
+    with suppress(AttributeError, OSError):  # Python or the kernel may be built without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)  # faults on small pages would take most of a load's time
+    return pages
 
 
-class _PinnedMemory:
-    """Page-locked, until the last tensor made from it is gone. torch would round the size up to a power of two."""
-
-    def __init__(self, size: int) -> None:
+def _pinned_pages(size: int) -> ctypes.Array:
+    """Page-locked, until the last tensor made from them is gone. torch would round the size up to a power of two."""
+    status, address = cuda_driver().cuMemHostAlloc(size, 0)
+    if status != 0:
         wanted = f"{size / 2**30:.2f} GiB of host memory for the weights"
-        driver = cuda_driver()
-        status, address = driver.cuMemHostAlloc(size, 0)
-        if status != 0:
-            raise PlacementError(f"cannot pin {wanted}: {status.name}; try keep_weights=False")
-        self._pages = (ctypes.c_uint8 * size).from_address(int(address))
-        weakref.finalize(self._pages, _free_pinned, address, torch.cuda.current_device()).atexit = False
-
-    def tensor(self) -> torch.Tensor:
-        return torch.frombuffer(self._pages, dtype=torch.uint8)
-
-    def map(self) -> None:
-        """It always is."""
-
-    def unmap(self) -> None:
-        """It cannot be."""
+        raise PlacementError(f"cannot pin {wanted}: {status.name}; try keep_weights=False")
+    pages = (ctypes.c_uint8 * size).from_address(int(address))
+    weakref.finalize(pages, _free_pinned, address, torch.cuda.current_device()).atexit = False
+    return pages
 
 
 def _free_pinned(address: int, device: int) -> None:

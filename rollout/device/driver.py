@@ -1,5 +1,6 @@
 """The CUDA driver, for memory and streams that torch does not manage."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,12 +13,7 @@ def cuda_driver() -> Any:
     return driver
 
 
-class _Span:
-    def __init__(self, address: int, size: int, owner: Any) -> None:
-        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-        self._owner = owner
-
-
 def gpu_bytes(address: int, size: int, device: torch.device, owner: Any = None) -> torch.Tensor:
     """A tensor over memory that torch did not allocate. It keeps `owner` alive."""
-    return torch.as_tensor(_Span(address, size, owner), device=device)
+    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owner=owner), device=device)

@@ -32,8 +32,8 @@ def _room_in_groups() -> Iterator[int]:
         if controller not in _FILES:
             continue
         limit, usage, caches = _FILES[controller]
-        own = Path(path.lstrip("/"))
-        for folder in (_GROUPS / controller / group for group in (own, *own.parents)):
+        innermost = Path(path.lstrip("/"))
+        for folder in (_GROUPS / controller / group for group in (innermost, *innermost.parents)):
             with suppress(OSError, ValueError):  # it is not visible, or its limit is "max"
                 room = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
@@ -45,7 +45,7 @@ def taking_host_memory(size: int, seconds: float) -> Iterator[None]:
     """For a block that takes `size` bytes to hold a sleeping worker's weights. Raises if they are not free.
 
     A node's workers fall asleep at the same moment, and would all count on the same free memory. So unless there is
-    plenty, they take turns, and each sees what the others have left.
+    plenty, they take it one at a time, and each sees what the others have left.
     """
     lock = FileLock(Path(tempfile.gettempdir(), f"rollout-host-memory-{os.getuid()}.lock"))
     try:

@@ -73,6 +73,6 @@ def to_tensors(
     routes = [completion.routed_experts for _, _, completion in rows if completion.routed_experts is not None]
     if rows and len(routes) == len(rows):
         batch["routed_experts"] = torch.full((*shape, *routes[0].shape[1:]), -1, dtype=torch.int16, device="cpu")
-        for padded, own in zip(batch["routed_experts"].numpy(), routes, strict=True):
-            padded[: len(own)] = own
+        for padded, experts in zip(batch["routed_experts"].numpy(), routes, strict=True):
+            padded[: len(experts)] = experts
     return {name: tensor.to(device) for name, tensor in batch.items()}

@@ -1,6 +1,4 @@
-"""The gated activation of the MLP. The engine runs it as the last stage of the matrix matmul before it."""
-
-from __future__ import annotations
+"""The gated activation of the MLP. The engine runs it as the last stage of the matmul before it."""
 
 import torch
 from torch.nn import functional

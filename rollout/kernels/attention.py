@@ -3,10 +3,8 @@
 Keys are cut into chunks at fixed absolute positions. `_attend` reduces one chunk to an fp32 partial
 result, and `_fold` merges partial results from left to right. Prefill does both in one program.
 Decode spreads the chunks over programs, each serving all the rows that share its chunk, and folds in a
-second kernel. Keys that a row may not see add exact zeros, so every route gives the same bits.
+second kernel. Keys that a row may not see add exact zeros, so every path gives the same bits.
 """
-
-from __future__ import annotations
 
 import math
 from typing import Any, NamedTuple
@@ -41,7 +39,7 @@ def attention(
     queries: torch.Tensor,
     cache: LayerCache,
     batch: AttentionMetadata,
-    scoring: AttentionOptions = _PLAIN,
+    options: AttentionOptions = _PLAIN,
     log_totals: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attend from `queries`, `[rows, heads, head_dim]`, to the cached tokens up to each row's own.
@@ -49,19 +47,19 @@ def attention(
     The prefill kernel fills `log_totals`, `[rows, heads]` in fp32, with each query's log-sum-exp of its scores.
     """
     if not backend.use_triton(queries):
-        return attention_reference(queries, cache, batch, scoring)
+        return attention_reference(queries, cache, batch, options)
     rows, heads, _ = queries.shape
     kv_heads = cache.keys.shape[1]
     out = torch.empty_like(queries)
     paged = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.positions, batch.work)
-    meta = _constants(queries, cache, scoring)
+    meta = _constants(queries, cache, options)
     narrow, wide = query_tiles(heads // kv_heads)
     if batch.partials is None:
         grid = (len(batch.work) * kv_heads,)
         backend.launch(_prefill, grid, *paged, batch.slots, out, log_totals, **meta, QUERIES=wide, num_stages=2)
         return out
 
-    # A graph fixes the grid but not the amount of work, so the programs loop over the pieces.
+    # A graph fixes the grid but not the amount of work, so the programs loop over the work items.
     chip, partials = backend.chip(queries.device), (batch.partial_starts, batch.partials)
     if batch.wide:
         grid, stages = (4 * chip.multiprocessors,), 5 if chip.hopper else 2
@@ -73,13 +71,13 @@ def attention(
     return out
 
 
-def _constants(queries: torch.Tensor, cache: LayerCache, scoring: AttentionOptions) -> dict[str, Any]:
+def _constants(queries: torch.Tensor, cache: LayerCache, options: AttentionOptions) -> dict[str, Any]:
     heads, (_, kv_heads, page, dim) = queries.shape[1], cache.keys.shape
     padded = max(power_of_two(dim), 16)
     return {
-        "SCALE": math.log2(math.e) * (dim**-0.5 if scoring.scale is None else scoring.scale),
-        "CAP": math.log2(math.e) * (scoring.cap or 0.0),
-        "WINDOW": scoring.window or 0,
+        "SCALE": math.log2(math.e) * (dim**-0.5 if options.scale is None else options.scale),
+        "CAP": math.log2(math.e) * (options.cap or 0.0),
+        "WINDOW": options.window or 0,
         "KV_HEADS": kv_heads,
         "GROUP": heads // kv_heads,
         "DIM": dim,
@@ -92,26 +90,26 @@ def _constants(queries: torch.Tensor, cache: LayerCache, scoring: AttentionOptio
 
 
 def attention_reference(
-    queries: torch.Tensor, cache: LayerCache, batch: AttentionMetadata, scoring: AttentionOptions = _PLAIN
+    queries: torch.Tensor, cache: LayerCache, batch: AttentionMetadata, options: AttentionOptions = _PLAIN
 ) -> torch.Tensor:
     out = torch.zeros_like(queries)
     live = (batch.positions >= 0).nonzero()[:, 0]
     if batch.partials is None:
         runs = live.split(batch.slots[live].unique_consecutive(return_counts=True)[1].tolist())
-        pieces = [piece[None] for run in runs for piece in run.split(512)]
+        groups = [rows[None] for run in runs for rows in run.split(512)]
     else:
         at_once = max(_REFERENCE_KEYS // (max(int(batch.positions.max()), 0) + 1), 1)
-        pieces = [piece[:, None] for piece in live.split(at_once) if len(piece)]
-    for rows in pieces:
-        out[rows] = result = _attend_reference(queries[rows], cache, batch, scoring, rows)
+        groups = [rows[:, None] for rows in live.split(at_once) if len(rows)]
+    for rows in groups:
+        out[rows] = result = _attend_reference(queries[rows], cache, batch, options, rows)
         if rows.shape[1] > 1 and result.isnan().any():  # NaN passes through a mask, and must not reach earlier tokens
             for row in rows.view(-1, 1, 1):
-                out[row] = _attend_reference(queries[row], cache, batch, scoring, row)
+                out[row] = _attend_reference(queries[row], cache, batch, options, row)
     return out
 
 
 def _attend_reference(
-    queries: torch.Tensor, cache: LayerCache, batch: AttentionMetadata, scoring: AttentionOptions, rows: torch.Tensor
+    queries: torch.Tensor, cache: LayerCache, batch: AttentionMetadata, options: AttentionOptions, rows: torch.Tensor
 ) -> torch.Tensor:
     """Attention for `rows`, `[sequences, tokens]`, in which each line belongs to one sequence."""
     _, kv_heads, page, dim = cache.keys.shape
@@ -126,14 +124,14 @@ def _attend_reference(
     keys, values = (x.view(-1, dim).index_select(0, index).view(sequences, kv_heads, -1, dim).float() for x in cache)
 
     grouped = queries.view(sequences, tokens, kv_heads, -1, dim).transpose(1, 2).float()
-    own = positions[:, None, :, None]
-    visible = (span <= own) & (span > own - scoring.window) if scoring.window else span <= own
+    last = positions[:, None, :, None]
+    visible = (span <= last) & (span > last - options.window) if options.window else span <= last
     visible, flat = visible.repeat_interleave(grouped.shape[3], dim=2), grouped.flatten(2, 3)
-    if scoring.cap:
-        scores = flat @ keys.mT * (dim**-0.5 if scoring.scale is None else scoring.scale)
-        out = ((scores / scoring.cap).tanh() * scoring.cap).masked_fill(~visible, -math.inf).softmax(dim=-1) @ values
+    if options.cap:
+        scores = flat @ keys.mT * (dim**-0.5 if options.scale is None else options.scale)
+        out = ((scores / options.cap).tanh() * options.cap).masked_fill(~visible, -math.inf).softmax(dim=-1) @ values
     else:
-        out = functional.scaled_dot_product_attention(flat, keys, values, attn_mask=visible, scale=scoring.scale)
+        out = functional.scaled_dot_product_attention(flat, keys, values, attn_mask=visible, scale=options.scale)
     return out.reshape(grouped.shape).transpose(1, 2).flatten(2, 3).to(queries.dtype)
 
 
@@ -223,8 +221,8 @@ def _prefill(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
-    piece, head = work + 2 * (tl.program_id(0) // KV_HEADS), tl.program_id(0) % KV_HEADS
-    first, count = load_hot(piece), load_hot(piece + 1)
+    item, head = work + 2 * (tl.program_id(0) // KV_HEADS), tl.program_id(0) % KV_HEADS
+    first, count = load_hot(item), load_hot(item + 1)
     row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
     dims = tl.arange(0, DIM_PADDED)[None, :]
     at = ((row * KV_HEADS * GROUP + query_head) * DIM)[:, None] + dims
@@ -263,9 +261,9 @@ def _decode(
     begin = 0 if WIDE else load_hot(work)
     end = load_hot(work if WIDE else work + 1)
     for task in range(begin * KV_HEADS + tl.program_id(0), end * KV_HEADS, tl.num_programs(0)):
-        piece, head = work + 5 * (task // KV_HEADS + 1), task % KV_HEADS
-        first, count, pages = load_hot(piece), load_hot(piece + 1), page_table + load_hot(piece + 2) * table_width
-        start, stop = load_hot(piece + 3), load_hot(piece + 4)
+        item, head = work + 5 * (task // KV_HEADS + 1), task % KV_HEADS
+        first, count, pages = load_hot(item), load_hot(item + 1), page_table + load_hot(item + 2) * table_width
+        start, stop = load_hot(item + 3), load_hot(item + 4)
         row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
         real = tl.arange(0, QUERIES) < count * GROUP
         dims = tl.arange(0, DIM_PADDED)[None, :]

@@ -1,4 +1,4 @@
-"""How a batch's attention is cut into pieces of work."""
+"""How a batch's attention is cut into work items."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ STRIDE = 64
 """Tokens in a stride: the unit in which a prefix is read once for all the rows that share it."""
 
 WIDE_LAUNCH_COST = 256
-"""What launching the wide pieces costs on an H100, in the narrow reads of one KV head's chunk that it must replace."""
+"""What launching the wide items costs on an H100, in the narrow reads of one KV head's chunk that it must replace."""
 
 
 class AttentionMetadata(NamedTuple):
@@ -33,7 +33,7 @@ class AttentionMetadata(NamedTuple):
     partials: torch.Tensor | None = None
     """Decode only: scratch from `new_partials`."""
     wide: bool = False
-    """Decode only: whether the work may hold wide pieces, which take a launch of their own."""
+    """Decode only: whether the work may hold wide items, which take a launch of their own."""
 
 
 def query_tiles(group: int) -> tuple[int, int]:
@@ -52,23 +52,23 @@ def new_partials(count: int, heads: int, head_dim: int, device: torch.device) ->
 
 
 def plan_prefill(lengths: list[int], group: int) -> np.ndarray:
-    """Cut runs of consecutive tokens into `(first row, row count)` pieces, late (and so long) ones first."""
+    """Cut runs of consecutive tokens into `(first row, row count)` items, late (and so long) ones first."""
     size = query_tiles(group)[1] // group
-    pieces, first = [], 0
+    items, first = [], 0
     for length in lengths:
-        pieces += [(first + at, min(size, length - at)) for at in range(0, length, size)]
+        items += [(first + at, min(size, length - at)) for at in range(0, length, size)]
         first += length
-    return np.array(pieces[::-1], dtype=np.int32)
+    return np.array(items[::-1], dtype=np.int32)
 
 
 class DecodePlan(NamedTuple):
     order: np.ndarray
     """The sequences in the order of their rows, with those that share a prefix side by side."""
     work: np.ndarray
-    """A header with the numbers of wide and of all pieces, then the pieces, wide ones first.
+    """A header with the numbers of wide and of all items, then the items, wide ones first.
 
-    A piece is `(first row, row count, slot, start, stop)`: its rows attend to those keys of that slot. One that starts
-    inside a chunk goes on from the partial result of a wide piece.
+    An item is `(first row, row count, slot, start, stop)`: its rows attend to those keys of that slot. One that starts
+    inside a chunk goes on from the partial result of a wide item.
     """
     partial_starts: np.ndarray
 
@@ -101,9 +101,7 @@ def plan_decode(
     common = np.logical_and.accumulate(equal.reshape(len(ends), -1, strides)[row, chunk], axis=1).sum(axis=1)
     narrow_rows, wide_rows = (tile // group for tile in query_tiles(group))
 
-    def pieces(
-        cells: np.ndarray, joined: np.ndarray, most_rows: int, start: np.ndarray, stop: np.ndarray
-    ) -> np.ndarray:
+    def items(cells: np.ndarray, joined: np.ndarray, most_rows: int, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
         firsts = np.flatnonzero(_runs(joined[cells])[0] % most_rows == 0)
         sizes, at = np.diff(firsts, append=len(cells)), cells[firsts]
         bounds = (chunk[at] * CHUNK + edge[at] * STRIDE for edge in (start, stop))
@@ -112,7 +110,7 @@ def plan_decode(
         tiles = -(-(np.minimum(found[:, 4], lengths[row[at]]) - found[:, 3]) // STRIDE)
         return found[np.argsort(-tiles, kind="stable")]
 
-    # Wide pieces take the strides that many rows share, the longest stretches first. Narrow pieces take the rest.
+    # Wide items take the strides that many rows share, the longest stretches first. Narrow items take the rest.
     taken, in_wide, last = np.zeros_like(common), np.zeros(len(common), dtype=bool), np.full_like(common, strides)
     for shared in range(strides, 0, -1):
         joined = (common >= shared) & (taken == 0) & np.roll(taken == 0, 1)
@@ -120,9 +118,9 @@ def plan_decode(
         taken[chosen], in_wide[chosen] = shared, joined[chosen]
     if taken.sum() * kv_heads < WIDE_LAUNCH_COST * strides * narrow_rows:
         taken[:] = 0
-    wide = pieces(np.flatnonzero(taken), in_wide, wide_rows, np.zeros_like(taken), taken)
+    wide = items(np.flatnonzero(taken), in_wide, wide_rows, np.zeros_like(taken), taken)
     rest = (taken < strides) & (chunk * CHUNK + taken * STRIDE < lengths[row])
-    narrow = pieces(np.flatnonzero(rest), common == strides, narrow_rows, taken, last)
+    narrow = items(np.flatnonzero(rest), common == strides, narrow_rows, taken, last)
 
     work = np.concatenate([[[len(wide), len(wide) + len(narrow), 0, 0, 0]], wide, narrow], dtype=np.int32)
     return DecodePlan(order, work, (np.cumsum(counts) - counts).astype(np.int32))

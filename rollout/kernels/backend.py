@@ -1,6 +1,4 @@
-"""The one place that knows whether Triton exists, and how a kernel is launched."""
-
-from __future__ import annotations
+"""How a kernel is compiled and launched, and what is known of the chip."""
 
 import functools
 import os
@@ -10,33 +8,9 @@ from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
 import torch
-
-try:
-    import triton.language as tl
-    from triton import AsyncCompileMode, jit
-    from triton.runtime import driver
-    from triton.tools.tensor_descriptor import TensorDescriptor
-except ImportError:  # Triton has Linux wheels only; elsewhere the references run.
-    tl = AsyncCompileMode = driver = TensorDescriptor = None
-
-    def jit(fn: Any = None, **_: Any) -> Any:
-        return fn or jit
-
-
-__all__ = [
-    "Chip",
-    "TensorDescriptor",
-    "cdiv",
-    "chip",
-    "compile_ahead",
-    "jit",
-    "launch",
-    "load_hot",
-    "pdl_wait",
-    "power_of_two",
-    "tl",
-    "use_triton",
-]
+import triton.language as tl
+from triton import AsyncCompileMode, jit
+from triton.runtime import driver
 
 
 class Chip(NamedTuple):
@@ -92,7 +66,7 @@ def compile_ahead(work: Callable[[], None]) -> None:
 
 
 def _build_launcher(pending: Any) -> None:
-    """Only to fill the cache on disk. It is not kept, since Triton 3.6 mixes up launchers that are loaded at once."""
+    """Only to fill the cache on disk. It is dropped, since Triton 3.6 mixes up launchers that are loaded at once."""
     kernel = pending.result()
     driver.active.launcher_cls(kernel.src, kernel.metadata)
 
@@ -105,7 +79,7 @@ def launch_options() -> dict[str, bool]:
 
 @jit
 def pdl_wait(PDL: tl.constexpr):
-    """Wait for the kernel before, which a chained launch does not. Every kernel calls it before it touches memory."""
+    """Every kernel calls it before it touches memory, since a dependent launch does not wait for the kernel before."""
     if PDL:
         tl.extra.cuda.gdc_wait()
 

@@ -1,18 +1,17 @@
-"""A mixture of gated MLPs: two grouped matrix matmuls, and each row's weighted sum.
+"""A mixture of gated MLPs: two grouped matmuls, and each row's weighted sum.
 
 As in `linear`, every element is one fp32 sum in order, so a row's bits depend neither on the tile shape nor on which
 other rows chose its experts.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import backend
 from .activation import swiglu
-from .backend import Chip, TensorDescriptor, cdiv, jit, load_hot, pdl_wait, tl
+from .backend import Chip, cdiv, jit, load_hot, pdl_wait, tl
 from .linear import FP32_TILING, Tiling, linear_reference
 from .router import Choice
 

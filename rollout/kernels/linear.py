@@ -1,19 +1,18 @@
-"""Matrix matmuls whose bits do not depend on the batch.
+"""Matmuls whose bits do not depend on the batch.
 
 Every output element is one fp32 sum, taken in order along the inner dimension. The tile shape only
 decides which program takes it, so it can be chosen freely for speed.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import backend
 from .activation import swiglu, swiglu_reference
-from .backend import Chip, TensorDescriptor, cdiv, jit, load_hot, pdl_wait, tl
+from .backend import Chip, cdiv, jit, load_hot, pdl_wait, tl
 
 
 class Tiling(NamedTuple):
@@ -26,7 +25,7 @@ class Tiling(NamedTuple):
     persistent: bool = False
     """One program per multiprocessor, which loads its next tile while it stores the last."""
 
-    def fitted(self, element_size: int, chip: Chip) -> Tiling:
+    def fitted(self, element_size: int, chip: Chip) -> "Tiling":
         """The same, without what the chip lacks."""
         stages = min(self.stages, chip.shared_memory // ((self.rows + self.columns) * self.depth * element_size))
         return self._replace(stages=stages, tma=self.tma and chip.hopper, persistent=self.persistent and chip.hopper)
@@ -36,7 +35,7 @@ FP32_TILING = Tiling(32, 64, 32, 4, 3, tma=False)
 """Exact fp32 has no tensor cores to feed."""
 
 # Chosen by timing on an H100, over the layers of 1.5B and 8B models at 4 to 8,192 rows; see benchmarks/tilings.py.
-# Each shape has a deep pipeline for when all its tiles run at once, and a variant for when they take turns.
+# Each shape has a deep pipeline for when all its tiles run at once, and a variant for when they run in waves.
 _FEW_ROWS = (Tiling(16, 32, 256, 4, 9, tma=False), Tiling(16, 64, 256, 4, 5), Tiling(32, 64, 256, 4, 4))
 _MANY_ROWS = {
     Tiling(64, 16, 256, 4, 5): Tiling(64, 64, 64, 4, 4),
@@ -72,10 +71,10 @@ def linear_reference(
 ) -> torch.Tensor:
     if len(x) <= 64:  # on the CPU, BLAS streams its left operand but first repacks its right one
         flipped = weight @ x.T if bias is None else torch.addmm(bias[:, None], weight, x.T)
-        product = flipped.T.contiguous() if out is None else out.copy_(flipped.T)
+        result = flipped.T.contiguous() if out is None else out.copy_(flipped.T)
     else:
-        product = torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
-    return swiglu_reference(product) if gated else product
+        result = torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+    return swiglu_reference(result) if gated else result
 
 
 def compile_linear(most_rows: int, weight: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False) -> None:

@@ -1,7 +1,5 @@
 """From logits to the scores that are drawn from: bias, masks, penalties, temperature, min-p, top-k and top-p."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch
@@ -22,9 +20,8 @@ class ProcessedLogits(NamedTuple):
 
 
 def new_processed_logits(rows: int, vocab: int, device: torch.device) -> ProcessedLogits:
-    return ProcessedLogits(
-        *(torch.empty(shape, dtype=torch.float32, device=device) for shape in ((rows, vocab), (rows,)))
-    )
+    table = torch.empty(rows, vocab, dtype=torch.float32, device=device)
+    return ProcessedLogits(table, table.new_empty(rows))
 
 
 def process_logits(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: ProcessedLogits) -> None:
@@ -55,21 +52,21 @@ def process_logits_reference(logits: torch.Tensor, state: SlotState, slots: torc
     position = state.position[slots]
     processed = (position >= 0) & ((state.processed[slots] != 0) | (position + 1 < state.min_length[slots]))
     for row in processed.nonzero()[:, 0].tolist():
-        own = SlotState(*(field[int(slots[row])] for field in state))
-        values[row] = _edit_reference(logits[row], own) / temperature[row]
-        out.cutoffs[row] = cutoff_reference(values[row], float(own.min_p), int(own.top_k), float(own.top_p))
+        slot = SlotState(*(field[int(slots[row])] for field in state))
+        values[row] = _edit_reference(logits[row], slot) / temperature[row]
+        out.cutoffs[row] = cutoff_reference(values[row], float(slot.min_p), int(slot.top_k), float(slot.top_p))
 
 
-def _edit_reference(logits: torch.Tensor, own: SlotState) -> torch.Tensor:
+def _edit_reference(logits: torch.Tensor, slot: SlotState) -> torch.Tensor:
     x = logits.to(torch.float32, copy=True)
-    x[own.bias_ids[: own.bias_count]] += own.bias_values[: own.bias_count]
-    history = own.tokens[: own.position + 1]
+    x[slot.bias_ids[: slot.bias_count]] += slot.bias_values[: slot.bias_count]
+    history = slot.tokens[: slot.position + 1]
     seen = torch.bincount(history, minlength=len(x)) > 0
-    counts = torch.bincount(history[own.prompt_length :], minlength=len(x))
-    x = torch.where(seen, torch.where(x > 0, x / own.repetition_penalty, x * own.repetition_penalty), x)
-    x = x - own.frequency_penalty * counts - own.presence_penalty * (counts > 0)
-    if len(history) < own.min_length:
-        x[own.stop_ids[: own.stop_count]] = -torch.inf
+    counts = torch.bincount(history[slot.prompt_length :], minlength=len(x))
+    x = torch.where(seen, torch.where(x > 0, x / slot.repetition_penalty, x * slot.repetition_penalty), x)
+    x = x - slot.frequency_penalty * counts - slot.presence_penalty * (counts > 0)
+    if len(history) < slot.min_length:
+        x[slot.stop_ids[: slot.stop_count]] = -torch.inf
     return x
 
 

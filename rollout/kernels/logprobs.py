@@ -1,7 +1,5 @@
 """Log-softmax in two levels: each block of the vocabulary gives a top score and a mass, which are then combined."""
 
-from __future__ import annotations
-
 import torch
 
 from . import backend

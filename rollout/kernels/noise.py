@@ -1,7 +1,5 @@
 """Gumbel noise as a pure function of (key, position, counter), built on the SplitMix64 finaliser."""
 
-from __future__ import annotations
-
 import torch
 
 from .backend import jit, tl

@@ -1,7 +1,5 @@
 """RMS norm, fused with the residual sum that precedes it."""
 
-from __future__ import annotations
-
 import torch
 
 from . import backend
@@ -14,11 +12,9 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, add: torch.Tenso
         return rms_norm_reference(x, weight, eps, add)
     width = x.shape[-1]
     out = torch.empty_like(x)
-    block = power_of_two(width)
+    block, grid = power_of_two(width), (x.numel() // width,)
     warps = min(max(block // 512, 1), 16)
-    backend.launch(
-        _rms_norm, (x.numel() // width,), x, add, weight, out, eps, WIDTH=width, BLOCK=block, num_warps=warps
-    )
+    backend.launch(_rms_norm, grid, x, add, weight, out, eps, WIDTH=width, BLOCK=block, num_warps=warps)
     return out
 
 

@@ -1,7 +1,5 @@
 """Rotary embedding, fused with the per-head norm before it and the KV write after it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch
@@ -30,7 +28,7 @@ def rope_and_cache(
 ) -> torch.Tensor:
     """Store the rotated keys and the values, and return the rotated queries, `[rows, heads, head_dim]`.
 
-    A row of `qkv` holds the query, key and value heads in turn. A row of `cos_sin` (fp32) holds one
+    A row of `qkv` holds the query, key and value heads, in that order. A row of `cos_sin` (fp32) holds one
     position's cosines and then its sines. Without it, nothing is rotated.
     """
     if not backend.use_triton(qkv):
@@ -66,9 +64,8 @@ def rope_and_cache_reference(
     all_heads = qkv.view(len(qkv), -1, dim)
     x, values = all_heads[:, :-kv_heads].float(), all_heads[:, -kv_heads:]
     if norm:
-        x = torch.cat(
-            [normalised(x[:, :-kv_heads], norm.query, norm.eps), normalised(x[:, -kv_heads:], norm.key, norm.eps)], 1
-        )
+        queries, keys = x[:, :-kv_heads], x[:, -kv_heads:]
+        x = torch.cat([normalised(queries, norm.query, norm.eps), normalised(keys, norm.key, norm.eps)], dim=1)
     if cos_sin is not None:
         cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
         low, high = x.chunk(2, dim=-1)

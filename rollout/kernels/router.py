@@ -1,7 +1,5 @@
 """Chooses each token's experts, and lists for each expert the tokens that chose it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch
@@ -34,7 +32,7 @@ def route(
     """Give each live row its likeliest experts, the lowest index first among equals.
 
     They are also written to `routes`, `[pages * PAGE, chosen]`, at the place of the row's key. `counts` is a fresh
-    row of `new_counts`. If `renormalise`, a row's shares add up to 1.
+    row of `new_counts`. If `renormalise`, a row's weights add up to 1.
     """
     if not backend.use_triton(logits):
         return route_reference(logits, renormalise, batch, routes, counts)
@@ -66,8 +64,8 @@ def route_reference(
 
     pairs = counts.new_empty(experts, rows)
     for expert in ids[live].unique().tolist():
-        own = ((ids == expert) & live[:, None]).flatten().nonzero()[:, 0]
-        pairs[expert, : len(own)], counts[expert] = own, len(own)
+        listed = ((ids == expert) & live[:, None]).flatten().nonzero()[:, 0]
+        pairs[expert, : len(listed)], counts[expert] = listed, len(listed)
     return Choice(topk_weights / topk_weights.sum(dim=1, keepdim=True) if renormalise else topk_weights, pairs, counts)
 
 
@@ -85,13 +83,13 @@ def _route(
         return
     page = load_hot(page_table + slot * table_width + position // PAGE).to(tl.int64)
 
-    # Even a row of NaN must get distinct experts, or their lists would overflow. Its shares are NaN.
+    # Even a row of NaN must get distinct experts, or their lists would overflow. Its weights are NaN.
     score = tl.where(logit == logit, logit, float("inf"))
     rank, free = tl.full([EXPERTS_PADDED], CHOSEN, tl.int32), expert < EXPERTS
-    for turn in tl.static_range(CHOSEN):
+    for nth in tl.static_range(CHOSEN):
         best = tl.max(tl.where(free, score, float("-inf")))
         winner = expert == tl.min(tl.where(free & (score == best), expert, EXPERTS_PADDED))
-        rank, free = tl.where(winner, turn, rank), free & ~winner
+        rank, free = tl.where(winner, nth, rank), free & ~winner
     chosen, pair = rank < CHOSEN, row * CHOSEN + rank
     # The order of a list differs from run to run, and changes no row's result.
     place = tl.atomic_add(counts + expert, 1, mask=chosen, sem="relaxed")

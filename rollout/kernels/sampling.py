@@ -4,8 +4,6 @@ The draw is Gumbel-max in two levels: first a block of the vocabulary by its mas
 block. It is exact, and needs noise for a few thousand candidates rather than for the whole vocabulary.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.nn import functional
 
@@ -43,9 +41,8 @@ def sample_reference(
     rows, vocab = logits.shape
     key, position, temperature = state.key[slots, None], state.position[slots, None], state.temperature[slots, None]
     values = scores.table[:rows]
-    relative = (values - values.amax(dim=1, keepdim=True)).masked_fill_(
-        values < scores.cutoffs[:rows, None], -torch.inf
-    )
+    relative = values - values.amax(dim=1, keepdim=True)
+    relative.masked_fill_(values < scores.cutoffs[:rows, None], -torch.inf)
     blocked = functional.pad(relative, (0, -vocab % BLOCK), value=-torch.inf).view(rows, -1, BLOCK)
     log_masses = blocked.logsumexp(dim=2)
     every_row, every_block, offsets = (torch.arange(size, device=logits.device) for size in blocked.shape)
@@ -58,9 +55,8 @@ def sample_reference(
 
     drawn = relative[every_row, tokens] - log_masses.logsumexp(dim=1)
     raw = logprobs_reference(logits, tokens[:, None], torch.where(greedy, 1.0, temperature[:, 0]))[:, 0]
-    return SamplerOutput(
-        torch.where((raw + drawn).isfinite(), tokens, FAILED).int(), raw, drawn.masked_fill(greedy, 0.0)
-    )
+    tokens = torch.where((raw + drawn).isfinite(), tokens, FAILED)
+    return SamplerOutput(tokens.int(), raw, drawn.masked_fill(greedy, 0.0))
 
 
 @jit

@@ -1,7 +1,5 @@
 """The state of the running sequences as it lives on the device, and the step that advances it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch
@@ -85,8 +83,8 @@ def advance_reference(
 ) -> None:
     rows = (state.position[slots] >= 0).nonzero()[:, 0]
     live, tokens = slots[rows], draws.tokens[rows]
-    for kept, drawn in zip(record, draws, strict=True):
-        kept[rows, counts[rows]] = drawn[rows]
+    for recorded, drawn in zip(record, draws, strict=True):
+        recorded[rows, counts[rows]] = drawn[rows]
     counts[rows] += 1
     position = state.position[live] + 1
     state.tokens[live, position] = tokens

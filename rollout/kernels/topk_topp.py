@@ -4,8 +4,6 @@ A row is read in blocks, so each position of a block, a lane, sees a few dozen s
 lanes with the best tops. Those lanes are copied to a shortlist, on which the search runs whenever it provably can.
 """
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -14,7 +14,7 @@ from .helpers import assert_close, decode_batch, ints, prefill_batch
 
 
 @pytest.fixture(autouse=True, scope="module")
-def wide_pieces_however_few():
+def wide_items_however_few():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("rollout.kernels.attention_plan.WIDE_LAUNCH_COST", 0)
         yield
@@ -71,17 +71,17 @@ def test_prefill_and_decode_match_the_definition(triton_device, dtype, op, heads
 
 @pytest.mark.parametrize("op", [attention, attention_reference])
 @pytest.mark.parametrize(
-    "scoring", [AttentionOptions(window=1), AttentionOptions(window=150), AttentionOptions(0.4, 270, 5.0)], ids=str
+    "options", [AttentionOptions(window=1), AttentionOptions(window=150), AttentionOptions(0.4, 270, 5.0)], ids=str
 )
-def test_a_window_a_scale_and_a_cap_match_the_definition(triton_device, op, scoring):
-    """The rows share a wide piece, which some of them have left behind, and one has ended."""
+def test_a_window_a_scale_and_a_cap_match_the_definition(triton_device, op, options):
+    """The rows share a wide item, which some of them have left behind, and one has ended."""
     lengths = [400, 404, 405, 406, 407, 524, 525, 526, 600]
-    group, op = Group(triton_device, torch.float32, 8, 1, 16, 390, lengths), partial(op, scoring=scoring)
+    group, op = Group(triton_device, torch.float32, 8, 1, 16, 390, lengths), partial(op, options=options)
     spans = [(0, 0, 3), (1, 253, 258), (8, 520, 530)]
-    expected = [group.exact(i, at, *scoring) for i, start, stop in spans for at in range(start, stop)]
+    expected = [group.exact(i, at, *options) for i, start, stop in spans for at in range(start, stop)]
     assert_close(group.prefill(spans, op), torch.stack(expected))
 
-    expected = torch.stack([group.exact(i, length - 1, *scoring) for i, length in enumerate(lengths)])
+    expected = torch.stack([group.exact(i, length - 1, *options) for i, length in enumerate(lengths)])
     assert_close(group.decode(range(9), [-1] + [length - 1 for length in lengths[1:]], op)[1:], expected[1:])
     assert_close(group.decode(range(9, 18), [length - 1 for length in lengths], op), expected)
 
@@ -123,15 +123,15 @@ def test_prefill_decode_and_shared_decode_give_the_same_bits(dtype, heads, kv_he
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "scoring", [AttentionOptions(window=100), AttentionOptions(window=700), AttentionOptions(0.1, 1024, 30.0)], ids=str
+    "options", [AttentionOptions(window=100), AttentionOptions(window=700), AttentionOptions(0.1, 1024, 30.0)], ids=str
 )
-def test_a_window_leaves_the_bits_the_same_on_every_route(dtype, scoring):
+def test_a_window_leaves_the_bits_the_same_on_every_route(dtype, options):
     lengths = [1101, 1123, 1124, 1280, 1281, 1500, 2047, 2600] + [1200 + 37 * i for i in range(16)]
-    size, last, op = len(lengths), [length - 1 for length in lengths], partial(attention, scoring=scoring)
+    size, last, op = len(lengths), [length - 1 for length in lengths], partial(attention, options=options)
     group = Group("cuda", dtype, 32, 8, 128, prefix=1100, lengths=lengths)
     whole = [group.prefill([(i, 0, length)], op) for i, length in enumerate(lengths)]
     expected = torch.stack([out[-1] for out in whole])
-    assert_close(expected, torch.stack([group.exact(i, at, *scoring) for i, at in enumerate(last)]))
+    assert_close(expected, torch.stack([group.exact(i, at, *options) for i, at in enumerate(last)]))
     assert torch.equal(group.decode(range(size), last, op), expected)
     assert torch.equal(group.decode(range(size, 2 * size), last, op), expected)
     chunks = [group.prefill([(7, start, min(start + 333, 2600))], op) for start in range(0, 2600, 333)]

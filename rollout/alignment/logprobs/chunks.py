@@ -15,7 +15,7 @@ from ..ops import Logprob
 from .head import Step, shadowed, without_head
 
 CHUNK_TOKENS = 1024
-"""With 152,000 ids, a chunk's backward pass takes 1.5 GiB, and its products outweigh adding up the head's gradient."""
+"""With 152,000 ids, a chunk's backward pass takes 1.5 GiB, and its matmuls outweigh adding up the head's gradient."""
 
 FIXED_CHUNKS = 16
 """Instead, for a head with modules inside. Each call of those may be a collective, so all ranks must make as many."""
@@ -58,8 +58,8 @@ class LogprobPass:
         score = partial(_score, head, head.forward, finish, self._temperature)
 
         def in_chunks(hidden: torch.Tensor) -> torch.Tensor:
-            pieces = zip(_aliases(head, chunks), hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
-            logprobs = torch.cat([checkpoint(score, *piece, use_reentrant=False) for piece in pieces]).float()
+            inputs = zip(_aliases(head, chunks), hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
+            logprobs = torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in inputs]).float()
             self.logprobs = logprobs.detach()[:count].clone()
             return logprobs
 

@@ -24,15 +24,15 @@ class Deferred(NamedTuple):
 @contextmanager
 def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Set an attribute of one instance for a while. A submodule of that name stays registered."""
-    own, before = vars(owner), vars(owner).get(name)
-    own[name] = value
+    attributes, before = vars(owner), vars(owner).get(name)
+    attributes[name] = value
     try:
         yield
     finally:
         if before is None:
-            del own[name]
+            del attributes[name]
         else:
-            own[name] = before
+            attributes[name] = before
 
 
 def without_head(causal_lm: Any, forward: Callable[[], Any]) -> tuple[Any, Deferred]:

@@ -36,21 +36,21 @@ class ExtraOutputs:
         self._seqs, self._stream = seqs, stream
         params = [seq.sequence.request.params for seq in seqs]
         self._top_groups = []
-        for count in {own.top_logprobs for own in params} - {0}:
-            for rows in _parts([row for row, own in enumerate(params) if own.top_logprobs == count]):
+        for count in {p.top_logprobs for p in params} - {0}:
+            for rows in _parts([row for row, p in enumerate(params) if p.top_logprobs == count]):
                 temperatures = stream.upload([params[row].temperature or 1.0 for row in rows], np.float32)
                 self._top_groups.append((count, rows, stream.upload(rows), temperatures))
-        self._kept_groups = _parts([row for row, own in enumerate(params) if own.return_kept_ids])
+        self._kept_groups = _parts([row for row, p in enumerate(params) if p.return_kept_ids])
         self._top: list = []
         self._kept: list = []
-        self._routed_rows = [row for row, own in enumerate(params) if own.return_routed_experts]
+        self._routed_rows = [row for row, p in enumerate(params) if p.return_routed_experts]
         self._routes: list = []
 
     def read_step(self, logits: torch.Tensor, scores: ProcessedLogits) -> None:
         for count, rows, index, temperatures in self._top_groups:
-            own = logits.index_select(0, index)
-            ids = own.topk(count).indices.int()
-            self._top.append((rows, self._stream.download(ids, logprobs(own, ids, temperatures))))
+            selected = logits.index_select(0, index)
+            ids = selected.topk(count).indices.int()
+            self._top.append((rows, self._stream.download(ids, logprobs(selected, ids, temperatures))))
         for rows in self._kept_groups:
             values, cutoffs = (x.index_select(0, self._stream.upload(rows)) for x in scores)
             kept = values >= cutoffs[:, None]
@@ -75,8 +75,8 @@ class ExtraOutputs:
         extras: dict[int, ExtraOutput] = defaultdict(lambda: ExtraOutput([], []))
         for rows, starts, waits in self._routes:
             by_token = np.concatenate([wait()[0].swapaxes(0, 1) for wait in waits])
-            for row, own in zip(rows, np.split(by_token, starts), strict=True):
-                extras[row] = ExtraOutput([], [], own)
+            for row, experts in zip(rows, np.split(by_token, starts), strict=True):
+                extras[row] = ExtraOutput([], [], experts)
         for rows, wait in self._top:
             for row, ids, values in zip(rows, *wait(), strict=True):
                 extras[row].top.append((ids.copy(), values.copy()))

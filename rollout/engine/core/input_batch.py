@@ -54,9 +54,9 @@ class InputBatch:
         settings, runs = zip(*map(_describe, seqs), strict=True)
         for name in settings[0]:
             target = getattr(self.state, name)
-            target.index_copy_(0, slots, self._stream.upload([own[name] for own in settings], _NUMPY[target.dtype]))
+            target.index_copy_(0, slots, self._stream.upload([row[name] for row in settings], _NUMPY[target.dtype]))
         for name in runs[0]:
-            self._scatter(getattr(self.state, name), [own[name] for own in runs if own[name][2]])
+            self._scatter(getattr(self.state, name), [row[name] for row in runs if row[name][2]])
 
     def _scatter(self, table: torch.Tensor, runs: list[_Run]) -> None:
         if not runs:

@@ -29,7 +29,7 @@ class PrefillOutput(NamedTuple):
 
 
 class DecodeOutput(NamedTuple):
-    """The result of a decode. Row `i` is `seats[i]`, and has `counts[i]` tokens."""
+    """The result of a decode. Row `i` is `seqs[i]`, and has `counts[i]` tokens."""
 
     seqs: list[RunningSequence]
     counts: np.ndarray
@@ -64,7 +64,7 @@ class ModelRunner:
 
         self._sizes: list[int] = []
         self.graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
-        """By the number of rows, and whether attention has wide pieces."""
+        """By the number of rows, and whether attention has wide work items."""
         if device.type == "cuda":
             compile_ahead(self._launch_every_kernel)
             self._launch_every_kernel()
@@ -84,28 +84,22 @@ class ModelRunner:
             lengths,
             cache_only=not any(chunk.seq.sequence.request.scoring for chunk in chunks),
         )
-        firsts = itertools.accumulate(lengths, initial=0)
-        scored = [
-            (chunk, first) for chunk, first in zip(chunks, firsts, strict=False) if chunk.seq.sequence.request.scoring
-        ]
+        placed = zip(chunks, itertools.accumulate(lengths, initial=0), strict=False)
+        scored = [(chunk, first) for chunk, first in placed if chunk.seq.sequence.request.scoring]
         wait = self._stream.download(*([self._score(hidden, scored)] if scored else []))
+        ends = np.cumsum([chunk.stop - chunk.start for chunk, _ in scored])
 
         def result() -> PrefillOutput:
-            values = wait()
-            ends = np.cumsum([chunk.stop - chunk.start for chunk, _ in scored])
-            return PrefillOutput(
-                list(zip((chunk for chunk, _ in scored), np.split(values[0], ends), strict=False)) if scored else []
-            )
+            values = [part for array in wait() for part in np.split(array, ends[:-1])]
+            return PrefillOutput([(chunk, part) for (chunk, _), part in zip(scored, values, strict=True)])
 
         return result
 
     def _forward(
         self, tokens: np.ndarray, slots: np.ndarray, positions: np.ndarray, lengths: list[int], cache_only: bool
     ) -> torch.Tensor:
-        upload = self._stream.upload
-        batch = AttentionMetadata(
-            self._input_batch.page_table, upload(slots), upload(positions), upload(plan_prefill(lengths, self._group))
-        )
+        upload, work = self._stream.upload, plan_prefill(lengths, self._group)
+        batch = AttentionMetadata(self._input_batch.page_table, upload(slots), upload(positions), upload(work))
         return self._model.forward(upload(tokens), self._cache, batch, cache_only)
 
     def _score(self, hidden: torch.Tensor, scored: list[tuple[PrefillChunk, int]]) -> torch.Tensor:

@@ -98,7 +98,7 @@ class Scheduler:
         return self._schedule_prefill() or self._schedule_decode()
 
     def recorded(self, seq: RunningSequence) -> None:
-        """Note that the sequence has new tokens, whose pages later turns can reuse."""
+        """Note that the sequence has new tokens, whose pages follow-up prompts can reuse."""
         self.pages.publish(seq.table, seq.sequence.tokens, len(seq.sequence.tokens) - 1)
 
     def weights_changed(self) -> None:

@@ -6,7 +6,7 @@ from ..detokenizer import REPLACEMENT, TextStream
 
 
 class StopChecker:
-    """Follows the text of one sample. Only its end is kept, so the cost does not grow with its length."""
+    """Follows the text of one sample. Only its end is stored, so the cost does not grow with its length."""
 
     def __init__(self, stream: TextStream, stops: Sequence[str]) -> None:
         self._stream, self._stops, self._longest = stream, stops, max(map(len, stops))

@@ -27,10 +27,8 @@ class Decoder(Model):
         self.dimensions = spec.dimensions(tp_group.size)
         spec.check_for(device)
         self.layout, self.tp_group, self._config = layout(spec, tp_group.rank, tp_group.size), tp_group, config
-        # A function's repr has its address.
-        self.fingerprint = repr(
-            (replace(spec, family=replace(family, layer=None)), sorted(config.rope_parameters.items()))
-        )
+        comparable = replace(spec, family=replace(family, layer=None))  # a function's repr has its address
+        self.fingerprint = repr((comparable, sorted(config.rope_parameters.items())))
 
     def attach(self, weights: dict[str, torch.Tensor], max_length: int) -> None:
         # Where the ranks' matmuls are added up, the bias must count once.
@@ -81,9 +79,8 @@ class Decoder(Model):
             return functional.embedding(tokens, table)
         rows = tokens - shard_range(self.spec.vocab_size, self.tp_group.rank, self.tp_group.size).start
         nearest = rows.clamp(0, len(table) - 1)
-        return self.tp_group.all_reduce(
-            functional.embedding(nearest, table).masked_fill_((rows != nearest)[:, None], 0)
-        )
+        embedded = functional.embedding(nearest, table).masked_fill_((rows != nearest)[:, None], 0)
+        return self.tp_group.all_reduce(embedded)
 
 
 class Layer:
@@ -102,8 +99,8 @@ class Layer:
         return rms_norm(x.contiguous(), self._weight(name), self._spec.eps, add)
 
     def attention(self, x: torch.Tensor) -> torch.Tensor:
-        scoring = AttentionOptions(self._spec.family.attention_scale, self._spec.windows[self.index])
-        mixed = attention(self.queries(x), self._cache.layers[self.index], self._batch, scoring)
+        options = AttentionOptions(self._spec.family.attention_scale, self._spec.windows[self.index])
+        mixed = attention(self.queries(x), self._cache.layers[self.index], self._batch, options)
         return self._model.tp_group.all_reduce(self._project(mixed.flatten(1), "output"))
 
     def queries(self, x: torch.Tensor) -> torch.Tensor:

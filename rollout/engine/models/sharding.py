@@ -16,11 +16,10 @@ def layout(spec: ModelSpec, rank: int = 0, size: int = 1) -> Layout:
 
     def split(name: str, shape: tuple[int, ...], dim: int, unit: int = 1, within: range | None = None) -> ShardSpec:
         span = within or range(shape[dim])
-        own = shard_range(len(span) // unit, rank, size)
-        offsets = tuple(span.start + own.start * unit if d == dim else 0 for d in range(len(shape)))
-        return ShardSpec(
-            name, shape, Region(offsets, tuple(len(own) * unit if d == dim else n for d, n in enumerate(shape)))
-        )
+        units = shard_range(len(span) // unit, rank, size)
+        offsets = tuple(span.start + units.start * unit if d == dim else 0 for d in range(len(shape)))
+        lengths = tuple(len(units) * unit if d == dim else n for d, n in enumerate(shape))
+        return ShardSpec(name, shape, Region(offsets, lengths))
 
     def matmul_pair(keys: tuple[str, str], inner: dict[str, int], outer: str, unit: int, *biased: bool) -> None:
         """The first is split by its outputs, and the second by its inputs."""

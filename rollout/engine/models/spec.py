@@ -84,22 +84,18 @@ class ModelSpec:
 
         most = min(self.heads, self.vocab_size, *(width // mlp_unit(width) for width in self.mlp_sizes))
         if size > most or not divides(size):
-            sizes = ", ".join(str(ranks) for ranks in range(1, most + 1) if divides(ranks))
+            fitting = ", ".join(str(ranks) for ranks in range(1, most + 1) if divides(ranks))
             raise ConfigError(
                 f"tensor_parallel_size={size} does not divide a model with {self.heads} attention heads, "
-                f"{self.kv_heads} KV heads and an MLP of {min(self.mlp_sizes)}; these sizes do: {sizes}"
+                f"{self.kv_heads} KV heads and an MLP of {min(self.mlp_sizes)}; these sizes do: {fitting}"
             )
         heads, kv_heads = self.heads // size, max(self.kv_heads // size, 1)
         chosen = self.family.experts_per_token if self.routed else 0
         experts = chosen * (self.family.expert_size // size + self.hidden_size) + 3 * self.family.experts
-        activations = (
-            max(self.mlp_size // size, experts) + 4 * self.hidden_size + (3 * heads + 2 * kv_heads) * self.head_dim
-        )
-        return Dimensions(
-            *(self.vocab_size, self.context_limit, self.layers, heads, kv_heads, self.head_dim, activations),
-            routed_layers=len(self.routed),
-            experts_per_token=chosen,
-        )
+        attention = (3 * heads + 2 * kv_heads) * self.head_dim
+        activations = max(self.mlp_size // size, experts) + 4 * self.hidden_size + attention
+        sizes = (self.vocab_size, self.context_limit, self.layers, heads, kv_heads, self.head_dim, activations)
+        return Dimensions(*sizes, routed_layers=len(self.routed), experts_per_token=chosen)
 
 
 def mlp_unit(width: int) -> int:

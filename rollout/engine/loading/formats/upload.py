@@ -32,7 +32,7 @@ def upload(
         buffer = buffers.get()
         try:
             staged = buffer[: source.nbytes].view(source.dtype).view(source.shape)
-            np.copyto(staged.numpy(), source.numpy())  # torch would start a team of threads for each of ours
+            np.copyto(staged.numpy(), source.numpy())  # torch would start a thread pool for each of ours
             with torch.cuda.stream(stream) if stream else nullcontext():
                 target.copy_(staged)
         finally:

@@ -137,10 +137,9 @@ def _compute_buffers(module: nn.Module, model: Any) -> None:
     model = module if isinstance(module, PreTrainedModel) else model
     for child in module.children():
         _compute_buffers(child, model)
-    own = {name: x for name, x in module.named_buffers(recurse=False) if name in module._non_persistent_buffers_set}
-    for name, buffer in own.items():
-        module._buffers[name] = torch.zeros_like(buffer, device="cpu")
-    if own:
+    computed = [name for name, _ in module.named_buffers(recurse=False) if name in module._non_persistent_buffers_set]
+    if computed:
+        module._buffers.update({name: torch.zeros_like(getattr(module, name), device="cpu") for name in computed})
         with torch.no_grad(), torch.device("cpu"):
             model._init_weights(module)
 

@@ -28,15 +28,14 @@ class TransformersModel(Model):
                 f"but this {self._type!r} model runs through transformers' modules"
             )
         with self._refusing(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            self.dimensions, self._scorings = probe(config)
+            self.dimensions, self._options = probe(config)
             self._meta_model = MetaModel(config, dtype)
             self._meta_model.fix_rope()
             self.layout = unsplit_layout(self._meta_model, dtype)
 
     def attach(self, weights: dict[str, torch.Tensor], max_length: int) -> None:
-        self._meta_model.fill(
-            weights | {alias: weights[name] for alias, name in self.layout.tied.items()}, self._device
-        )
+        tied = {alias: weights[name] for alias, name in self.layout.tied.items()}
+        self._meta_model.fill(weights | tied, self._device)
         rows = torch.zeros(2, dtype=torch.int64, device=self._device)
         with self._refusing(), _HostWatch(self._device) as watch:
             self._meta_model.logits(self._meta_model.hidden(rows, rows, StandIn()))
@@ -45,7 +44,7 @@ class TransformersModel(Model):
     def forward(
         self, tokens: torch.Tensor, cache: Cache, batch: AttentionMetadata, cache_only: bool = False
     ) -> torch.Tensor:
-        paged = _Paged(zip(cache.layers, self._scorings, strict=True), batch)
+        paged = _Paged(zip(cache.layers, self._options, strict=True), batch)
         return self._meta_model.hidden(tokens.long(), batch.positions.clamp(min=0).long(), paged)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -71,9 +70,9 @@ class _Paged:
         return None
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **settings: Any) -> Any:
-        cache, scoring = next(self._layers)
+        cache, options = next(self._layers)
         qkv = torch.cat([x.flatten(1) for x in (query, key, value)], dim=1).to(cache.keys.dtype)
-        mixed = attention(rope_and_cache(qkv, None, cache, self._batch), cache, self._batch, scoring)
+        mixed = attention(rope_and_cache(qkv, None, cache, self._batch), cache, self._batch, options)
         return mixed[:, None].to(value.dtype)
 
 
@@ -88,7 +87,7 @@ class _HostWatch(TorchDispatchMode):
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
         if name in ("index", "index_put", "index_put_"):
             waits = any(x is not None and (x.dtype == torch.bool or x.device != args[0].device) for x in args[1])
-        else:  # the grouped product reads its offsets on the host, in most dtypes
+        else:  # the grouped matmul reads its offsets on the host, in most dtypes
             waits = name == "lift_fresh" or "grouped_mm" in name
             waits |= torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
         elsewhere = any(isinstance(x, torch.Tensor) and x.device.type != self._device.type for x in (*args, result))

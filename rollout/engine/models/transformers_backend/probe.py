@@ -10,10 +10,10 @@ from ....kernels.attention import AttentionOptions
 from ..base import Dimensions
 from .meta_model import MetaModel, UnsupportedError
 
-_PRODUCTS = ("linear", "addmm", "matmul", "mm", "bmm")
+_MATMULS = ("linear", "addmm", "matmul", "mm", "bmm")
 _TOKENS = 7
 _TERMS = 32
-"""About how many terms of each product are summed, which keeps the probe quick for a model of any size."""
+"""About how many terms of each matmul are summed, which keeps the probe quick for a model of any size."""
 
 
 def probe(config: Any) -> tuple[Dimensions, list[AttentionOptions]]:
@@ -24,7 +24,7 @@ def probe(config: Any) -> tuple[Dimensions, list[AttentionOptions]]:
         meta_model.fill(_made_up(meta_model.weights), cpu)
         positions = torch.arange(_TOKENS)
         tokens, together, apart = (positions + 3) % meta_model.config.vocab_size, StandIn(limit or _TOKENS), StandIn()
-        with _Shortcuts() as products:
+        with _Shortcuts() as matmuls:
             expected = meta_model.stock_logits(tokens, together)
         if not together.inputs:
             raise UnsupportedError("it does not use transformers' attention interface")
@@ -40,10 +40,10 @@ def probe(config: Any) -> tuple[Dimensions, list[AttentionOptions]]:
             raise UnsupportedError("it mixes tokens outside attention, or does not take positions from position_ids")
     layers, vocab_size = len(together.inputs), logits.shape[1]
     # Norms and activation functions make several copies, some in fp32. The logits have temporaries too.
-    per_layer = max(products.elements // len(tokens) - vocab_size, 0) // layers
+    per_layer = max(matmuls.elements // len(tokens) - vocab_size, 0) // layers
     activations = 4 * per_layer + 8 * hidden.shape[1] + vocab_size // 4
     heads, kv_heads, head_dim = shapes.pop()
-    return Dimensions(vocab_size, limit, layers, heads, kv_heads, head_dim, activations), together.scorings
+    return Dimensions(vocab_size, limit, layers, heads, kv_heads, head_dim, activations), together.options
 
 
 class StandIn:
@@ -52,7 +52,7 @@ class StandIn:
     def __init__(self, limit: int = 0) -> None:
         self.inputs: list[torch.Tensor] = []
         self.shapes: set[tuple[int, int, int]] = set()
-        self.scorings: list[AttentionOptions] = []
+        self.options: list[AttentionOptions] = []
         self._limit = limit
         self._masks: list[tuple[torch.Tensor, Callable[..., torch.Tensor]]] = []
 
@@ -69,10 +69,10 @@ class StandIn:
         self.shapes.add((heads, kv_heads, dim))
         self.inputs.append(torch.cat([query, key, value], dim=1).transpose(1, 2).flatten(0, 1))
         if self._limit:
-            self.scorings.append(self._scoring(mask, settings))
+            self.options.append(self._read_options(mask, settings))
         return (query + (key + value).repeat_interleave(heads // kv_heads, dim=1)).transpose(1, 2).contiguous()
 
-    def _scoring(self, mask: Any, settings: dict[str, Any]) -> AttentionOptions:
+    def _read_options(self, mask: Any, settings: dict[str, Any]) -> AttentionOptions:
         for name, setting in settings.items():
             if isinstance(setting, torch.Tensor) and name not in ("position_ids", "cache_position"):
                 raise UnsupportedError(f"its attention takes {'sinks' if name == 's_aux' else name}")
@@ -103,20 +103,20 @@ def _made_up(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 class _Shortcuts(TorchFunctionMode):
-    """Thins out matrix products, and counts their results."""
+    """Thins out matmuls, and counts their results."""
 
     elements = 0
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         at = int(name == "addmm")
-        if is_product := name in _PRODUCTS and args[at + 1].ndim > 1:
+        if is_matmul := name in _MATMULS and args[at + 1].ndim > 1:
             left, right = args[at : at + 2]
             some = slice(None, None, left.shape[-1] // _TERMS | 1)
             right = right[..., some] if name == "linear" else right[..., some, :]
             args = (*args[:at], left[..., some], right, *args[at + 2 :])
         result = func(*args, **(kwargs or {}))
-        if is_product:
+        if is_matmul:
             self.elements += result.numel()
         # A model that counts a lone token's position itself must show it, even if only far positions would.
         return result + (1 << 20) if func is torch.arange and len(result) == 1 else result
