@@ -1,7 +1,7 @@
 """The device's queue of work, and transfers that do not wait for it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,14 +22,12 @@ class Stream:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Issue work here, whatever modes the calling thread is in."""
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             if self._stream:
-                stack.enter_context(torch.cuda.device(self.device))
-                stack.enter_context(torch.cuda.stream(self._stream))
-            yield
+                with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                    yield
+            else:
+                yield
 
     def synchronize(self) -> None:
         if self._stream:

@@ -59,7 +59,7 @@ class Manifest:
         return found[0] if (found := self._find(given)) else None
 
     def _find(self, given: str) -> tuple[WeightSlice, tuple[int, ...]] | None:
-        """The piece, and the shape of a tensor of that name."""
+        """The slice, and the shape of a tensor of that name."""
         name, renames = unwrapped(str(given)), iter(self.renames)
         while not (found := self._whole(name) or self._one_expert(name)):
             if any(re.search(pattern, name) for pattern in self.ignored):

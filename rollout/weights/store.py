@@ -95,17 +95,15 @@ class WeightWriter:
 
     def place(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
         """Write or compare this rank's slices of a part that `Coverage.admit` has given, here or in the sender."""
-        for held, target in self._targets[self.manifest.first_name(piece.name)]:
-            self._place(piece, tensor, held, target)
+        for held, view in self._targets[self.manifest.first_name(piece.name)]:
+            if piece.region == held:
+                self._copy(piece.name, tensor, view)
+            elif (both := piece.region.overlap(held)).size:
+                self._copy(piece.name, tensor[both.within(piece.region)], view[both.within(held)])
 
-    def _place(self, piece: WeightSlice, tensor: torch.Tensor, held: Region, target: torch.Tensor) -> None:
-        if piece.region != held:
-            if not (region := piece.region.overlap(held)).size:
-                return
-            target, tensor = target[region.within(held)], tensor[region.within(piece.region)]
-        if piece.name in self.manifest.tied:
-            self.manifest.require_tied(piece.name, [tensor], [target])
-            return
+    def _copy(self, name: str, tensor: torch.Tensor, target: torch.Tensor) -> None:
+        if name in self.manifest.tied:
+            return self.manifest.require_tied(name, [tensor], [target])
         if not target.is_contiguous() and (tensor.dtype, tensor.device) == (target.dtype, target.device):
             with suppress(RuntimeError):  # a strided copy is nearly twice as fast in words, if the rows allow them
                 target, tensor = target.view(torch.int64), tensor.view(torch.int64)

@@ -1,7 +1,6 @@
 """Checks a tokenizer's files one by one. transformers names no file when it fails, and takes some damage silently."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +30,7 @@ def check_files(home: Checkpoint) -> None:
     paths = list(filter(None, map(home.file, files_in_use(home))))
     for path in (*paths, *(Path(home.name, TEMPLATES).glob("*.jinja") if home.is_folder else ())):
         require_content(path)
-        with _blaming(path):
-            _CHECKS.get(path.name, _template)(path)
+        _check(path, _CHECKS.get(path.name, _template))
     if paths and paths[0].name == "vocab.json":
         _require_merges(paths[0], home.file("merges.txt"))
 
@@ -41,14 +39,12 @@ def check_encodings(home: Checkpoint) -> None:
     """For after a failure, since transformers does not read every file of every tokenizer."""
     for path in filter(None, map(home.file, files_in_use(home))):
         if path.suffix == ".json":
-            with _blaming(path):
-                _require_utf8(path)
+            _check(path, _require_utf8)
 
 
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _check(path: Path, check: Callable[[Path], Any]) -> None:
     try:
-        yield
+        check(path)
     except ConfigError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exceptions
@@ -72,15 +68,11 @@ def _whole_tokenizer(path: Path) -> None:
 
 
 def _ids(path: Path) -> None:
-    for token, value in read_json(path).items():
+    if not (ids := read_json(path)) and path.name == "vocab.json":
+        raise ValueError("its vocabulary is empty")
+    for token, value in ids.items():
         if type(value) is not int or value < 0:
             raise ValueError(f"the id of {token!r:.40} must be an integer from 0, but is {value!r:.40}")
-
-
-def _vocabulary(path: Path) -> None:
-    _ids(path)
-    if not read_json(path):
-        raise ValueError("its vocabulary is empty")
 
 
 def _merges(path: Path) -> list[str]:
@@ -145,7 +137,7 @@ def _compile(template: str) -> None:
 _CHECKS: Mapping[str, Callable[[Path], Any]] = {
     "tokenizer.json": _whole_tokenizer,
     "tokenizer.model": require_content,  # it has several formats, which transformers tries in turn
-    "vocab.json": _vocabulary,
+    "vocab.json": _ids,
     "merges.txt": _merges,
     SETTINGS: _settings,
     "special_tokens_map.json": _settings,

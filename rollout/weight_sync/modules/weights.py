@@ -114,5 +114,5 @@ def _comparable(one: Weight, other: Weight) -> tuple[list[torch.Tensor], list[to
     if one.is_split or other.is_split:
         ours, theirs = one.base, other.base
         alike = (ours.regions, ours.groups, one.adapters) == (theirs.regions, theirs.groups, other.adapters)
-        return [ours.local], [theirs.local] if alike else []
+        return ([ours.local], [theirs.local]) if alike else ([ours.local], [])
     return [one.base.gather(), *scaled_factors(one.deltas())], [other.base.gather(), *scaled_factors(other.deltas())]

@@ -12,6 +12,7 @@ from ....weights import quantisation
 from ....weights.names import unwrapped_in_checkpoint
 
 T = TypeVar("T")
+Readers = dict[str, Callable[[], torch.Tensor]]
 
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict")
 
@@ -48,7 +49,7 @@ def require_inside(name: str, source: str) -> None:
         )
 
 
-def entries(path: Path, readers: Mapping[str, Callable[[], torch.Tensor]]) -> list[Entry]:
+def entries(path: Path, readers: Readers) -> list[Entry]:
     """Without the prefixes of trainers' wrappers, and without TRL's value head."""
     quantisation.refuse_in_checkpoint(readers)
     found = (Entry(path, unwrapped_in_checkpoint(name), read) for name, read in readers.items())

@@ -3,7 +3,7 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from ....common.failures import BadWeightError
 from ..checkpoint import MERGE_RANKS, require_content
-from .entries import Entry, entries, model_state, reading
+from .entries import Entry, Readers, entries, model_state, reading
 from .pickles import load_tensors
 
 _DAMAGED = "it is cut short or damaged"
@@ -45,7 +45,7 @@ def require_intact(path: Path) -> None:
             raise BadWeightError(_DAMAGED)
 
 
-def _open_safetensors(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+def _open_safetensors(path: Path) -> Readers:
     try:
         stored = safe_open(path, framework="pt")
     except SafetensorError as error:
@@ -73,7 +73,7 @@ def load_pickle(path: Path) -> Any:
         raise BadWeightError(f"{_DAMAGED}, or torch.save did not write it") from error
 
 
-def _open_pickle(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+def _open_pickle(path: Path) -> Readers:
     state = model_state(dict(_tensors_in(load_pickle(path), ())))
     if any(hasattr(tensor, "placements") for tensor in state.values()):
         raise BadWeightError(_ONE_RANK)

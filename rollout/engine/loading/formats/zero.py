@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,9 @@ import torch
 
 from ....common.failures import BadWeightError
 from ....weights.regions import slice_across
-from .entries import Entry, entries, reading
+from .entries import Entry, Readers, entries, reading
 from .files import load_pickle, read_files, require_intact
 
-Readers = dict[str, Callable[[], torch.Tensor]]
 _STAGE_2, _STAGE_3 = "single_partition_of_fp32_groups", "fp32_flat_groups"
 """Where a rank stores its part of the fp32 master weights, as flat tensors. Stage 1 is like stage 2."""
 _CONVERT = "convert it with DeepSpeed's own tools first"
