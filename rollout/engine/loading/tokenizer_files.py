@@ -1,8 +1,6 @@
 """Checks a tokenizer's files one by one. transformers names no file when it fails, and takes some damage silently."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +9,13 @@ from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from ...errors import ConfigError
-from .checkpoint import Checkpoint, read_json, require_content
+from .checkpoint import Checkpoint, encoding_of, read_json, require_content
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 """transformers reads the first that it finds."""
 SETTINGS = "tokenizer_config.json"
 REMEDY = "correct it, download it again, or pass another tokenizer with the `tokenizer` option"
-_TEMPLATE, _TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_TEMPLATE, TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 _SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
@@ -30,10 +28,9 @@ def files_in_use(home: Checkpoint) -> list[str]:
 
 def check_files(home: Checkpoint) -> None:
     paths = list(filter(None, map(home.file, files_in_use(home))))
-    for path in (*paths, *(Path(home.name, _TEMPLATES).glob("*.jinja") if home.is_folder else ())):
+    for path in (*paths, *(Path(home.name, TEMPLATES).glob("*.jinja") if home.is_folder else ())):
         require_content(path)
-        with _blaming(path):
-            _CHECKS.get(path.name, _template)(path)
+        _check(path, _CHECKS.get(path.name, _template))
     if paths and paths[0].name == "vocab.json":
         _require_merges(paths[0], home.file("merges.txt"))
 
@@ -41,15 +38,13 @@ def check_files(home: Checkpoint) -> None:
 def check_encodings(home: Checkpoint) -> None:
     """For after a failure, since transformers does not read every file of every tokenizer."""
     for path in filter(None, map(home.file, files_in_use(home))):
-        if path.suffix == ".json" and path.name != SETTINGS:
-            with _blaming(path):
-                _require_utf8(path)
+        if path.suffix == ".json":
+            _check(path, _require_utf8)
 
 
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _check(path: Path, check: Callable[[Path], Any]) -> None:
     try:
-        yield
+        check(path)
     except ConfigError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exceptions
@@ -57,7 +52,7 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _require_utf8(path: Path) -> None:
-    if (encoding := json.detect_encoding(path.read_bytes())) != "utf-8":
+    if (encoding := encoding_of(path)) != "utf-8":
         raise ValueError(f"it is in {encoding}, but must be in UTF-8 without a BOM")
 
 
@@ -73,15 +68,11 @@ def _whole_tokenizer(path: Path) -> None:
 
 
 def _ids(path: Path) -> None:
-    for token, value in read_json(path).items():
+    if not (ids := read_json(path)) and path.name == "vocab.json":
+        raise ValueError("its vocabulary is empty")
+    for token, value in ids.items():
         if type(value) is not int or value < 0:
             raise ValueError(f"the id of {token!r:.40} must be an integer from 0, but is {value!r:.40}")
-
-
-def _vocabulary(path: Path) -> None:
-    _ids(path)
-    if not read_json(path):
-        raise ValueError("its vocabulary is empty")
 
 
 def _merges(path: Path) -> list[str]:
@@ -146,7 +137,7 @@ def _compile(template: str) -> None:
 _CHECKS: Mapping[str, Callable[[Path], Any]] = {
     "tokenizer.json": _whole_tokenizer,
     "tokenizer.model": require_content,  # it has several formats, which transformers tries in turn
-    "vocab.json": _vocabulary,
+    "vocab.json": _ids,
     "merges.txt": _merges,
     SETTINGS: _settings,
     "special_tokens_map.json": _settings,
