@@ -15,6 +15,7 @@ from ..distributed.network import ONE_NODE, own_address_towards
 from ..errors import PlacementError
 from .local_ray import STARTING, kept_local, start_local_ray
 from .nodes import SCHEDULING_SECONDS, live_nodes, own_node, ray_context
+from .ray_internals import client_address, is_client
 
 _CONNECT_SECONDS = 30
 
@@ -49,15 +50,9 @@ def is_loopback(address: str) -> bool:
         return False
 
 
-def is_client() -> bool:
-    return ray.util.client.ray.is_connected()
-
-
 def own_cluster() -> str:
     """The address by which a process like this one joins."""
-    if is_client():
-        return f"ray://{ray.util.client.ray.get_context().client_worker._conn_str}"
-    return ray_context().gcs_address
+    return client_address() if is_client() else ray_context().gcs_address
 
 
 def address_for(nodes: set[str]) -> str:

@@ -5,7 +5,6 @@ import logging
 import os
 import shutil
 import site
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -16,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import ray_constants
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from ..common.environment import temporary_environment
+from .ray_internals import ensure_auth_token, loopback_only
 
 STARTING = threading.RLock()
 """Held while this process starts or joins a Ray."""
@@ -45,27 +43,20 @@ def kept_local() -> Iterator[None]:
     home, head_home = Path.home(), Path(tempfile.mkdtemp(prefix="rollout-ray-"))
     atexit.register(shutil.rmtree, head_home, ignore_errors=True)
     (head_home / "ray_bootstrap_config.yaml").write_text("{}")
-    loopback = "lo" if sys.platform == "linux" else "lo0"
     environment = {
         "HOME": str(head_home),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
     }
-    ensure_token_if_auth_enabled()  # in the real home, where other processes that join will look for it
+    ensure_auth_token()  # in the real home, where other processes that join will look for it
     if (token := home / ".ray" / "auth_token").exists():
         environment["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
-
-    with STARTING, temporary_environment(environment):
-        # This process read the variable when it imported Ray.
-        before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-        try:
-            yield
-        finally:
-            ray_constants.ENABLE_RAY_CLUSTER = before
+    with STARTING, temporary_environment(environment), loopback_only():
+        yield
 
 
 def _on_a_lasting_thread(start: Callable[[], Any]) -> Any:

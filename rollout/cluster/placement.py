@@ -17,8 +17,8 @@ from ..engine.engine import own_device
 from ..errors import ConfigError, PlacementError
 from ..weight_sync.transports import gpu_uuid
 from . import gpus
-from .connect import is_client
 from .nodes import NodeInfo, live_nodes, node_id, node_info, on_each, on_node, own_node
+from .ray_internals import is_client
 from .reservation import Given, Reservation, in_bundle
 
 

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 import ray
-from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
+
+from .ray_internals import kv_delete, kv_functions
 
 _NAMESPACE = "rollout"
 
@@ -15,12 +16,20 @@ class RecoveryStore:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def keep(self, topic: str, value: Any) -> None:
-        _internal_kv_put(f"{self._name}/{topic}".encode(), json.dumps(value).encode(), namespace=_NAMESPACE)
+    def keep(self, topic: str, value: Any) -> bool:
+        """Returns False if this Ray has no store that we can use."""
+        put, _ = kv_functions(required=False)
+        if put:
+            put(f"{self._name}/{topic}".encode(), json.dumps(value).encode(), namespace=_NAMESPACE)
+        return put is not None
 
     def recall(self, topic: str) -> Any:
-        return json.loads(_internal_kv_get(f"{self._name}/{topic}".encode(), namespace=_NAMESPACE) or "null")
+        """For actors only. With no store, a restarted one cannot know if its weights are old, so it gets an error."""
+        _, get = kv_functions(required=False)
+        if not get and ray.get_runtime_context().was_current_actor_reconstructed:
+            kv_functions(required=True)
+        return get and json.loads(get(f"{self._name}/{topic}".encode(), namespace=_NAMESPACE) or "null")
 
     def erase(self) -> None:
         if ray.is_initialized():
-            _internal_kv_del(f"{self._name}/".encode(), del_by_prefix=True, namespace=_NAMESPACE)
+            kv_delete(f"{self._name}/".encode(), _NAMESPACE)

@@ -9,6 +9,7 @@ from ..common import validate
 from ..common.deadline import Deadline
 from ..errors import ConfigError, PlacementError, WorkerDiedError
 from .nodes import SCHEDULING_SECONDS
+from .ray_internals import ready_method
 from .rpc import as_future
 
 START_SECONDS = 1800.0
@@ -25,7 +26,8 @@ def within_start_timeout() -> Iterator[None]:
 
 def await_scheduling(actor: Any) -> None:
     try:
-        Deadline(SCHEDULING_SECONDS).results([as_future(actor.__ray_ready__.remote)], "Ray to start a worker")
+        if ready := ready_method(actor):
+            Deadline(SCHEDULING_SECONDS).results([as_future(ready.remote)], "Ray to start a worker")
     except TimeoutError as error:
         raise PlacementError(str(error)) from None
 

@@ -1,6 +1,5 @@
 """`rollout doctor`: examines each node, and then has the chosen devices form the groups that a replica would."""
 
-import logging
 import os
 import re
 import uuid
@@ -17,6 +16,7 @@ from ray.exceptions import RayTaskError
 from ..cluster.connect import address_for, ensure_ray
 from ..cluster.nodes import SCHEDULING_SECONDS, live_nodes, node_id, on_each
 from ..cluster.placement import Device, PlacementArgs, WorkerPlacement
+from ..cluster.ray_internals import mute_sigterm_warning
 from ..cluster.reservation import Reservation
 from ..cluster.rpc import as_future, kill
 from ..common.deadline import Deadline, in_thread
@@ -62,9 +62,10 @@ class Doctor:
     def run(self, address: str | None, devices: list[str] | None) -> int:
         """Returns the exit status."""
         address = address or os.environ.get("RAY_ADDRESS") or "local"
+        mute_sigterm_warning()  # the command handles that signal itself
         try:
             _say(f"Cluster: {'a local Ray, started for this check' if address == 'local' else address}")
-            _within(SCHEDULING_SECONDS if address == "local" else _JOIN_SECONDS, "Ray", _join, address)
+            _within(SCHEDULING_SECONDS if address == "local" else _JOIN_SECONDS, "Ray", ensure_ray, address)
             self._check_devices(devices, self._check_nodes())
         except Exception as error:
             remedy = (
@@ -223,12 +224,6 @@ class Doctor:
             if late:
                 remedy = f"raise --timeout from {self._seconds:g} s; {remedy}"
             self._note(Finding(problem, remedy), f"rank {rank} on {placements[rank]}")
-
-
-def _join(address: str) -> None:
-    # Off the main thread, Ray warns that it cannot handle SIGTERM. The command does that itself.
-    logging.getLogger("ray._private.worker").addFilter(lambda record: "SIGTERM" not in record.getMessage())
-    ensure_ray(address)
 
 
 def _within(seconds: float, what: str, function: Callable[..., Any], *args: Any) -> Any:

@@ -3,12 +3,12 @@
 import logging
 import threading
 from concurrent import futures
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import distributed as dist
 
+from ...cluster.ray_internals import nccl_communicators
 from ...common.deadline import Deadline, in_torch_thread
 from ...distributed.network import bare
 from ...distributed.process_group import Channel, GroupInitInfo
@@ -17,7 +17,7 @@ _CLOSE_SECONDS = 5
 
 
 class TorchGroup(Channel):
-    """A channel whose rank 0 was made by torch's `_new_process_group_helper`, and sends no greeting."""
+    """A channel whose rank 0 was made by torch's `_new_process_group_helper`, and sends no first broadcast as a test."""
 
     def _find_store(self, deadline: Deadline) -> dist.Store:
         name, transport, host, port, _, size = self.init_info
@@ -73,7 +73,7 @@ class RayGroup:
     def _abort(self) -> None:
         """Ray never aborts NCCL's kernels, and whatever waits for the GPU would wait for them for ever."""
         try:
-            for communicator in chain(*self._collective.get_group_handle(self._init_info.id)._dev_comm_map.values()):
+            for communicator in nccl_communicators(self._init_info.id):
                 communicator.abort()
         except Exception:
             logging.getLogger("rollout").exception("could not abort Ray's NCCL group, which may still hold the GPU")
