@@ -30,7 +30,7 @@ class NodeInfo(NamedTuple):
         """NVML's error, if that keeps the GPU with this id or UUID from use."""
         if self.nvml_error:
             return f"NVML fails there: {self.nvml_error}"
-        unusable = {str(index): own for index, own in enumerate(self.gpus) if isinstance(own, Unusable)}
+        unusable = {str(index): entry for index, entry in enumerate(self.gpus) if isinstance(entry, Unusable)}
         if unusable and str(gpu).startswith("GPU-") and gpu not in self.gpus:
             return "it is none of those that NVML can open"
         return str(unusable[str(gpu)]) if str(gpu) in unusable else None

@@ -1,9 +1,11 @@
-"""From the trainer's placement arguments to one site per worker, and from a site to that worker's torch device."""
+"""From the trainer's placement arguments to a node and a GPU for each worker, and from those to its torch device."""
 
 import math
 import numbers
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +21,8 @@ from ..weight_sync.transports import gpu_uuid
 from . import gpus
 from .nodes import NodeInfo, live_nodes, node_id, node_info, on_each, on_node, own_node
 from .ray_internals import is_client
-from .reservation import Given, Reservation, in_bundle
+from .reservation import Allocation, Reservation, in_bundle
+from .rpc import kill
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class WorkerPlacement(NamedTuple):
         return {"scheduling_strategy": strategy, "runtime_env": {"env_vars": variables}}
 
     def bind_device(self) -> torch.device:
-        """Make this worker process use the site, and verify that it does."""
+        """Make this worker process use its node's GPU, and verify that it does."""
         if self.node != own_node():
             raise PlacementError(f"Ray started this actor on node {own_node()}; schedule it where its first device is")
         if self.shares_gpu:  # NCCL takes a GPU twice only if it believes the processes to be on different hosts
@@ -82,6 +85,7 @@ class PlacementArgs:
     def __init__(
         self,
         devices: Any = None,
+        *,
         tensor_parallel_size: Any = 1,
         placement_group: Any = None,
         bundles: Any = None,
@@ -110,28 +114,40 @@ class PlacementArgs:
         """Whether the caller has said nothing of where to run."""
         return self.devices is None and self._group is None
 
-    def plan(self, reservation: Reservation, own: Given | None = None) -> list[list[WorkerPlacement]]:
-        """The sites of each replica. `own` is what Ray gave the calling actor, if that is to be a worker itself."""
+    @contextmanager
+    def plan_replica(self, reservation: Reservation, actor: Allocation | None) -> Iterator[list[WorkerPlacement]]:
+        """`plan` for an actor that is one replica. If it or the block fails, the reserved GPUs are given back."""
+        try:
+            placements, *more = self.plan(reservation, actor)
+            if more:
+                given = f"{self.ranks * (1 + len(more))} {'bundles' if self._group else 'devices'}"
+                raise PlacementError(f"an actor is one replica, but has {given} for tensor_parallel_size={self.ranks}")
+            yield placements
+        except BaseException:
+            kill(reservation.holders)
+            raise
+
+    def plan(self, reservation: Reservation, actor: Allocation | None = None) -> list[list[WorkerPlacement]]:
+        """The workers of each replica. `actor` is what Ray gave the calling actor, if that is to be a worker itself."""
         bundles: list[Any] = []
         if self.devices is not None:
             named, labels = self.devices, [f"device {device!r}" for device in self.devices]
             self._require_whole_replicas(len(named), "devices")
         elif self._group is not None:
             indices = self._checked_bundles(self._group)
-            named = _devices([own]) if own and own[1] else []
-            named += _devices(
-                reservation.from_bundles(self._group, indices[len(named) :], self._share, self._may_repeat)
-            )
+            named = _devices([actor]) if actor and actor.gpus else []
+            others = reservation.from_bundles(self._group, indices[len(named) :], self._share, self._may_repeat)
+            named += _devices(others)
             labels, bundles = [f"bundle {index}" for index in indices], [(self._group, index) for index in indices]
         else:
-            named = self._by_default(reservation, own)
+            named = self._by_default(reservation, actor)
             labels = [f"rank {rank}" for rank in range(len(named))]
         if len(named) != len(labels):
             raise PlacementError(f"Ray gave this actor {len(named)} GPUs, but bundles has {len(labels)} entries")
 
         nodes = [node_id(device.node) if isinstance(device, Device) else own_node() for device in named]
         node_infos: dict[str, NodeInfo] = on_each(nodes, node_info)
-        if self.is_open and not own and named[0] == "cpu" and (error := node_infos[nodes[0]].nvml_error):
+        if self.is_open and not actor and named[0] == "cpu" and (error := node_infos[nodes[0]].nvml_error):
             raise PlacementError(
                 f"Ray has found no GPU, and NVML fails on node {nodes[0]}: {error}. "
                 "Repair the driver until nvidia-smi works, or ask for the CPU with devices=['cpu']"
@@ -164,12 +180,12 @@ class PlacementArgs:
         self._require_whole_replicas(len(indices), "bundles")
         return [int(index) for index in indices]
 
-    def _by_default(self, reservation: Reservation, own: Given | None) -> list[Any]:
-        if own and own[1]:
-            if len(own[1]) != self.ranks:
-                raise PlacementError(f"Ray gave this actor {len(own[1])} GPUs, but tensor_parallel_size={self.ranks}")
-            return _devices([own])
-        if own or not ray.cluster_resources().get("GPU"):
+    def _by_default(self, reservation: Reservation, actor: Allocation | None) -> list[Any]:
+        if actor and (count := len(actor.gpus)):
+            if count != self.ranks:
+                raise PlacementError(f"Ray gave this actor {count} GPUs, but tensor_parallel_size={self.ranks}")
+            return _devices([actor])
+        if actor or not ray.cluster_resources().get("GPU"):
             return ["cpu"] * self.ranks
         return _devices(reservation.from_cluster(self.ranks, self._share))
 
@@ -187,20 +203,20 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _devices(given: list[Given]) -> list[Any]:
+def _devices(given: list[Allocation]) -> list[Any]:
     return [Device(int(gpu) if gpu.isdigit() else gpu, node) for node, ids in given for gpu in ids or ["cpu"]]
 
 
-def _uuid(gpu: Any, label: str, node: str, surveyed: NodeInfo) -> str:
+def _uuid(gpu: Any, label: str, node: str, info: NodeInfo) -> str:
     if isinstance(gpu, torch.device) or (isinstance(gpu, str) and gpu.partition(":")[0] in ("cpu", "cuda")):
         if (gpu := gpu_uuid(own_device(gpu))) is None:
             return "cpu"
     elif not _is_integer(gpu) and not (isinstance(gpu, str) and gpu.startswith("GPU-")):
         raise PlacementError(f"{label} is none of: a GPU id, a 'GPU-...' UUID, 'cuda:N', 'cpu', a Device")
-    found = surveyed.gpus
+    found = info.gpus
     listing = "".join(f"\n  {index}: {uuid}" for index, uuid in enumerate(found))
     what = label if label.startswith("device") else f"GPU {gpu}, which Ray gave to {label},"
-    if fault := surveyed.fault(gpu):
+    if fault := info.fault(gpu):
         raise PlacementError(
             f"{what} cannot be used on node {node}: {fault}. Run nvidia-smi there, or choose other GPUs{listing}"
         )

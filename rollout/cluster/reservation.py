@@ -9,7 +9,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -24,17 +24,19 @@ _GRACE_SECONDS = 5
 _HOLDER_SECONDS = 30
 _MOST_BLOCKERS = 64
 
-Given = tuple[str, list[str]]
-"""A node, and the ids of GPUs on it."""
+
+class Allocation(NamedTuple):
+    node: str
+    gpus: list[str]
 
 
-def given_by_ray() -> Given:
+def given_by_ray() -> Allocation:
     """What this actor holds. Ray's order of the ids is not stable."""
-    return own_node(), sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu))
+    return Allocation(own_node(), sorted(map(str, ray.get_gpu_ids()), key=lambda gpu: (len(gpu), gpu)))
 
 
 class _Holder:
-    def given(self) -> Given:
+    def given(self) -> Allocation:
         return given_by_ray()
 
 
@@ -50,7 +52,7 @@ class Reservation:
     def __init__(self) -> None:
         self.holders: list[Any] = []
 
-    def from_cluster(self, workers: int, share: float) -> list[Given]:
+    def from_cluster(self, workers: int, share: float) -> list[Allocation]:
         """On one node, if any has enough GPUs."""
         per_node = {node: entry["Resources"].get("GPU", 0) for node, entry in live_nodes().items()}
         listing = ", ".join(f"{count:g} on node {node}" for node, count in per_node.items())
@@ -68,7 +70,7 @@ class Reservation:
 
     def _hold_usable(
         self, workers: int, share: float, tries: int, node_info_of: Callable[[str], NodeInfo]
-    ) -> list[Given]:
+    ) -> list[Allocation]:
         """Ray also hands out GPUs that NVML cannot open. So they are taken one by one, until a node has enough."""
         found: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         for _ in range(min(tries, workers + _MOST_BLOCKERS)):
@@ -80,11 +82,13 @@ class Reservation:
                 break
         fullest_first = sorted(found, key=lambda node: -len(found[node]))
         chosen = [(node, gpu) for node in fullest_first for gpu in found[node]][:workers]
-        kept = [found[node][gpu] for node, gpu in chosen]
-        kill(holder for holder in self.holders if holder not in kept)
-        return [(node, [gpu]) for node, gpu in chosen]
+        needed = [found[node][gpu] for node, gpu in chosen]
+        kill(holder for holder in self.holders if holder not in needed)
+        return [Allocation(node, [gpu]) for node, gpu in chosen]
 
-    def from_bundles(self, group: PlacementGroup, bundles: list[int], share: float, may_repeat: bool) -> list[Given]:
+    def from_bundles(
+        self, group: PlacementGroup, bundles: list[int], share: float, may_repeat: bool
+    ) -> list[Allocation]:
         """A bundle with no GPU gives none."""
         specs = group.bundle_specs
         asked = {index: count * share for index, count in Counter(bundles).items() if specs[index].get("GPU")}
@@ -105,13 +109,13 @@ class Reservation:
         requests = [{"num_gpus": share * (i in asked), "scheduling_strategy": in_bundle(group, i)} for i in bundles]
         return self._hold(requests, lambda i: not may_repeat and specs[bundles[i]]["GPU"] > 1)
 
-    def _hold(self, requests: list[dict[str, Any]], has_choice: Callable[[int], bool]) -> list[Given]:
+    def _hold(self, requests: list[dict[str, Any]], has_choice: Callable[[int], bool]) -> list[Allocation]:
         holders = list(map(self._new_holder, requests))
         given = [_given_to(holder) for holder in holders]
         # Ray packs fractions onto one GPU. A holder that got a GPU twice stays, until the next must go elsewhere.
         blockers: list[Any] = []
         for i, request in enumerate(requests):
-            while given[i][1] and given[i] in given[:i] and has_choice(i) and len(blockers) < _MOST_BLOCKERS:
+            while given[i].gpus and given[i] in given[:i] and has_choice(i) and len(blockers) < _MOST_BLOCKERS:
                 blockers.append(holders[i])
                 holders[i] = self._new_holder(request)
                 given[i] = _given_to(holders[i])
@@ -123,7 +127,7 @@ class Reservation:
         return self.holders[-1]
 
 
-def _given_to(holder: Any) -> Given:
+def _given_to(holder: Any) -> Allocation:
     try:
         return holder.given.remote().future().result(_HOLDER_SECONDS)
     except TimeoutError:

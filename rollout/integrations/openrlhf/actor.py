@@ -13,7 +13,6 @@ import torch
 
 from ...cluster.placement import Device, PlacementArgs, WorkerPlacement
 from ...cluster.reservation import Reservation, given_by_ray
-from ...cluster.rpc import kill
 from ...cluster.startup import START_SECONDS, freeze_heap
 from ...common import validate
 from ...common.deadline import Deadline, in_thread
@@ -24,7 +23,7 @@ from ...engine.engine import Engine
 from ...engine.options import Options
 from ...engine.outputs import RequestOutput
 from ...engine.protocol import WorkerInfo
-from ...errors import ConfigError, InvalidRequestError, PlacementError, WorkerDiedError
+from ...errors import ConfigError, InvalidRequestError, WorkerDiedError
 from ...pool import RolloutPool
 from .members import Members
 from .requests import Batch
@@ -70,7 +69,7 @@ class LLMRayActor:
         **options: Any,
     ) -> None:
         options = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
-        own, group = given_by_ray(), ray.util.get_current_placement_group()
+        allocation, group = given_by_ray(), ray.util.get_current_placement_group()
         self._timeout, self._reservation = timeout, Reservation()
         self._seed = None if options.get("seed") == -1 else options.get("seed")
         self._batches: defaultdict[int, deque[Batch]] = defaultdict(deque)
@@ -79,22 +78,15 @@ class LLMRayActor:
         def start() -> _Parts:
             seconds = validate.seconds(ConfigError, "timeout", timeout)
             Options.parse(model, options)
-            in_use = group if bundle_indices is not None or not own[1] else None
             placement_args = PlacementArgs(
                 tensor_parallel_size=tensor_parallel_size,
-                placement_group=in_use,
+                placement_group=group if bundle_indices is not None or not allocation.gpus else None,
                 bundles=bundle_indices,
                 gpus_per_worker=num_gpus,
                 share_gpus_for_tests=share_gpus_for_tests,
             )
-            try:
-                placements, *more = placement_args.plan(self._reservation, own if own[1] else None)
-                if more:
-                    raise PlacementError(f"an LLMRayActor is one replica: give it {len(placements)} bundle_indices")
+            with placement_args.plan_replica(self._reservation, allocation if allocation.gpus else None) as placements:
                 return _start(placements, model, options, seconds)
-            except BaseException:
-                kill(self._reservation.holders)
-                raise
 
         # Ray would turn an error in the constructor into a dead actor.
         self._starting = in_thread(start)
@@ -207,12 +199,8 @@ def _start(
     if len(placements) == 1:
         engine = Engine(model, device=device, **options)
     else:
-        devices, shared = (
-            [Device(placement.gpu, placement.node) for placement in placements],
-            any(placement.shares_gpu for placement in placements),
-        )
-        engine = RolloutPool(
-            model, devices=devices, tensor_parallel_size=len(placements), share_gpus_for_tests=shared, **options
-        )
+        devices = [Device(placement.gpu, placement.node) for placement in placements]
+        options = options | {"share_gpus_for_tests": any(placement.shares_gpu for placement in placements)}
+        engine = RolloutPool(model, devices=devices, tensor_parallel_size=len(placements), **options)
     freeze_heap()
     return _Parts(engine, Members(placements, device, timeout), Updates(engine, timeout), device)
