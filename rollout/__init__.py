@@ -3,40 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import (
-    ConfigError,
-    InvalidRequestError,
-    LoadError,
-    NotReadyError,
-    PlacementError,
-    RolloutError,
-    WeightSyncError,
-    WorkerDiedError,
-)
-
-if TYPE_CHECKING:
-    from .alignment.align import align
-    from .alignment.logprobs.token_logprobs import token_logprobs
-    from .cluster.local_ray import start_local_ray
-    from .cluster.placement import Device
-    from .engine.engine import Engine
-    from .engine.loading.loaders import LoadContext
-    from .engine.models.family import Family
-    from .engine.outputs import Completion, RequestOutput, to_tensors
-    from .engine.params import SamplingParams
-    from .engine.protocol import WorkerInfo
-    from .pool import RolloutPool
-    from .weight_sync.sender import UpdateReport
-    from .weights.manifest import Shard
-
-    RolloutActor: Any  # type checkers do not see the `remote` and `options` that Ray gives the class
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'rollout' has no attribute {name!r}")
-        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
-
+from .errors import ConfigError as ConfigError
+from .errors import InvalidRequestError as InvalidRequestError
+from .errors import LoadError as LoadError
+from .errors import NotReadyError as NotReadyError
+from .errors import PlacementError as PlacementError
+from .errors import RolloutError as RolloutError
+from .errors import WeightSyncError as WeightSyncError
+from .errors import WorkerDiedError as WorkerDiedError
 
 _HOMES = {
     "Completion": "engine.outputs",
@@ -57,33 +31,31 @@ _HOMES = {
     "token_logprobs": "alignment.logprobs.token_logprobs",
 }
 
-__all__ = [
-    "Completion",
-    "ConfigError",
-    "Device",
-    "Engine",
-    "Family",
-    "InvalidRequestError",
-    "LoadContext",
-    "LoadError",
-    "NotReadyError",
-    "PlacementError",
-    "RequestOutput",
-    "RolloutActor",
-    "RolloutError",
-    "RolloutPool",
-    "SamplingParams",
-    "Shard",
-    "UpdateReport",
-    "WeightSyncError",
-    "WorkerDiedError",
-    "WorkerInfo",
-    "align",
-    "start_local_ray",
-    "to_tensors",
-    "token_logprobs",
-]
+if TYPE_CHECKING:
+    from .alignment.align import align as align
+    from .alignment.logprobs.token_logprobs import token_logprobs as token_logprobs
+    from .cluster.local_ray import start_local_ray as start_local_ray
+    from .cluster.placement import Device as Device
+    from .engine.engine import Engine as Engine
+    from .engine.loading.loaders import LoadContext as LoadContext
+    from .engine.models.family import Family as Family
+    from .engine.outputs import Completion as Completion
+    from .engine.outputs import RequestOutput as RequestOutput
+    from .engine.outputs import to_tensors as to_tensors
+    from .engine.params import SamplingParams as SamplingParams
+    from .engine.protocol import WorkerInfo as WorkerInfo
+    from .pool import RolloutPool as RolloutPool
+    from .weight_sync.sender import UpdateReport as UpdateReport
+    from .weights.manifest import Shard as Shard
 
+    RolloutActor: Any  # type checkers do not see the `remote` and `options` that Ray gives the class
+else:
+    __all__ = sorted([*_HOMES, *(name for name in dir() if name.endswith("Error"))])
 
-def __dir__() -> list[str]:
-    return __all__
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rollout' has no attribute {name!r}")
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,23 +1,20 @@
 """The `rollout` command. Neither torch nor Ray is imported until the arguments are known to be good."""
 
 import argparse
-import math
 import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 
 _EXIT_SECONDS = 15
 
 
 def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 86400:
-        raise argparse.ArgumentTypeError(f"must be a number of seconds above 0 and up to 86400, but is {text!r}")
-    return seconds
+    with suppress(ValueError):
+        if 0 < float(text) <= 86400:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number of seconds above 0 and up to 86400, but is {text!r}")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -139,8 +139,8 @@ def compare(versions: dict[str, dict[str, str | None]]) -> Iterator[Finding]:
     """`versions` has those of each place, by its name."""
     for name, parts in (_MUST_AGREE | _SHOULD_AGREE).items():
         places = defaultdict(list)
-        for place, own in versions.items():
-            if version := own[name]:
+        for place, installed in versions.items():
+            if version := installed[name]:
                 places[".".join(version.partition("+")[0].split(".")[:parts])].append(place)
         if len(places) > 1:
             listing = "; ".join(f"{version} on {', '.join(where)}" for version, where in places.items())

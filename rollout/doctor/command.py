@@ -3,9 +3,10 @@
 import os
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,17 @@ from .checkup import Facts, Finding
 
 _JOIN_SECONDS = 45
 _GRACE_SECONDS = 2
-"""How long the other ranks get to tell their side of a failure."""
+"""How long the other ranks get to report their errors after the first."""
+_NAME_REMEDY = (
+    "name GPUs that are listed above, as ID@NODE or UUID@NODE, or only cpu; "
+    "to name a GPU twice, add --share-gpus-for-tests"
+)
+_CPU_REMEDY = "check the node's free memory, and read Ray's logs there"
+_GPU_REMEDY = (
+    "see in nvidia-smi that the GPU has free memory and is not in exclusive mode, and that the "
+    "driver supports torch's CUDA; else install a build of torch for an older one"
+)
+_say = partial(print, flush=True)
 
 
 @ray.remote(num_cpus=0)
@@ -40,10 +51,9 @@ class _Rank:
         torch.ones(2, device=self._device).sum().item()
         return self._device.type
 
-    def open_store(self, nodes: set[str]) -> tuple[str, int]:
-        host = address_for(nodes)
-        self._store = open_store(host)
-        return host, self._store.port
+    def open_store(self, nodes: set[str], transport: str, size: int) -> GroupInitInfo:
+        self._store = open_store(host := address_for(nodes))
+        return GroupInitInfo(uuid.uuid4().hex, transport, host, self._store.port, 0, size)
 
     def connect(self, init_info: GroupInitInfo, seconds: float) -> None:
         store = None if init_info.rank else self._store
@@ -86,25 +96,28 @@ class Doctor:
         problem = " ".join(f"{place and place + ':'} {finding.problem}".split())
         _say(f"{'FAIL' if finding.fails else 'WARN'}  {problem}\n      Try: {finding.remedy}.")
 
+    @contextmanager
+    def _noting_failure(self, place: str, remedy: str, prefix: str = "") -> Iterator[None]:
+        """An error or a timeout ends the block and becomes a finding, so that the other checks still run."""
+        try:
+            yield
+        except (RolloutError, TimeoutError) as error:
+            self._note(Finding(prefix + _gist(error), remedy), place)
+
     def _check_nodes(self) -> dict[str, Facts]:
         """The facts of the nodes that can run rollout."""
         nodes, found = _within(_JOIN_SECONDS, "the list of nodes", live_nodes), {}
         deadline = Deadline(SCHEDULING_SECONDS)
         calls = {node: in_thread(on_each, [node], checkup.own_facts) for node in nodes}
+        remedy = "install rollout for the Python that runs Ray there; see that `import torch` and nvidia-smi work"
         for node, entry in nodes.items():
             _say(f"\nNode {node}")
             _table({"host": entry["NodeManagerHostname"], "address": entry["NodeManagerAddress"]})
-            try:
-                found[node] = deadline.results([calls[node]], "the node")[0][node]
-            except (RolloutError, TimeoutError) as error:
-                remedy = (
-                    "install rollout for the Python that runs Ray there; see that `import torch` and nvidia-smi work"
-                )
-                self._note(Finding(f"cannot run rollout: {_gist(error)}", remedy), f"node {node}")
-                continue
-            _table(checkup.describe(found[node]))
-            for finding in checkup.judge(found[node], entry["Resources"].get("GPU", 0)):
-                self._note(finding, f"node {node}")
+            with self._noting_failure(f"node {node}", remedy, "cannot run rollout: "):
+                found |= deadline.results([calls[node]], "the node")[0]
+                _table(checkup.describe(found[node]))
+                for finding in checkup.judge(found[node], entry["Resources"].get("GPU", 0)):
+                    self._note(finding, f"node {node}")
         _say("\nVersions")
         versions = {f"node {node}": facts.versions for node, facts in found.items()}
         differences = list(checkup.compare(versions | {"the caller": checkup.own_versions()}))
@@ -117,7 +130,7 @@ class Doctor:
     def _check_devices(self, named: list[str] | None, nodes: dict[str, Facts]) -> None:
         _say("\nDevices")
         if named:
-            placements = self._resolve([name for names in named for name in names.split(",")])
+            placements = self._resolve(named)
         else:
             every = [Device(gpu, node) for node, facts in nodes.items() for gpu in facts.usable_gpus]
             placements = self._plan(every * 2 if len(every) == 1 and self._may_repeat else every)
@@ -128,7 +141,7 @@ class Doctor:
             ranks, on_gpus = self._start(self._plan(everywhere * 2 if len(nodes) == 1 else everywhere))
         _say("\nCollective")
         if len(ranks) > 1:
-            self._check_collective(ranks, "nccl" if on_gpus else "gloo")
+            self._check_collective(list(ranks), list(ranks.values()), "nccl" if on_gpus else "gloo")
         else:
             _say("None was run, for want of two usable devices.")
         if len(ranks) < 2 or not on_gpus:
@@ -137,78 +150,56 @@ class Doctor:
     def _plan(self, devices: list[Device]) -> list[WorkerPlacement]:
         if not devices:
             return []
-        placement_args = PlacementArgs(devices, len(devices), share_gpus_for_tests=self._may_repeat)
+        placement_args = PlacementArgs(
+            devices, tensor_parallel_size=len(devices), share_gpus_for_tests=self._may_repeat
+        )
         return _within(SCHEDULING_SECONDS, "the nodes to list their GPUs", placement_args.plan, Reservation())[0]
 
     def _resolve(self, names: list[str]) -> list[WorkerPlacement]:
-        """The sites of the good devices. They are added one by one, so that each bad one is reported."""
+        """The placements of the good devices. They are added one by one, so that each bad one is reported."""
         devices: list[Device] = []
         placements: list[WorkerPlacement] = []
         for name in names:
             gpu, _, where = name.partition("@")
-            place = f"device {name}"
-            try:
+            with self._noting_failure(f"device {name}", _NAME_REMEDY):
                 node = _within(_JOIN_SECONDS, "the list of nodes", node_id, where or None)
-                place = f"device {gpu} of node {node}"
                 device = Device(int(gpu) if gpu.isdecimal() else gpu, node)
-                placements = self._plan([*devices, device])
-                devices.append(device)
-            except (RolloutError, TimeoutError) as error:
-                remedy = (
-                    "name GPUs that are listed above, as ID@NODE or UUID@NODE, or only cpu; "
-                    "to name a GPU twice, add --share-gpus-for-tests"
-                )
-                problem = re.sub(r"Device\(gpu=(.*?), node='\w+'\)", r"\1", _gist(error))
-                self._note(Finding(problem, remedy), place)
+                with self._noting_failure(f"device {gpu} of node {node}", _NAME_REMEDY):
+                    placements = self._plan([*devices, device])
+                    devices.append(device)
         return placements
 
-    def _start(self, placements: list[WorkerPlacement]) -> tuple[list[tuple[WorkerPlacement, Any]], bool]:
-        """An actor on each site that works, and whether all of those compute on a GPU."""
-        actors = [_Rank.options(**placement.ray_options()).remote() for placement in placements]  # type: ignore[attr-defined]
+    def _start(self, placements: list[WorkerPlacement]) -> tuple[dict[Any, WorkerPlacement], bool]:
+        """The actors whose devices work, and whether all of those compute on a GPU."""
+        actors = {_Rank.options(**placement.ray_options()).remote(): placement for placement in placements}  # type: ignore[attr-defined]
         self._actors += actors
-        calls = [
-            as_future(partial(actor.bind_device.remote, placement))
-            for placement, actor in zip(placements, actors, strict=True)
-        ]
-        deadline, ranks, types = Deadline(SCHEDULING_SECONDS), [], set()
-        for rank, (placement, actor, call) in enumerate(zip(placements, actors, calls, strict=True)):
-            try:
-                types.update(deadline.results([call], "its process"))
-            except (RolloutError, TimeoutError) as error:
-                remedy = "check the node's free memory, and read Ray's logs there"
-                if placement.gpu != "cpu":
-                    remedy = (
-                        "see in nvidia-smi that the GPU has free memory and is not in exclusive mode, and that the "
-                        "driver supports torch's CUDA; else install a build of torch for an older one"
-                    )
-                self._note(Finding(_gist(error), remedy), f"rank {rank} on {placement}")
-            else:
-                ranks.append((placement, actor))
+        calls = [as_future(partial(actor.bind_device.remote, placement)) for actor, placement in actors.items()]
+        deadline, working, types = Deadline(SCHEDULING_SECONDS), {}, set()
+        for rank, (actor, placement) in enumerate(actors.items()):
+            remedy = _CPU_REMEDY if placement.gpu == "cpu" else _GPU_REMEDY
+            with self._noting_failure(f"rank {rank} on {placement}", remedy):
+                types.update(deadline.results([calls[rank]], "its process"))
+                working[actor] = placement
                 _say(f"OK    torch computes on {placement}")
-        return ranks, types == {"cuda"}
+        return working, types == {"cuda"}
 
-    def _check_collective(self, ranks: list[tuple[WorkerPlacement, Any]], transport: str) -> None:
-        placements, actors = zip(*ranks, strict=True)
+    def _check_collective(self, actors: list[Any], placements: list[WorkerPlacement], transport: str) -> None:
         _table({f"rank {rank}": str(placement) for rank, placement in enumerate(placements)})
-        calls = [as_future(partial(actors[0].open_store.remote, {placement.node for placement in placements}))]
-        deadline = Deadline(_JOIN_SECONDS)
-        if _all_succeed(calls, deadline):
-            host, port = calls[0].result()
-            init_info, deadline = (
-                GroupInitInfo(uuid.uuid4().hex, transport, host, port, 0, len(placements)),
-                Deadline(self._seconds),
-            )
+        nodes, deadline = {placement.node for placement in placements}, Deadline(_JOIN_SECONDS)
+        calls = [as_future(partial(actors[0].open_store.remote, nodes, transport, len(actors)))]
+        try:
+            (init_info,), deadline = deadline.results(calls, "the store"), Deadline(self._seconds)
             calls = [
                 as_future(partial(actor.connect.remote, init_info._replace(rank=rank), self._seconds))
                 for rank, actor in enumerate(actors)
             ]
-            if _all_succeed(calls, deadline):
-                _say(f"OK    {transport} among {len(placements)} ranks: a broadcast, an all-gather and an all-reduce")
-                return
-        self._explain(calls, placements, deadline, transport)
+            deadline.results(calls, "the collective")
+            _say(f"OK    {transport} among {len(actors)} ranks: a broadcast, an all-gather and an all-reduce")
+        except (RolloutError, TimeoutError):
+            self._explain(calls, placements, deadline, transport)
 
     def _explain(
-        self, calls: list[Future], placements: tuple[WorkerPlacement, ...], deadline: Deadline, transport: str
+        self, calls: list[Future], placements: list[WorkerPlacement], deadline: Deadline, transport: str
     ) -> None:
         """Until the deadline, a silent rank is only waiting for one that has failed."""
         late = not deadline.left
@@ -230,23 +221,15 @@ def _within(seconds: float, what: str, function: Callable[..., Any], *args: Any)
     return Deadline(seconds).results([in_thread(function, *args)], what)[0]
 
 
-def _all_succeed(calls: list[Future], deadline: Deadline) -> bool:
-    _, unfinished = futures.wait(calls, deadline.left, futures.FIRST_EXCEPTION)
-    return not unfinished and not any(call.exception() for call in calls)
-
-
 def _gist(error: BaseException) -> str:
     """The message of the original error. Ray puts tracebacks in its own, and of those only the last line is kept."""
     if isinstance(error.__cause__, RayTaskError):
         error = error.__cause__.cause
     text = str(error).strip() or type(error).__name__
+    text = re.sub(r"Device\(gpu=(.*?), node='\w+'\)", r"\1", text)  # as the command line names it
     return text.splitlines()[-1] if re.search('Traceback|File "|failed to import', text) else text
 
 
 def _table(rows: dict[str, str]) -> None:
     for name, value in rows.items():
         _say(f"  {name:<9} {value}")
-
-
-def _say(text: str) -> None:
-    print(text, flush=True)

@@ -46,7 +46,6 @@ class _Parts(NamedTuple):
     engine: EngineClient
     members: Members
     updates: Updates
-    device: torch.device
 
 
 @ray.remote(num_cpus=0)
@@ -106,7 +105,7 @@ class LLMRayActor:
         use_ray: bool = False,
     ) -> None:
         """Join the trainer's group, as `tensor_parallel_size` ranks from `rank_offset` on, and leave any earlier."""
-        _, members, updates, _ = self._parts()
+        _, members, updates = self._parts()
         validate.known(ConfigError, "backend", [backend], ("nccl", "gloo"))
         port = validate.integer(ConfigError, "master_port", master_port, 0, 65535)
         size = validate.integer(ConfigError, "world_size", world_size, members.size + 1)
@@ -162,7 +161,7 @@ class LLMRayActor:
 
     def workers(self) -> list[WorkerInfo]:
         """As a pool gives them, with Ray's node ids."""
-        engine, members, _, _ = self._parts()
+        engine, members, _ = self._parts()
         return [
             dataclasses.replace(worker, node=placement.node, uuid=None if placement.gpu == "cpu" else placement.gpu)
             for worker, placement in zip(engine.workers(), members.placements, strict=False)
@@ -176,17 +175,17 @@ class LLMRayActor:
             return Deadline(START_SECONDS).results([self._starting], "the model to load")[0]
 
     def _idle_engine(self) -> EngineClient:
-        engine, _, updates, _ = self._parts()
+        engine, _, updates = self._parts()
         updates.require_none_under_way()
         return engine
 
     def _take(self, name: str, fetch: Callable[[], torch.Tensor]) -> None:
-        _, members, updates, device = self._parts()
+        _, members, updates = self._parts()
         try:
             updates.add(name, fetch)
         finally:
-            if device.type == "cuda":  # the trainer may now overwrite its memory
-                torch.cuda.current_stream(device).synchronize()
+            if members.device.type == "cuda":  # the trainer may now overwrite its memory
+                torch.cuda.current_stream(members.device).synchronize()
             if not updates.under_way:
                 members.empty_cache()
 
@@ -203,4 +202,4 @@ def _start(
         options = options | {"share_gpus_for_tests": any(placement.shares_gpu for placement in placements)}
         engine = RolloutPool(model, devices=devices, tensor_parallel_size=len(placements), **options)
     freeze_heap()
-    return _Parts(engine, Members(placements, device, timeout), Updates(engine, timeout), device)
+    return _Parts(engine, Members(placements, device, timeout), Updates(engine, timeout))

@@ -1,12 +1,11 @@
 """The engine's members of the trainer's process group, which counts one per tensor-parallel rank.
 
-The first is in this process, and what it receives takes the usual road to all ranks. The others only keep the
+The first is in this process, and what it receives goes through `update_weights` to all ranks. The others only keep the
 trainer's side working: a broadcast needs every member, and a trainer frees shared memory only once it has been opened.
 """
 
 import inspect
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,13 +22,14 @@ from .groups import RayGroup, TorchGroup
 
 
 class _Member:
-    def __init__(self, gpu: str, device: torch.device) -> None:
-        self._gpu, self._device = gpu, device
+    def __init__(self, placement: WorkerPlacement, device: torch.device, tp_rank: int) -> None:
+        self._gpu, self._device, self._tp_rank = placement.gpu, device, tp_rank
         self.group: TorchGroup | RayGroup | None = None
 
-    def join(self, init_info: GroupInitInfo, use_ray: bool, seconds: float) -> None:
-        if init_info.transport == "nccl" and self._device.type != "cuda":
+    def join(self, first: GroupInitInfo, use_ray: bool, seconds: float) -> None:
+        if first.transport == "nccl" and self._device.type != "cuda":
             raise StepError("backend='nccl' needs a GPU, and this engine is on the CPU; use 'gloo'")
+        init_info = first._replace(rank=first.rank + self._tp_rank)
         self.group = (RayGroup if use_ray else TorchGroup)(init_info, self._device)
         self.group.join(Deadline(seconds))
 
@@ -50,66 +50,66 @@ class _Member:
             call.arguments["storage_device"] = self._device.index
         return rebuild(*call.args)
 
-
-@ray.remote(num_cpus=0, enable_task_events=False)  # type: ignore[call-overload]
-class _StandIn:
-    def __init__(self, placement: WorkerPlacement) -> None:
-        self._member = _Member(placement.gpu, placement.bind_device())
-
-    def call(self, method: str, *args: Any) -> None:
-        with failing_as(WeightSyncError, "a tensor-parallel rank"):
-            getattr(self._member, method)(*args)
-
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
 
 
+@ray.remote(num_cpus=0, enable_task_events=False)  # type: ignore[call-overload]
+class _RemoteMember:
+    def __init__(self, placement: WorkerPlacement, tp_rank: int) -> None:
+        self._member = _Member(placement, placement.bind_device(), tp_rank)
+
+    def call(self, method: Callable[..., Any], *args: Any) -> None:
+        with failing_as(WeightSyncError, "a tensor-parallel rank"):
+            method(self._member, *args)
+
+
 class Members:
     def __init__(self, placements: list[WorkerPlacement], device: torch.device, timeout: float) -> None:
-        self.placements, self._device, self._timeout = placements, device, timeout
-        self.size, self._own = len(placements), _Member(placements[0].gpu, device)
+        self.placements, self.device, self._timeout = placements, device, timeout
+        self.size, self._local = len(placements), _Member(placements[0], device, 0)
         self._others: list[Any] = []
 
     @failing_as(WeightSyncError, "init_process_group")
     def join(self, first: GroupInitInfo, use_ray: bool) -> None:
         self._leave()
-        ranks = range(first.rank, first.rank + self.size)
-        each = [(first._replace(rank=rank), use_ray, self._timeout) for rank in ranks]
-        self._call("join", each, f"the trainer's group {first.id!r} at {first.host}:{first.port}")
+        what = f"the trainer's group {first.id!r} at {first.host}:{first.port}"
+        self._call_all(what, _Member.join, first, use_ray, self._timeout)
 
     @failing_as(WeightSyncError, "weight update")
     def receive(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
-        return self._call("receive", [(dtype, shape, self._timeout)] * self.size, f"the broadcast of {name}")
+        return self._call_all(f"the broadcast of {name}", _Member.receive, dtype, shape, self._timeout)
 
     @failing_as(WeightSyncError, "weight update")
     def open(self, name: str, handles: Mapping[str, Any]) -> torch.Tensor:
         """A copy. While the memory stayed open, torch would not wait for the trainer's next write to it."""
-        return self._call("open", [(handles,)] * self.size, f"the shared memory of {name}").detach().clone()
+        return self._call_all(f"the shared memory of {name}", _Member.open, handles).detach().clone()
 
     def empty_cache(self) -> None:
-        torch.cuda.empty_cache()
-        self._wait([as_future(other.empty_cache.remote) for other in self._others], "a tensor-parallel rank")
+        if self._others:
+            self._call_all("a tensor-parallel rank", _Member.empty_cache)
+        else:  # there is no reason to start them
+            self._local.empty_cache()
 
-    def _call(self, method: str, each: list[tuple[Any, ...]], what: str) -> Any:
-        """`each` has the arguments for every member. Returns the first's result."""
-        stand_in: Any = _StandIn
-        self._others = self._others or [
-            stand_in.options(**placement.ray_options()).remote(placement) for placement in self.placements[1:]
-        ]
-        calls = [in_torch_thread(getattr(self._own, method), *each[0])]
-        for other, args in zip(self._others, each[1:], strict=True):
-            calls.append(as_future(partial(other.call.remote, method, *args)))
-        return self._wait(calls, what)[0]
-
-    def _wait(self, calls: list[Future], what: str) -> list[Any]:
+    def _call_all(self, what: str, method: Callable[..., Any], *args: Any) -> Any:
+        """Runs a method of `_Member` on every member, and returns the first's result."""
+        self._others = (
+            self._others
+            or [
+                _RemoteMember.options(**placement.ray_options()).remote(placement, tp_rank)  # type: ignore[attr-defined]
+                for tp_rank, placement in enumerate(self.placements[1:], 1)
+            ]
+        )
+        calls = [in_torch_thread(method, self._local, *args)]
+        calls += [as_future(partial(other.call.remote, method, *args)) for other in self._others]
         try:
-            return Deadline(self._timeout).results(calls, what)
+            return Deadline(self._timeout).results(calls, what)[0]
         except Exception:
             self._leave()  # nobody knows how far a collective has come
             raise
 
     def _leave(self) -> None:
         kill(self._others)
-        if self._own.group:
-            self._own.group.close()
-        self._own, self._others = _Member(self.placements[0].gpu, self._device), []
+        if self._local.group:
+            self._local.group.close()
+        self._local, self._others = _Member(self.placements[0], self.device, 0), []
