@@ -12,7 +12,7 @@ from contextlib import suppress
 from .network import bare, listen
 
 _CONNECT_SECONDS = 3
-_KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 4}
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 4}
 """A node that has gone resets nothing. These notice that in 12 s."""
 _listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -46,8 +46,8 @@ def connect_lifeline(address: tuple[str, int]) -> socket.socket | None:
         return None
     connected.settimeout(None)
     connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEPALIVE.items():
-        connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    for option, value in _KEEPALIVE.items():
+        connected.setsockopt(socket.IPPROTO_TCP, option, value)
     return connected
 
 

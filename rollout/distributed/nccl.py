@@ -29,11 +29,11 @@ def settings_for_workers() -> dict[str, str]:
 
 def cumem_conflict(values: dict[str, str | None]) -> str | None:
     """What keeps these processes, by their names, from forming a group."""
-    (first, own), *others = values.items()
+    (first, expected), *others = values.items()
     for other, value in others:
-        if _enables_cumem(value) != _enables_cumem(own):
+        if _enables_cumem(value) != _enables_cumem(expected):
             return (
-                f"{CUMEM} is {own or 'unset'} in {first} and {value or 'unset'} in {other}, so NCCL would hang or "
+                f"{CUMEM} is {expected or 'unset'} in {first} and {value or 'unset'} in {other}, so NCCL would hang or "
                 "crash. Give both the same value before they start; for an actor of your own, in its runtime_env"
             )
     return None

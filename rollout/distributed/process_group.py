@@ -84,9 +84,9 @@ class Channel:
         deadline.poll(joining.done, what, watch)
         joining.result()
         # NCCL connects lazily, and blocks the host while it does.
-        greeting = in_torch_thread(self.start, torch.zeros(1, dtype=torch.float32, device=self.device), deadline)
-        deadline.poll(greeting.done, f"a first {self.init_info.transport} broadcast", watch)
-        greeting.result()
+        probe = in_torch_thread(self.start, torch.zeros(1, dtype=torch.float32, device=self.device), deadline)
+        deadline.poll(probe.done, f"a first {self.init_info.transport} broadcast", watch)
+        probe.result()
         self.finish(deadline, watch)
 
     def _join_with_all(self, deadline: Deadline, what: str) -> None:

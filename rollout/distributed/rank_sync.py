@@ -1,6 +1,6 @@
 """Lets the ranks of a trainer take a step together, and get the same result or the same error.
 
-They meet in their group's store and not in a collective, so a rank that never comes costs the others
+They wait at a barrier in their group's store and not in a collective, so a rank that never arrives costs the others
 a timeout and leaves the group itself usable.
 """
 
@@ -23,7 +23,7 @@ _NONCE = uuid.uuid4().hex
 
 
 class RankSync:
-    """Those of one call. They are numbered, so that a rank which comes late cannot join the others' next call."""
+    """The barriers of one call. They are numbered, so that a late rank cannot join the others' next call."""
 
     def __init__(
         self,
@@ -43,16 +43,17 @@ class RankSync:
         """
         failure = None
         try:
-            own = {"value": step()}
+            report = {"value": step()}
         except errors.RolloutError as error:
-            failure, own = error, {"error": type(error).__name__, "message": str(error)}
+            failure, report = error, {"error": type(error).__name__, "message": str(error)}
         if self._group is None or self._group.size() == 1:
             if failure:
                 tidy()
                 raise failure
-            return [own["value"]]
+            return [report["value"]]
+        report["call"] = f"step {next(self._steps)} of {self._call}"
         # A store's calls have no timeout if the process that hosts it is stopped.
-        exchange = in_thread(self._exchange, self._group, own | {"call": f"step {next(self._steps)} of {self._call}"})
+        exchange = in_thread(self._exchange, self._group, report)
         try:
             if failure:
                 tidy()
@@ -70,61 +71,61 @@ class RankSync:
             raise errors.ConfigError(f"the trainer's ranks must make the same call, but are in {calls}")
         return [report["value"] for report in reports]
 
-    def _exchange(self, group: dist.ProcessGroup, own: dict[str, Any]) -> list[dict[str, Any]]:
+    def _exchange(self, group: dist.ProcessGroup, report: dict[str, Any]) -> list[dict[str, Any]]:
         store = dist.PrefixStore("rollout", group.get_group_store())
-        # A rank that failed by running out of time still has to be heard.
+        # A rank that failed by running out of time must still be able to report that.
         grace = Deadline(self._deadline.left + 2)
         # torchrun keeps its store across restarts, so a new process trusts no report from before its time.
         if store.add(f"process/{os.getpid()}/{_NONCE}", 1) == 1:
-            _close(store, _open_meeting(store), None)
-        while (reports := self._attend(store, group, own, grace)) is None:
+            _close(store, _current_barrier(store), None)
+        while (reports := self._wait_at_barrier(store, group, report, grace)) is None:
             if self._abandoned:  # it would take the place of this rank's next call
                 return []
             self._next = None
         return reports
 
-    def _attend(
-        self, store: dist.Store, group: dist.ProcessGroup, own: dict[str, Any], grace: Deadline
+    def _wait_at_barrier(
+        self, store: dist.Store, group: dist.ProcessGroup, report: dict[str, Any], grace: Deadline
     ) -> list[dict[str, Any]] | None:
-        """The reports of all ranks, or `None` if the meeting was called off."""
-        meeting = _open_meeting(store) if self._next is None else self._next
-        while store.check([f"{meeting}/{group.rank()}"]):  # an interrupted call of this rank is still waiting there
-            _close(store, meeting, None)
-            meeting += 1
-        self._next = meeting + 1
-        keys, verdict = [f"{meeting}/{rank}" for rank in range(group.size())], [f"{meeting}/absent"]
-        store.set(keys[group.rank()], json.dumps(own))
-        store.append(f"{meeting}/present", f"{group.rank()} ")  # type: ignore[attr-defined]
-        if _absent(store, meeting, group.size()):  # the last to come closes the meeting, so the others watch one key
-            grace.poll(lambda: store.check(verdict) or grace.left < 0.5, "the other ranks")
+        """The reports of all ranks, or `None` if the barrier was cancelled."""
+        barrier = _current_barrier(store) if self._next is None else self._next
+        while store.check([f"{barrier}/{group.rank()}"]):  # an interrupted call of this rank is still waiting there
+            _close(store, barrier, None)
+            barrier += 1
+        self._next = barrier + 1
+        keys, outcome = [f"{barrier}/{rank}" for rank in range(group.size())], [f"{barrier}/absent"]
+        store.set(keys[group.rank()], json.dumps(report))
+        store.append(f"{barrier}/present", f"{group.rank()} ")  # type: ignore[attr-defined]
+        if _absent(store, barrier, group.size()):  # the last to arrive closes the barrier, so the others watch one key
+            grace.poll(lambda: store.check(outcome) or grace.left < 0.5, "the other ranks")
 
-        absent = _close(store, meeting, None if store.check(verdict) else _absent(store, meeting, group.size()))
+        absent = _close(store, barrier, None if store.check(outcome) else _absent(store, barrier, group.size()))
         if absent is None:
             store.delete_key(keys[group.rank()])
             return None
         if absent:
             raise TimeoutError(f"timed out waiting for trainer ranks {absent}, {self._advice}")
         reports = list(map(json.loads, store.multi_get(keys)))
-        # Everybody came to this meeting, so nobody still reads the last one.
+        # Every rank has reached this barrier, so nobody still reads the last one.
         for name in (group.rank(), "present", "absent"):
-            store.delete_key(f"{meeting - 1}/{name}")
+            store.delete_key(f"{barrier - 1}/{name}")
         return reports
 
 
-def _open_meeting(store: dist.Store) -> int:
-    return int(store.compare_set("meeting", "", "0"))
+def _current_barrier(store: dist.Store) -> int:
+    return int(store.compare_set("barrier", "", "0"))
 
 
-def _absent(store: dist.Store, meeting: int, size: int) -> list[int]:
-    present = store.compare_set(f"{meeting}/present", "", "")  # `get` would wait if the key had been deleted
+def _absent(store: dist.Store, barrier: int, size: int) -> list[int]:
+    present = store.compare_set(f"{barrier}/present", "", "")  # `get` would wait if the key had been deleted
     return sorted(set(range(size)).difference(map(int, present.split())))
 
 
-def _close(store: dist.Store, meeting: int, absent: list[int] | None) -> list[int] | None:
-    """The first rank to get here decides for all who was absent, and shuts out latecomers. `None` calls it off."""
-    verdict = store.compare_set(f"{meeting}/absent", "", json.dumps(absent))
-    store.compare_set("meeting", str(meeting), str(meeting + 1))
-    return json.loads(verdict)
+def _close(store: dist.Store, barrier: int, absent: list[int] | None) -> list[int] | None:
+    """The first rank to get here decides for all who was absent, and shuts out latecomers. `None` cancels the barrier."""
+    outcome = store.compare_set(f"{barrier}/absent", "", json.dumps(absent))
+    store.compare_set("barrier", str(barrier), str(barrier + 1))
+    return json.loads(outcome)
 
 
 def error_from_rank(rank: int, kind: str, message: str) -> errors.RolloutError:

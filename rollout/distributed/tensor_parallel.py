@@ -27,7 +27,7 @@ def shard_range(total: int, rank: int, size: int) -> range:
 
 
 class TPGroup:
-    """A team of one, in which there is nothing to exchange."""
+    """A group of one rank, in which there is nothing to exchange."""
 
     rank, size = 0, 1
 
@@ -57,21 +57,21 @@ class TPGroup:
     def broadcast(self, x: torch.Tensor) -> None:
         """Give every rank the values of rank 0."""
 
-    def all_gather(self, own: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, shard: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """Fill `out` from each rank's `shard_range` of its columns."""
-        return out.copy_(own)
+        return out.copy_(shard)
 
     def close(self) -> None:
         """End any wait for the others."""
 
 
 class DistributedTPGroup(TPGroup):
-    """Tensors go over the invitation's transport, on the current stream, so that a CUDA graph can hold them."""
+    """Tensors go over the transport of `init_info`, on the current stream, so that a CUDA graph can hold them."""
 
     def __init__(
         self, init_info: GroupInitInfo, device: torch.device, start: Deadline, store: dist.Store | None
     ) -> None:
-        """Rank 0 brings the store that the invitation names. `start` bounds all waits for slower ranks to start."""
+        """Rank 0 passes the store that `init_info` names. `start` bounds all waits for slower ranks to start."""
         self.rank, self.size = init_info.rank, init_info.size
         self._host = Channel(init_info._replace(id=f"{init_info.id}/host", transport="gloo"), device, store)
         self._data = Channel(init_info, device, store)
@@ -101,8 +101,8 @@ class DistributedTPGroup(TPGroup):
             raise PlacementError(conflict)
 
     def _try_collectives(self) -> None:
-        own = torch.full((1, 1), self.rank + 1.0, device=self._data.device)
-        found = [*self.all_gather(own, own.new_empty(1, self.size))[0].tolist(), self.all_reduce(own).item()]
+        x = torch.full((1, 1), self.rank + 1.0, device=self._data.device)
+        found = [*self.all_gather(x, x.new_empty(1, self.size))[0].tolist(), self.all_reduce(x).item()]
         if found != [*range(1, self.size + 1), self.size * (self.size + 1) / 2]:
             raise ArithmeticError(f"gathering and adding the numbers from 1 to {self.size} gave {found}")
 
@@ -124,11 +124,11 @@ class DistributedTPGroup(TPGroup):
     def broadcast(self, x: torch.Tensor) -> None:
         _finish(self._data.group.broadcast([x], _blocking(dist.BroadcastOptions())))
 
-    def all_gather(self, own: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, shard: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         rows, columns = out.shape
         width = cdiv(columns, self.size)
-        padded = own if own.shape[1] == width else functional.pad(own, (0, width - own.shape[1]))
-        parts = own.new_empty(self.size, rows, width)
+        padded = shard if shard.shape[1] == width else functional.pad(shard, (0, width - shard.shape[1]))
+        parts = shard.new_empty(self.size, rows, width)
         _finish(self._data.group._allgather_base(parts.view(-1), padded.view(-1), _blocking(AllgatherOptions())))
         for rank, part in enumerate(parts):
             place = shard_range(columns, rank, self.size)

@@ -83,8 +83,8 @@ def batch_vllm_engine_call(
 
 def _trainer_s_nccl_settings() -> dict[str, str]:
     """The caller may be only the trainer's driver. OpenRLHF's own trainer turns cuMem off, whatever the driver has."""
-    own, off = nccl.settings_for_workers(), {nccl.CUMEM: "0"}
-    return own | off if "openrlhf" in sys.modules else off | own
+    inherited, off = nccl.settings_for_workers(), {nccl.CUMEM: "0"}
+    return inherited | off if "openrlhf" in sys.modules else off | inherited
 
 
 def _by_name(arguments: tuple[Any, ...]) -> dict[str, Any]:

@@ -40,11 +40,11 @@ class Batch:
     def __init__(self, engine: EngineClient, prompts: Any, sampling_params: Any, seed: int | None = None) -> None:
         prompts = [_prompt(prompt) for prompt in ([prompts] if isinstance(prompts, Mapping) else as_batch(prompts))]
         if isinstance(sampling_params, list | tuple):
-            self._settings = [_settings(own, seed) for own in sampling_params]
+            self._settings = [_settings(given, seed) for given in sampling_params]
         else:
             self._settings = [_settings(sampling_params, seed)] * len(prompts)
         self._engine = engine
-        self._futures = engine._start_prompts(prompts, [own.params for own in self._settings], None)
+        self._futures = engine._start_prompts(prompts, [settings.params for settings in self._settings], None)
 
     def results(self) -> list[RequestOutput]:
         outputs = gather(self._futures, "prompt")

@@ -45,10 +45,10 @@ class Updates:
             try:
                 tensor = fetch()  # before any check, since the trainer is waiting in its broadcast
             finally:
-                piece = self._count(name)
-            if piece and self._round:
-                self._pass_on(self._round, piece, name, tensor)
-            elif piece and self._stragglers.pop(piece.name) not in (None, checksum(tensor.flatten())):
+                weight = self._count(name)
+            if weight and self._round:
+                self._pass_on(self._round, weight, name, tensor)
+            elif weight and self._stragglers.pop(weight.name) not in (None, checksum(tensor.flatten())):
                 raise BadWeightError(f"{name} differs from the weight that the config ties it to")
         except Exception as error:
             self._end_feed()
@@ -72,20 +72,20 @@ class Updates:
                 raise NotReadyError(f"a weight update is under way, and is {error}") from None
 
     def _count(self, name: str) -> WeightSlice | None:
-        piece = self._manifest.locate(name)
-        if piece and piece.name not in self._stragglers:
-            if self._round is None or piece == self._round.first:
+        weight = self._manifest.locate(name)
+        if weight and weight.name not in self._stragglers:
+            if self._round is None or weight == self._round.first:
                 self.start_afresh()
-                self._round = _Round(piece, self._manifest)
-            self._round.count(piece)
-        return piece
+                self._round = _Round(weight, self._manifest)
+            self._round.count(weight)
+        return weight
 
-    def _pass_on(self, current: "_Round", piece: WeightSlice, name: str, tensor: torch.Tensor) -> None:
+    def _pass_on(self, current: "_Round", weight: WeightSlice, name: str, tensor: torch.Tensor) -> None:
         if current.failure:
             raise BadWeightError(f"send all weights again, from {current.first.name} on; before: {current.failure}")
         self._feed = self._feed or _Feed(self._engine, self._timeout)
         self._feed.give(name, tensor)
-        if (first_name := self._manifest.first_name(piece.name)) in self._manifest.tied.values():
+        if (first_name := self._manifest.first_name(weight.name)) in self._manifest.tied.values():
             current.checksums[first_name] = checksum(tensor.flatten())
         if not current.missing_elements:
             call = self._feed.call
@@ -107,9 +107,9 @@ class _Round:
         self.checksums: dict[str, int] = {}
         self._manifest, self._unnamed = manifest, {*manifest.tied, *manifest.tied.values()}
 
-    def count(self, piece: WeightSlice) -> None:
-        self.missing_elements -= sum(region.size for region in self.coverage.add(piece))
-        self._unnamed.discard(piece.name)
+    def count(self, weight: WeightSlice) -> None:
+        self.missing_elements -= sum(region.size for region in self.coverage.add(weight))
+        self._unnamed.discard(weight.name)
 
     def stragglers(self) -> dict[str, int | None]:
         """The names of tied weights that may still come, as in a `state_dict`, and the checksums that they need."""

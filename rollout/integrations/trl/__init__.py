@@ -45,5 +45,5 @@ def attach(trainer: Any, engine: EngineClient) -> None:
     except TimeoutError as error:
         raise ConfigError(f"attach {error} (ddp_timeout)") from None
     backend = Backend(trainer, engine, group, timeout)
-    backend.rest()
+    backend.sleep_if_enabled()
     backend.install()

@@ -63,7 +63,7 @@ class Backend(TrainerCallback):
                 f"{type(trainer).__name__} generated without the engine: its class or its release of TRL "
                 "does not use the trainer's vLLM backend, whose place the engine takes"
             )
-        self.rest()
+        self.sleep_if_enabled()
         return result
 
     def _tool_turns(self, *args: Any, **kwargs: Any) -> Any:
@@ -88,25 +88,25 @@ class Backend(TrainerCallback):
         if not self._owes_report:
             return
         self._owes_report = False
-        own = None if failure is None else (type(failure).__name__, str(failure))
-        for rank, report in enumerate(self._gather(own)):
+        summary = None if failure is None else (type(failure).__name__, str(failure))
+        for rank, report in enumerate(self._gather(summary)):
             if report and failure is None:
                 raise error_from_rank(rank, *report)
 
-    def _gather(self, own: Any) -> list[Any]:
+    def _gather(self, value: Any) -> list[Any]:
         """On the host, since a rank that waited in an NCCL kernel would slow a worker that is still at work on its GPU.
 
         gloo is preferred to the store, as it notices a dead rank at once.
         """
         if dist.get_backend(self._group) == "gloo":
             reports: list[Any] = [None] * dist.get_world_size(self._group)
-            dist.all_gather_object(reports, own, self._group)
+            dist.all_gather_object(reports, value, self._group)
             return reports
         advice = f"which are dead, have given up, or lag by more than ddp_timeout={self._timeout:g} s"
         with failing_as(RolloutError, "generation"):
-            return RankSync(self._group, "generation", Deadline(self._timeout), advice).hold(lambda: own)
+            return RankSync(self._group, "generation", Deadline(self._timeout), advice).hold(lambda: value)
 
-    def rest(self) -> None:
+    def sleep_if_enabled(self) -> None:
         if self._sleeps:
             self._engine.sleep(keep_weights=False, group=self._group, timeout=self._timeout)
             self._trainer._last_loaded_step = _NO_STEP

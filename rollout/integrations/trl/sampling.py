@@ -25,9 +25,9 @@ def sampling_params(trainer: Any) -> SamplingParams:
     served = (*_OWN_NAMES, *_RENAMED, *_TRANSLATED)
     if refused := [name for name in given if name not in (*served, *_WITHOUT_EFFECT)]:
         raise ConfigError(f"generation_kwargs has {refused}, which the engine does not serve; it has {sorted(served)}")
-    for name, own in _RENAMED.items():
-        if name in given and own in given:
-            raise ConfigError(f"generation_kwargs has both {name!r} and {own!r}, which mean the same")
+    for name, our_name in _RENAMED.items():
+        if name in given and our_name in given:
+            raise ConfigError(f"generation_kwargs has both {name!r} and {our_name!r}, which mean the same")
 
     fields = {name: getattr(args, name) for name in _CONFIG_FIELDS} | {"max_tokens": args.max_completion_length}
     fields |= {_RENAMED.get(name, name): value for name, value in given.items() if name in (*_OWN_NAMES, *_RENAMED)}
