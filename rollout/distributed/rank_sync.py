@@ -122,7 +122,7 @@ def _absent(store: dist.Store, barrier: int, size: int) -> list[int]:
 
 
 def _close(store: dist.Store, barrier: int, absent: list[int] | None) -> list[int] | None:
-    """The first rank to get here decides for all who was absent, and shuts out latecomers. `None` cancels the barrier."""
+    """The first rank to get here decides who was absent, and shuts out late ranks. `None` cancels the barrier."""
     outcome = store.compare_set(f"{barrier}/absent", "", json.dumps(absent))
     store.compare_set("barrier", str(barrier), str(barrier + 1))
     return json.loads(outcome)

@@ -115,9 +115,7 @@ class InputProcessor:
 
     def _require_room(self, length: int) -> None:
         if length >= self._model.max_model_len:
-            raise InvalidRequestError(
-                f"its {length} tokens leave no room for a new one under max_model_len={self._limit}"
-            )
+            raise InvalidRequestError(f"its {length} tokens leave no room for a new one under max_model_len={self._limit}")
 
     def _max_length(self, prompt_length: int, params: SamplingParams) -> int:
         """The model's context, or one that the user chose, cuts what a request asks for. A small cache must not."""

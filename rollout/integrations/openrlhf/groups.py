@@ -17,7 +17,7 @@ _CLOSE_SECONDS = 5
 
 
 class TorchGroup(Channel):
-    """A channel whose rank 0 was made by torch's `_new_process_group_helper`, and sends no first broadcast as a test."""
+    """A channel whose rank 0 was made by torch's `_new_process_group_helper`, and sends no test broadcast."""
 
     def _find_store(self, deadline: Deadline) -> dist.Store:
         name, transport, host, port, _, size = self.init_info
