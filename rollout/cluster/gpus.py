@@ -4,8 +4,7 @@ With `ROLLOUT_FAKE_GPUS` set to a list of UUIDs, a node has those instead, and t
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import pynvml
@@ -33,29 +32,23 @@ def _fakes() -> list[str]:
     return list(filter(None, os.environ.get("ROLLOUT_FAKE_GPUS", "").split(",")))
 
 
-@contextmanager
-def _driver() -> Iterator[bool]:
-    """Says whether there is one. One that is there but fails raises NVML's error."""
+def inventory() -> tuple[list[Gpu], str | None, str | None]:
+    """This node's GPUs, the driver's version, and NVML's error if it fails as a whole. CUDA is not touched.
+
+    The GPUs are numbered as `nvidia-smi` numbers them, whatever `CUDA_VISIBLE_DEVICES` says.
+    """
+    if fakes := _fakes():
+        return list(fakes), None, None
     try:
         pynvml.nvmlInit()
+        try:
+            return list(map(_identify, range(pynvml.nvmlDeviceGetCount()))), pynvml.nvmlSystemGetDriverVersion(), None
+        finally:
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        if error.value not in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
-            raise
-        yield False
-        return
-    try:
-        yield True
-    finally:
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlShutdown()
-
-
-def list_gpus() -> list[Gpu]:
-    """This node's GPU UUIDs as `nvidia-smi` numbers them, whatever `CUDA_VISIBLE_DEVICES` says. CUDA is not touched."""
-    if fakes := _fakes():
-        return list(fakes)
-    with _driver() as present:
-        return list(map(_identify, range(pynvml.nvmlDeviceGetCount() if present else 0)))
+        has_no_driver = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        return [], None, None if has_no_driver else str(error)
 
 
 def _identify(index: int) -> Gpu:
@@ -63,20 +56,6 @@ def _identify(index: int) -> Gpu:
         return pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index))
     except pynvml.NVMLError as error:
         return Unusable(str(error))
-
-
-def inventory() -> tuple[list[Gpu], str | None]:
-    """The GPUs, or else NVML's error if it fails as a whole. The node's CPU can be used all the same."""
-    try:
-        return list_gpus(), None
-    except pynvml.NVMLError as error:
-        return [], str(error)
-
-
-def driver_version() -> str | None:
-    with suppress(pynvml.NVMLError), _driver() as present:  # `inventory` reports the error
-        return pynvml.nvmlSystemGetDriverVersion() if present else None
-    return None
 
 
 def attach(uuid: str) -> "torch.device":

@@ -13,8 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..device.host_memory import free_host_bytes
 from ..errors import PlacementError, WorkerDiedError
-from . import gpus
-from .gpus import Gpu, Unusable
+from .gpus import Gpu, Unusable, inventory
 
 SCHEDULING_SECONDS = 120
 """How long Ray may take to start a process."""
@@ -80,7 +79,8 @@ def on_each(nodes: Iterable[str], function: Callable[[], Any]) -> dict[str, Any]
 
 
 def node_info() -> NodeInfo:
-    return NodeInfo(*gpus.inventory(), free_host_bytes(), _bytecode_cache())
+    found, _, nvml_error = inventory()
+    return NodeInfo(found, nvml_error, free_host_bytes(), _bytecode_cache())
 
 
 def _bytecode_cache() -> str | None:

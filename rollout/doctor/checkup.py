@@ -11,8 +11,7 @@ from typing import NamedTuple
 import ray
 import torch
 
-from ..cluster import gpus
-from ..cluster.gpus import Gpu, Unusable
+from ..cluster.gpus import Gpu, Unusable, inventory
 from ..distributed.process_group import library_version, on_wsl
 
 _GIB = 1 << 30
@@ -67,11 +66,11 @@ def own_versions() -> dict[str, str | None]:
 def own_facts() -> Facts:
     """CUDA is not touched."""
     shm = shutil.disk_usage("/dev/shm") if os.path.isdir("/dev/shm") else None
-    found, nvml_error = gpus.inventory()
+    found, driver, nvml_error = inventory()
     return Facts(
         gpus=found,
         fake=bool(os.environ.get("ROLLOUT_FAKE_GPUS")),
-        driver=gpus.driver_version(),
+        driver=driver,
         versions=own_versions(),
         shm=(shm.total, shm.free) if shm else None,
         wsl=on_wsl(),

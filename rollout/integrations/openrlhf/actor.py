@@ -5,8 +5,7 @@ import os
 import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 import torch
@@ -42,12 +41,6 @@ _WITHOUT_EFFECT = (
 )
 
 
-class _Parts(NamedTuple):
-    engine: EngineClient
-    members: Members
-    updates: Updates
-
-
 @ray.remote(num_cpus=0)
 class LLMRayActor:
     """One replica behind the methods of OpenRLHF's actor of this name. It also takes the options of `Engine`.
@@ -74,7 +67,7 @@ class LLMRayActor:
         self._batches: defaultdict[int, deque[Batch]] = defaultdict(deque)
         self._calls: Counter[int] = Counter()
 
-        def start() -> _Parts:
+        def start() -> None:
             seconds = validate.seconds(ConfigError, "timeout", timeout)
             Options.parse(model, options)
             placement_args = PlacementArgs(
@@ -85,14 +78,21 @@ class LLMRayActor:
                 share_gpus_for_tests=share_gpus_for_tests,
             )
             with placement_args.plan_replica(self._reservation, allocation if allocation.gpus else None) as placements:
-                return _start(placements, model, options, seconds)
+                self._device = placements[0].bind_device()
+                self._engine = _start_engine(placements, self._device, model, options)
+                self._members, self._updates = (
+                    Members(placements, self._device, seconds),
+                    Updates(self._engine, seconds),
+                )
+            freeze_heap()
 
         # Ray would turn an error in the constructor into a dead actor.
         self._starting = in_thread(start)
 
     def ready(self) -> None:
         """Wait until the model is loaded, and raise any start-up error."""
-        self._parts()
+        with failing_as(WorkerDiedError, "the start"):
+            Deadline(START_SECONDS).results([self._starting], "the model to load")
 
     def init_process_group(
         self,
@@ -105,17 +105,17 @@ class LLMRayActor:
         use_ray: bool = False,
     ) -> None:
         """Join the trainer's group, as `tensor_parallel_size` ranks from `rank_offset` on, and leave any earlier."""
-        _, members, updates = self._parts()
+        self.ready()
         validate.known(ConfigError, "backend", [backend], ("nccl", "gloo"))
         port = validate.integer(ConfigError, "master_port", master_port, 0, 65535)
-        size = validate.integer(ConfigError, "world_size", world_size, members.size + 1)
-        rank = validate.integer(ConfigError, "rank_offset", rank_offset, 1, size - members.size)
-        updates.start_afresh()
-        members.join(GroupInitInfo(group_name, backend, master_address, port, rank, size), use_ray)
+        size = validate.integer(ConfigError, "world_size", world_size, self._members.size + 1)
+        rank = validate.integer(ConfigError, "rank_offset", rank_offset, 1, size - self._members.size)
+        self._updates.start_afresh()
+        self._members.join(GroupInitInfo(group_name, backend, master_address, port, rank, size), use_ray)
 
     def update_weight(self, name: str, dtype: torch.dtype, shape: Sequence[int], empty_cache: bool = False) -> None:
         """Receive rank 0's next broadcast. The call that completes the model returns once that is being served."""
-        self._take(name, partial(self._parts().members.receive, name, dtype, shape))
+        self._take(name, lambda: self._members.receive(name, dtype, shape))
 
     def update_weight_cuda_ipc(
         self,
@@ -126,7 +126,7 @@ class LLMRayActor:
         empty_cache: bool = False,
     ) -> None:
         """Copy a weight from the memory of a trainer on the same GPU."""
-        self._take(name, partial(self._parts().members.open, name, ipc_handles))
+        self._take(name, lambda: self._members.open(name, ipc_handles))
 
     def generate(
         self, prompts: Any = None, sampling_params: Any = None, prompt_token_ids: Any = None, use_tqdm: bool = False
@@ -161,45 +161,35 @@ class LLMRayActor:
 
     def workers(self) -> list[WorkerInfo]:
         """As a pool gives them, with Ray's node ids."""
-        engine, members, _ = self._parts()
+        self.ready()
         return [
             dataclasses.replace(worker, node=placement.node, uuid=None if placement.gpu == "cpu" else placement.gpu)
-            for worker, placement in zip(engine.workers(), members.placements, strict=False)
+            for worker, placement in zip(self._engine.workers(), self._members.placements, strict=False)
         ]
 
     def stats(self) -> dict[str, float]:
-        return self._parts().engine.stats()
-
-    def _parts(self) -> _Parts:
-        with failing_as(WorkerDiedError, "the start"):
-            return Deadline(START_SECONDS).results([self._starting], "the model to load")[0]
+        self.ready()
+        return self._engine.stats()
 
     def _idle_engine(self) -> EngineClient:
-        engine, _, updates = self._parts()
-        updates.require_none_under_way()
-        return engine
+        self.ready()
+        self._updates.require_none_under_way()
+        return self._engine
 
     def _take(self, name: str, fetch: Callable[[], torch.Tensor]) -> None:
-        _, members, updates = self._parts()
+        self.ready()
         try:
-            updates.add(name, fetch)
+            self._updates.add(name, fetch)
         finally:
-            if members.device.type == "cuda":  # the trainer may now overwrite its memory
-                torch.cuda.current_stream(members.device).synchronize()
-            if not updates.under_way:
-                members.empty_cache()
+            if self._device.type == "cuda":  # the trainer may now overwrite its memory
+                torch.cuda.current_stream(self._device).synchronize()
+            if not self._updates.under_way:
+                self._members.empty_cache()
 
 
-def _start(
-    placements: list[WorkerPlacement], model: str | os.PathLike, options: dict[str, Any], timeout: float
-) -> _Parts:
-    device = placements[0].bind_device()
-    engine: EngineClient
-    if len(placements) == 1:
-        engine = Engine(model, device=device, **options)
-    else:
-        devices = [Device(placement.gpu, placement.node) for placement in placements]
-        options = options | {"share_gpus_for_tests": any(placement.shares_gpu for placement in placements)}
-        engine = RolloutPool(model, devices=devices, tensor_parallel_size=len(placements), **options)
-    freeze_heap()
-    return _Parts(engine, Members(placements, device, timeout), Updates(engine, timeout))
+def _start_engine(placements: list[WorkerPlacement], device: torch.device, model: Any, options: Any) -> EngineClient:
+    if (size := len(placements)) == 1:
+        return Engine(model, device=device, **options)
+    devices = [Device(placement.gpu, placement.node) for placement in placements]
+    shared = any(placement.shares_gpu for placement in placements)
+    return RolloutPool(model, devices=devices, tensor_parallel_size=size, share_gpus_for_tests=shared, **options)

@@ -53,7 +53,6 @@ def create_vllm_engines(
     ensure_ray()
     share, has_gpus = _SHARE_BESIDE_A_TRAINER if group else 1.0, bool(ray.cluster_resources().get("GPU"))
     options = {"dtype": "bfloat16" if has_gpus else "auto", "tensor_parallel_size": ranks, "num_gpus": share} | options
-    environment = {"env_vars": _trainer_s_nccl_settings()}
 
     actor_class: Any = LLMRayActor
     engines: list[Any] = []
@@ -63,7 +62,11 @@ def create_vllm_engines(
             undo.callback(ray.util.remove_placement_group, group)
         undo.callback(kill, engines)
         for index, bundles in enumerate(_bundles(group, count, ranks) if group else [None] * count):
-            starter = actor_class.options(runtime_env=environment, **_place(group, bundles, share))
+            ray_options: dict[str, Any] = {"runtime_env": {"env_vars": _trainer_s_nccl_settings()}}
+            if group and bundles:
+                ray_options["num_gpus"] = share if group.bundle_specs[bundles[0]].get("GPU") else 0
+                ray_options["scheduling_strategy"] = in_bundle(group, bundles[0])
+            starter = actor_class.options(**ray_options)
             engines.append(starter.remote(pretrain, seed=seed + index, bundle_indices=bundles, **options))
         await_actors(engines, Deadline(START_SECONDS))
         for call in [as_future(engine.sleep.remote) for engine in engines if asleep]:
@@ -111,10 +114,3 @@ def _bundles(group: PlacementGroup, count: int, ranks: int) -> list[Any]:
         raise PlacementError(f"{count} engines of {ranks} ranks need a bundle per rank, but shared_pg has {specs}")
     indices.sort(key=lambda index: order.index(nodes[index]))
     return [indices[first : first + ranks] for first in range(0, count * ranks, ranks)]
-
-
-def _place(group: Any, bundles: list[int] | None, share: float) -> dict[str, Any]:
-    if bundles is None:
-        return {}
-    has_gpu = bool(group.bundle_specs[bundles[0]].get("GPU"))
-    return {"num_gpus": share * has_gpu, "scheduling_strategy": in_bundle(group, bundles[0])}

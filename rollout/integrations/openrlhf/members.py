@@ -22,8 +22,10 @@ from .groups import RayGroup, TorchGroup
 
 
 class _Member:
-    def __init__(self, placement: WorkerPlacement, device: torch.device, tp_rank: int) -> None:
-        self._gpu, self._device, self._tp_rank = placement.gpu, device, tp_rank
+    """The first is a plain object, and the others are Ray actors."""
+
+    def __init__(self, placement: WorkerPlacement, tp_rank: int, device: torch.device | None = None) -> None:
+        self._gpu, self._device, self._tp_rank = placement.gpu, device or placement.bind_device(), tp_rank
         self.group: TorchGroup | RayGroup | None = None
 
     def join(self, first: GroupInitInfo, use_ray: bool, seconds: float) -> None:
@@ -50,24 +52,18 @@ class _Member:
             call.arguments["storage_device"] = self._device.index
         return rebuild(*call.args)
 
-    def empty_cache(self) -> None:
-        torch.cuda.empty_cache()
-
-
-@ray.remote(num_cpus=0, enable_task_events=False)  # type: ignore[call-overload]
-class _RemoteMember:
-    def __init__(self, placement: WorkerPlacement, tp_rank: int) -> None:
-        self._member = _Member(placement, placement.bind_device(), tp_rank)
-
     def call(self, method: Callable[..., Any], *args: Any) -> None:
         with failing_as(WeightSyncError, "a tensor-parallel rank"):
-            method(self._member, *args)
+            method(self, *args)
+
+
+_RemoteMember: Any = ray.remote(num_cpus=0, enable_task_events=False)(_Member)  # type: ignore[call-overload]
 
 
 class Members:
     def __init__(self, placements: list[WorkerPlacement], device: torch.device, timeout: float) -> None:
-        self.placements, self.device, self._timeout = placements, device, timeout
-        self.size, self._local = len(placements), _Member(placements[0], device, 0)
+        self.placements, self._device, self._timeout = placements, device, timeout
+        self.size, self._local = len(placements), _Member(placements[0], 0, device)
         self._others: list[Any] = []
 
     @failing_as(WeightSyncError, "init_process_group")
@@ -86,20 +82,16 @@ class Members:
         return self._call_all(f"the shared memory of {name}", _Member.open, handles).detach().clone()
 
     def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
         if self._others:
-            self._call_all("a tensor-parallel rank", _Member.empty_cache)
-        else:  # there is no reason to start them
-            self._local.empty_cache()
+            self._call_all("a tensor-parallel rank", lambda _: torch.cuda.empty_cache())
 
     def _call_all(self, what: str, method: Callable[..., Any], *args: Any) -> Any:
         """Runs a method of `_Member` on every member, and returns the first's result."""
-        self._others = (
-            self._others
-            or [
-                _RemoteMember.options(**placement.ray_options()).remote(placement, tp_rank)  # type: ignore[attr-defined]
-                for tp_rank, placement in enumerate(self.placements[1:], 1)
-            ]
-        )
+        self._others = self._others or [
+            _RemoteMember.options(**placement.ray_options()).remote(placement, tp_rank)
+            for tp_rank, placement in enumerate(self.placements[1:], 1)
+        ]
         calls = [in_torch_thread(method, self._local, *args)]
         calls += [as_future(partial(other.call.remote, method, *args)) for other in self._others]
         try:
@@ -112,4 +104,4 @@ class Members:
         kill(self._others)
         if self._local.group:
             self._local.group.close()
-        self._local, self._others = _Member(self.placements[0], self.device, 0), []
+        self._local, self._others = _Member(self.placements[0], 0, self._device), []
