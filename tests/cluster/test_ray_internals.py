@@ -3,9 +3,7 @@
 Ray needs most of them itself, so the tests change the name that we ask for, and not the one that Ray has.
 """
 
-import os
 import re
-import signal
 from functools import partial
 
 import pytest
@@ -51,6 +49,19 @@ def test_without_the_loopback_switch_no_ray_is_started(monkeypatch):
         start_local_ray()
 
 
+@pytest.mark.parametrize(
+    ("name", "feature", "use"),
+    [
+        ("_conn_str", "pickling a pool over ray://", ray_internals.client_address),
+        ("get_group_handle", "aborting a group", partial(ray_internals.nccl_communicators, "weights")),
+    ],
+)
+def test_a_feature_names_what_it_lacks(monkeypatch, name, feature, use):
+    monkeypatch.setattr(ray_internals, "_look_up", partial(look_up_renamed, name))
+    with pytest.raises(RolloutError, match=f"{feature}.* needs .*{name}, which Ray {ray.__version__} lacks"):
+        use()
+
+
 def test_without_the_others_a_pool_works_but_a_restarted_replica_serves_nothing(folder, monkeypatch, caplog):
     monkeypatch.setattr(ray_internals, "_look_up", partial(look_up_renamed, NOT_NEEDED_TO_GENERATE))
     hook = f"{__name__}.rename_in_this_worker"
@@ -63,7 +74,7 @@ def test_without_the_others_a_pool_works_but_a_restarted_replica_serves_nothing(
             (actor,), (worker,) = pool._actors, pool.workers()
             assert RemoteReplica(actor).id == actor._actor_id.hex()
 
-            os.kill(worker.pid, signal.SIGKILL)
+            RemoteReplica(actor).leave_note("commit", (2, 2))  # of an update that it missed, which cannot be stored
             wait_until_gone(worker.pid)
             wait_for(lambda: "restarting replica 0: restarting a replica needs" in caplog.text)
             assert re.search(f"internal_kv.*, which Ray {ray.__version__} lacks", caplog.text)
