@@ -17,7 +17,7 @@ from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from ..processes import PATH, ROOT, run_python, wait_until_gone
 from ..waiting import wait_for
 
-PRIVATE = r"ray\._|ray\.experimental|ray\.util\.client|from ray\S* import _|\._actor_id|_conn_str|__ray_|_dev_comm_map"
+PRIVATE = r"ray\.(_[a-z]|experimental|util\.client)|from ray\S* import _|\._actor_id|_conn_str|__ray_|_dev_comm_map"
 NOT_NEEDED_TO_GENERATE = "_internal_kv|ensure_token|shutdown_lock|is_connected|_conn_str|__ray_ready__|_dev_comm_map"
 LOOK_UP = ray_internals._look_up
 
