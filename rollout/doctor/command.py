@@ -106,8 +106,8 @@ class Doctor:
 
     def _check_nodes(self) -> dict[str, Facts]:
         """The facts of the nodes that can run rollout."""
-        nodes, found = _within(_JOIN_SECONDS, "the list of nodes", live_nodes), {}
-        deadline = Deadline(SCHEDULING_SECONDS)
+        found: dict[str, Facts] = {}
+        nodes, deadline = _within(_JOIN_SECONDS, "the list of nodes", live_nodes), Deadline(SCHEDULING_SECONDS)
         calls = {node: in_thread(on_each, [node], checkup.own_facts) for node in nodes}
         remedy = "install rollout for the Python that runs Ray there; see that `import torch` and nvidia-smi work"
         for node, entry in nodes.items():
