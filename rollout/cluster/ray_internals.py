@@ -26,7 +26,7 @@ def _get(name: str, feature: str, owner: Any = None, *, required: bool = True) -
     """`module:attribute`, or an attribute of `owner`. If it is gone and not `required`, warns and returns None."""
     try:
         return _look_up(name, owner)
-    except (ImportError, AttributeError):
+    except Exception:  # Ray's client raises a bare one for a name that it lacks
         message = f"{feature} needs {name}, which Ray {ray.__version__} lacks; upgrade rollout, or install an older Ray"
     if required:
         raise RolloutError(message)
