@@ -13,8 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..device.host_memory import free_host_bytes
 from ..errors import PlacementError, WorkerDiedError
-from . import gpus
-from .gpus import Gpu, Unusable
+from .gpus import Gpu, Unusable, inventory
 
 SCHEDULING_SECONDS = 120
 """How long Ray may take to start a process."""
@@ -30,7 +29,7 @@ class NodeInfo(NamedTuple):
         """NVML's error, if that keeps the GPU with this id or UUID from use."""
         if self.nvml_error:
             return f"NVML fails there: {self.nvml_error}"
-        unusable = {str(index): own for index, own in enumerate(self.gpus) if isinstance(own, Unusable)}
+        unusable = {str(index): entry for index, entry in enumerate(self.gpus) if isinstance(entry, Unusable)}
         if unusable and str(gpu).startswith("GPU-") and gpu not in self.gpus:
             return "it is none of those that NVML can open"
         return str(unusable[str(gpu)]) if str(gpu) in unusable else None
@@ -80,7 +79,8 @@ def on_each(nodes: Iterable[str], function: Callable[[], Any]) -> dict[str, Any]
 
 
 def node_info() -> NodeInfo:
-    return NodeInfo(*gpus.inventory(), free_host_bytes(), _bytecode_cache())
+    found, _, nvml_error = inventory()
+    return NodeInfo(found, nvml_error, free_host_bytes(), _bytecode_cache())
 
 
 def _bytecode_cache() -> str | None:

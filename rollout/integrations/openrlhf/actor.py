@@ -5,15 +5,13 @@ import os
 import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 import torch
 
 from ...cluster.placement import Device, PlacementArgs, WorkerPlacement
 from ...cluster.reservation import Reservation, given_by_ray
-from ...cluster.rpc import kill
 from ...cluster.startup import START_SECONDS, freeze_heap
 from ...common import validate
 from ...common.deadline import Deadline, in_thread
@@ -24,7 +22,7 @@ from ...engine.engine import Engine
 from ...engine.options import Options
 from ...engine.outputs import RequestOutput
 from ...engine.protocol import WorkerInfo
-from ...errors import ConfigError, InvalidRequestError, PlacementError, WorkerDiedError
+from ...errors import ConfigError, InvalidRequestError, WorkerDiedError
 from ...pool import RolloutPool
 from .members import Members
 from .requests import Batch
@@ -41,13 +39,6 @@ _WITHOUT_EFFECT = (
     "worker_cls",
     "worker_extension_cls",
 )
-
-
-class _Parts(NamedTuple):
-    engine: EngineClient
-    members: Members
-    updates: Updates
-    device: torch.device
 
 
 @ray.remote(num_cpus=0)
@@ -70,38 +61,38 @@ class LLMRayActor:
         **options: Any,
     ) -> None:
         options = {name: value for name, value in options.items() if name not in _WITHOUT_EFFECT}
-        own, group = given_by_ray(), ray.util.get_current_placement_group()
+        allocation, group = given_by_ray(), ray.util.get_current_placement_group()
         self._timeout, self._reservation = timeout, Reservation()
         self._seed = None if options.get("seed") == -1 else options.get("seed")
         self._batches: defaultdict[int, deque[Batch]] = defaultdict(deque)
         self._calls: Counter[int] = Counter()
 
-        def start() -> _Parts:
+        def start() -> None:
             seconds = validate.seconds(ConfigError, "timeout", timeout)
             Options.parse(model, options)
-            in_use = group if bundle_indices is not None or not own[1] else None
             placement_args = PlacementArgs(
                 tensor_parallel_size=tensor_parallel_size,
-                placement_group=in_use,
+                placement_group=group if bundle_indices is not None or not allocation.gpus else None,
                 bundles=bundle_indices,
                 gpus_per_worker=num_gpus,
                 share_gpus_for_tests=share_gpus_for_tests,
             )
-            try:
-                placements, *more = placement_args.plan(self._reservation, own if own[1] else None)
-                if more:
-                    raise PlacementError(f"an LLMRayActor is one replica: give it {len(placements)} bundle_indices")
-                return _start(placements, model, options, seconds)
-            except BaseException:
-                kill(self._reservation.holders)
-                raise
+            with placement_args.plan_replica(self._reservation, allocation if allocation.gpus else None) as placements:
+                self._device = placements[0].bind_device()
+                self._engine = _start_engine(placements, self._device, model, options)
+                self._members, self._updates = (
+                    Members(placements, self._device, seconds),
+                    Updates(self._engine, seconds),
+                )
+            freeze_heap()
 
         # Ray would turn an error in the constructor into a dead actor.
         self._starting = in_thread(start)
 
     def ready(self) -> None:
         """Wait until the model is loaded, and raise any start-up error."""
-        self._parts()
+        with failing_as(WorkerDiedError, "the start"):
+            Deadline(START_SECONDS).results([self._starting], "the model to load")
 
     def init_process_group(
         self,
@@ -114,17 +105,17 @@ class LLMRayActor:
         use_ray: bool = False,
     ) -> None:
         """Join the trainer's group, as `tensor_parallel_size` ranks from `rank_offset` on, and leave any earlier."""
-        _, members, updates, _ = self._parts()
+        self.ready()
         validate.known(ConfigError, "backend", [backend], ("nccl", "gloo"))
         port = validate.integer(ConfigError, "master_port", master_port, 0, 65535)
-        size = validate.integer(ConfigError, "world_size", world_size, members.size + 1)
-        rank = validate.integer(ConfigError, "rank_offset", rank_offset, 1, size - members.size)
-        updates.start_afresh()
-        members.join(GroupInitInfo(group_name, backend, master_address, port, rank, size), use_ray)
+        size = validate.integer(ConfigError, "world_size", world_size, self._members.size + 1)
+        rank = validate.integer(ConfigError, "rank_offset", rank_offset, 1, size - self._members.size)
+        self._updates.start_afresh()
+        self._members.join(GroupInitInfo(group_name, backend, master_address, port, rank, size), use_ray)
 
     def update_weight(self, name: str, dtype: torch.dtype, shape: Sequence[int], empty_cache: bool = False) -> None:
         """Receive rank 0's next broadcast. The call that completes the model returns once that is being served."""
-        self._take(name, partial(self._parts().members.receive, name, dtype, shape))
+        self._take(name, lambda: self._members.receive(name, dtype, shape))
 
     def update_weight_cuda_ipc(
         self,
@@ -135,7 +126,7 @@ class LLMRayActor:
         empty_cache: bool = False,
     ) -> None:
         """Copy a weight from the memory of a trainer on the same GPU."""
-        self._take(name, partial(self._parts().members.open, name, ipc_handles))
+        self._take(name, lambda: self._members.open(name, ipc_handles))
 
     def generate(
         self, prompts: Any = None, sampling_params: Any = None, prompt_token_ids: Any = None, use_tqdm: bool = False
@@ -170,49 +161,35 @@ class LLMRayActor:
 
     def workers(self) -> list[WorkerInfo]:
         """As a pool gives them, with Ray's node ids."""
-        engine, members, _, _ = self._parts()
+        self.ready()
         return [
             dataclasses.replace(worker, node=placement.node, uuid=None if placement.gpu == "cpu" else placement.gpu)
-            for worker, placement in zip(engine.workers(), members.placements, strict=False)
+            for worker, placement in zip(self._engine.workers(), self._members.placements, strict=False)
         ]
 
     def stats(self) -> dict[str, float]:
-        return self._parts().engine.stats()
-
-    def _parts(self) -> _Parts:
-        with failing_as(WorkerDiedError, "the start"):
-            return Deadline(START_SECONDS).results([self._starting], "the model to load")[0]
+        self.ready()
+        return self._engine.stats()
 
     def _idle_engine(self) -> EngineClient:
-        engine, _, updates, _ = self._parts()
-        updates.require_none_under_way()
-        return engine
+        self.ready()
+        self._updates.require_none_under_way()
+        return self._engine
 
     def _take(self, name: str, fetch: Callable[[], torch.Tensor]) -> None:
-        _, members, updates, device = self._parts()
+        self.ready()
         try:
-            updates.add(name, fetch)
+            self._updates.add(name, fetch)
         finally:
-            if device.type == "cuda":  # the trainer may now overwrite its memory
-                torch.cuda.current_stream(device).synchronize()
-            if not updates.under_way:
-                members.empty_cache()
+            if self._device.type == "cuda":  # the trainer may now overwrite its memory
+                torch.cuda.current_stream(self._device).synchronize()
+            if not self._updates.under_way:
+                self._members.empty_cache()
 
 
-def _start(
-    placements: list[WorkerPlacement], model: str | os.PathLike, options: dict[str, Any], timeout: float
-) -> _Parts:
-    device = placements[0].bind_device()
-    engine: EngineClient
-    if len(placements) == 1:
-        engine = Engine(model, device=device, **options)
-    else:
-        devices, shared = (
-            [Device(placement.gpu, placement.node) for placement in placements],
-            any(placement.shares_gpu for placement in placements),
-        )
-        engine = RolloutPool(
-            model, devices=devices, tensor_parallel_size=len(placements), share_gpus_for_tests=shared, **options
-        )
-    freeze_heap()
-    return _Parts(engine, Members(placements, device, timeout), Updates(engine, timeout), device)
+def _start_engine(placements: list[WorkerPlacement], device: torch.device, model: Any, options: Any) -> EngineClient:
+    if (size := len(placements)) == 1:
+        return Engine(model, device=device, **options)
+    devices = [Device(placement.gpu, placement.node) for placement in placements]
+    shared = any(placement.shares_gpu for placement in placements)
+    return RolloutPool(model, devices=devices, tensor_parallel_size=size, share_gpus_for_tests=shared, **options)
