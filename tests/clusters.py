@@ -1,16 +1,43 @@
-"""A real Ray cluster of several nodes on loopback."""
+"""Real Ray clusters on loopback."""
 
+import gc
 import logging
+import time
 
 import ray
 from ray._private.state import actors as actor_table
 from ray.cluster_utils import Cluster
 
-from rollout.cluster.local_ray import kept_local
+from rollout.cluster.local_ray import kept_local, start_local_ray
 from rollout.common.environment import temporary_environment
 
 from .processes import PATH, free_port
 from .waiting import wait_for
+
+
+class OneNode:
+    """A Ray that goes on from one test module to the next, since a start and a stop take seconds."""
+
+    running = False
+
+    def start(self):
+        if not self.running:
+            start_local_ray(num_cpus=2, object_store_memory=1 << 28, runtime_env={"env_vars": {"PYTHONPATH": PATH}})
+            self.running = True
+
+    def stop(self):
+        if self.running:
+            ray.shutdown()
+            self.running = False
+
+    def stop_unless_empty(self):
+        """No module may meet the actors of an earlier one."""
+        gc.collect()  # an actor ends with its last handle
+        end = time.monotonic() + 2
+        while live_actors():
+            if time.monotonic() > end:
+                return self.stop()
+            time.sleep(0.05)
 
 
 class TwoNodes:

@@ -1,22 +1,53 @@
+import contextlib
 import functools
 import os
+import sys
 
 import pytest
+import ray
 import torch
 
 import rollout
+from rollout.common.environment import temporary_environment
 
+from .clusters import OneNode, TwoNodes
+from .forking import fork_servers
 from .processes import PATH
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")  # some tests send from this process
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (else the tests that run alongside would starve Ray's workers)
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # they share the cores
+    torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-fork", action="store_true", help="start every process as a new interpreter")
+
+
+def files_that_use(fixture, items):
+    return {item.path for item in items if fixture in item.fixturenames}
+
+
+def pytest_collection_modifyitems(items):
+    """Files that use `local_ray` run one after the other, so that they share it."""
+    sharing = files_that_use("local_ray", items)
+    items.sort(key=lambda item: item.path not in sharing)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def other_processes(pytestconfig):
+    """They can import the tests, and are forked. Not so with a GPU: a fork cannot use CUDA once an import has."""
+    forking = sys.platform == "linux" and not HAS_GPU and not pytestconfig.getoption("--no-fork")
+    with temporary_environment({"PYTHONPATH": PATH}), fork_servers() if forking else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture
@@ -82,21 +113,30 @@ def small_buckets(monkeypatch):
         monkeypatch.setitem(BUCKET_BYTES, kind, SMALL_BUCKET)
 
 
-@pytest.fixture(scope="module")
-def local_ray():
-    """One node, with the GPUs that it really has."""
-    import ray
+@pytest.fixture(scope="session")
+def one_node():
+    yield (node := OneNode())
+    node.stop()
 
-    rollout.start_local_ray(num_cpus=2, object_store_memory=1 << 28, runtime_env={"env_vars": {"PYTHONPATH": PATH}})
+
+@pytest.fixture(scope="module", autouse=True)
+def no_other_ray(request, one_node):
+    """A process can be connected to one Ray only, and a module that does not use `local_ray` may start its own."""
+    if request.path not in files_that_use("local_ray", request.session.items):
+        one_node.stop()
+
+
+@pytest.fixture(scope="module")
+def local_ray(one_node):
+    """One node, with the GPUs that it really has."""
+    one_node.start()
     yield ray
-    ray.shutdown()
+    one_node.stop_unless_empty()
 
 
 @pytest.fixture(scope="module")
 def cluster():
     """Two nodes on loopback with two fake GPUs each. This process is connected, on the first."""
-    from .clusters import TwoNodes
-
     with TwoNodes() as nodes:
         yield nodes
 

@@ -11,19 +11,28 @@ from pathlib import Path
 
 import psutil
 
+from .forking import SITE, forked_pid
 from .waiting import wait_for
 
 ROOT = Path(__file__).parents[1]
-PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+PATH = os.pathsep.join(filter(None, [str(ROOT), str(SITE), os.environ.get("PYTHONPATH")]))
 """Lets other processes import the package and these tests."""
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+class Program(subprocess.Popen):
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(forked_pid(self.pid), number)
 
 
 @contextlib.contextmanager
 def program(*command, cwd=ROOT, fds=(), **variables):
     """A process whose output can be read. It does not outlive the block, nor do its children."""
-    environment = os.environ | {"PYTHONPATH": PATH, "PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
-    with subprocess.Popen(
+    defaults = {"PYTHONPATH": PATH, "PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": "lo", "TESTS_FORK_THIS": "1"}
+    environment = os.environ | defaults | variables
+    with Program(
         list(map(str, command)), cwd=cwd, env=environment, stdout=subprocess.PIPE, text=True, pass_fds=fds
     ) as process:
         try:
@@ -43,11 +52,19 @@ def run_program(*command, **options):
 
 python = partial(program, sys.executable)
 run_python = partial(run_program, sys.executable)
+run_fresh_python = partial(run_python, TESTS_FORK_THIS="")
+"""In a new interpreter, which has imported nothing."""
 
 
 def family(pid=None):
+    """A process and its descendants, with the forks that run their commands."""
     parent = psutil.Process(pid)
-    return [parent, *parent.children(recursive=True)]
+    members = [parent, *parent.children(recursive=True)]
+    for member in list(members):
+        if (fork := forked_pid(member.pid)) != member.pid:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                members += family(fork)
+    return list(dict.fromkeys(members))
 
 
 def addresses(processes):

@@ -1,24 +1,17 @@
-import os
 import re
-import subprocess
-import sys
 from statistics import mean
 
 import pytest
 import torch
 
-from .processes import PATH, ROOT
+from .processes import ROOT, run_python
 
 ON_GPU = torch.cuda.is_available()
 fake_gpus = pytest.mark.skipif(ON_GPU, reason="needs a machine whose only GPUs are fake")
 
 
 def run(example, *arguments, **variables):
-    command = [sys.executable, ROOT / "examples" / example, "--tiny", *arguments]
-    environment = os.environ | {"PYTHONPATH": PATH, "HF_HUB_OFFLINE": "1", **variables}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    return run_python(ROOT / "examples" / example, "--tiny", *arguments, HF_HUB_OFFLINE="1", **variables)
 
 
 def column(output, label):

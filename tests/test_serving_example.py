@@ -70,7 +70,7 @@ def test_an_answer_that_holds_infinity_is_still_json(client):
         ({"prompt": ""}, "it is empty"),
         ({"prompt": "\ud800"}, "not valid Unicode"),
         ({"prompt": [5, 9999]}, "position 1 holds 9999"),
-        ({"prompt": [5] * 3000}, "max_model_len=2048"),
+        ({"prompt": [5] * 3000}, "3000 tokens, and the limit is 2048"),
         ({"prompt": [{"content": "3"}]}, "'role'"),
         ({"prompt": "3", "temperature": -1}, "temperature must be"),
         ({"prompt": "3", "max_token": 4}, "did you mean 'max_tokens'"),

@@ -6,9 +6,9 @@ import py_compile
 
 from rollout.cluster.placement import WorkerPlacement
 
-from ..processes import PATH, run_python
+from ..processes import PATH, run_fresh_python
 
-SURVEY = "import json, rollout.cluster.nodes; print(json.dumps(rollout.cluster.nodes.survey().bytecode_cache))"
+SURVEY = "import json, rollout.cluster.nodes; print(json.dumps(rollout.cluster.nodes.node_info().bytecode_cache))"
 
 
 def test_workers_cache_bytecode_only_where_torch_has_none(tmp_path):
@@ -23,12 +23,12 @@ def test_workers_cache_bytecode_only_where_torch_has_none(tmp_path):
     }
 
     def survey(**variables):
-        return json.loads(run_python("-c", SURVEY, **node | variables))
+        return json.loads(run_fresh_python("-c", SURVEY, **node | variables))
 
     site = WorkerPlacement(
         "cpu", "ab" * 28, bundle=None, host_bytes=0, threads=1, shares_gpu=False, alone=True, bytecode_cache=survey()
     )
-    run_python("-c", "import torch", **node | site.ray_options()["runtime_env"]["env_vars"])
+    run_fresh_python("-c", "import torch", **node | site.ray_options()["runtime_env"]["env_vars"])
     assert list((tmp_path / "cache" / "rollout" / "bytecode").rglob("torch/__init__.*.pyc"))
     assert not (source.parent / "__pycache__").exists()
 
