@@ -1,17 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Whole files go to each worker, in the order of tests/conftest.py, so that they share their fixtures.
+PARALLEL := --numprocesses auto --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-install lint
+.PHONY: demo test test-slow test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/grpo.py $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not slow and not install" $(ARGS)
 
-test-install: $(VENV)/installed
-	$(BIN)/pytest -m install tests/installation $(ARGS)
+test-slow: $(VENV)/installed
+	$(BIN)/pytest $(PARALLEL) -m "slow or install" $(ARGS)
+
+test-gpu: $(VENV)/installed
+	$(BIN)/pytest --require-gpu -m "gpu or any_device" $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

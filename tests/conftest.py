@@ -25,10 +25,27 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # they share the cor
 
 def pytest_addoption(parser):
     parser.addoption("--no-fork", action="store_true", help="start every process as a new interpreter")
+    parser.addoption("--require-gpu", action="store_true", help="fail at once without a CUDA device")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not HAS_GPU:
+        raise pytest.UsageError("torch finds no CUDA device; `make test` and `make test-slow` need none")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Some tests measure the GPU's free memory, so with a GPU they run one at a time."""
+    return 0 if HAS_GPU else 2
 
 
 def files_that_use(fixture, items):
     return {item.path for item in items if fixture in item.fixturenames}
+
+
+def pytest_itemcollected(item):
+    if "triton_device" in item.fixturenames:
+        item.add_marker("any_device")
 
 
 def pytest_collection_modifyitems(items):

@@ -113,6 +113,7 @@ def test_a_client_hears_of_each_bad_device_and_the_good_ones_are_still_tried(clu
     wait_for(lambda: not live_actors())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", "".join(code_of("doctor", "sh")).splitlines())
 def test_the_manual_s_commands(cluster, line):
     for written, ours in (
@@ -128,12 +129,14 @@ def test_the_manual_s_commands(cluster, line):
     assert not visit.failures and "OK    gloo among 2" in visit.output, visit.output
 
 
+@pytest.mark.slow
 def test_a_collective_past_its_deadline_fails(cluster):
     visit = doctor("--address", cluster.address, "--devices", "cpu", f"cpu@{cluster.b}", "--timeout", "0.0001")
     assert "raise --timeout" in visit.failure(f"rank 1 on cpu of node {cluster.b}")
     wait_for(lambda: not live_actors())
 
 
+@pytest.mark.slow
 def test_the_faults_of_sick_nodes_are_all_found_in_one_run(cluster, tmp_path):
     def node_with(name, files, count=0, **variables):
         for path, text in files.items():

@@ -6,6 +6,7 @@ import torch
 
 from .processes import ROOT, run_python
 
+pytestmark = pytest.mark.any_device
 ON_GPU = torch.cuda.is_available()
 fake_gpus = pytest.mark.skipif(ON_GPU, reason="needs a machine whose only GPUs are fake")
 
@@ -31,6 +32,7 @@ def test_grpo_learns_through_its_updates(tmp_path):
     assert (tmp_path / "reward.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_grpo_with_an_aligned_trainer_is_on_policy_at_every_step(tmp_path):
     output = run("grpo.py", "--align", "--steps", "20", "--plot", tmp_path / "reward.png")
     gaps = column(output, "gap")
@@ -38,12 +40,14 @@ def test_grpo_with_an_aligned_trainer_is_on_policy_at_every_step(tmp_path):
     assert len(gaps) == 20 and max(gaps) <= (0 if ON_GPU else 1e-4)
 
 
+@pytest.mark.slow
 def test_grpo_does_not_learn_without_them(tmp_path):
     output = run("grpo.py", "--no-update", "--plot", tmp_path / "reward.png")
     assert abs(rise(output)) < 0.08
     assert column(output, "gap")[-1] > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [(), ("--partial",)])
 def test_async_rl_learns_from_samples_of_older_versions(arguments):
     output = run("async_rl.py", "--steps", "20", *arguments)
@@ -54,6 +58,7 @@ def test_async_rl_learns_from_samples_of_older_versions(arguments):
         assert max(column(output, "mixed")) > 0
 
 
+@pytest.mark.slow
 def test_tool_use_trains_on_exactly_the_sampled_tokens():
     output = run("tool_use.py", "--steps", "4")
     assert sum(column(output, "calls")) > 0
@@ -67,10 +72,12 @@ def assert_learns_while_the_workers_sleep(output, workers):
     assert max(column(output, "gap")) < 1e-4  # the workers have rank 0's weights, and the gap is that of all ranks
 
 
+@pytest.mark.slow
 def test_trainer_ranks_and_workers_take_turns_in_a_placement_group():
     assert_learns_while_the_workers_sleep(run("shared_gpus.py"), torch.cuda.device_count() or 2)
 
 
+@pytest.mark.slow
 @fake_gpus
 def test_each_trainer_rank_shares_its_gpu_with_a_worker():
     output = run("shared_gpus.py", "--gpus", "2", ROLLOUT_FAKE_GPUS="GPU-0,GPU-1,GPU-2")
@@ -84,10 +91,12 @@ def assert_learns_from_the_teacher(output):
     assert rise(output) > 0.15
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_a_teacher_in_another_pool():
     assert_learns_from_the_teacher(run("two_models.py"))
 
 
+@pytest.mark.slow
 @fake_gpus
 def test_the_student_and_the_teacher_run_on_the_chosen_gpus():
     flags = ["--student-devices", "2", "--teacher-devices", "GPU-3", "0", "--teacher-tensor-parallel-size", "2"]

@@ -25,6 +25,7 @@ from .processes import LOOPBACK, addresses, family, is_gone, python, run_python,
 from .waiting import wait_for
 from .web_client import Client
 
+pytestmark = pytest.mark.any_device
 ON_GPU = torch.cuda.is_available()
 PROMPTS = random_prompts(40, 7)
 OPTIONS = {"max_num_seqs": 4, "kv_cache_bytes": 1 << 24, "share_gpus_for_tests": ON_GPU}
@@ -43,6 +44,7 @@ def expected_tokens(folder):
         return tokens_of(engine.generate(PROMPTS, fixed(4)))
 
 
+@pytest.mark.slow
 @fake_gpus
 def test_a_pool_serves_in_a_web_app_across_a_reload(folder, tmp_path):
     def ask():
@@ -74,6 +76,7 @@ def generate_from_a_thread(folder, address):
         return pool.generate(PROMPTS, fixed(4))
 
 
+@pytest.mark.slow
 @fake_gpus
 def test_a_pool_starts_from_a_thread_of_a_spawned_child(cluster, model, folder):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
@@ -154,6 +157,7 @@ def odd_node(cluster):
     return cluster.add_node("c", variables={"GLOO_SOCKET_IFNAME": "absent0"}, memory=1 << 28)
 
 
+@pytest.mark.slow
 @fake_gpus
 def test_a_folder_that_one_node_lacks_is_named_with_that_node(cluster, folder, tmp_path):
     node = cluster.add_node("d", variables={"HOME": str(tmp_path)})

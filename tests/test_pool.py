@@ -29,6 +29,7 @@ from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, to
 from .processes import LOOPBACK, addresses, family, wait_until_gone
 from .waiting import wait_for
 
+pytestmark = pytest.mark.any_device
 PROMPTS = random_prompts(40, 7, 20, 33)
 
 

@@ -14,6 +14,7 @@ from rollout import Engine, InvalidRequestError, RolloutError, RolloutPool, to_t
 from .models import assert_matches_oracle, fixed, oracle_logprobs, random_prompts, tiny_model, tokens_of
 from .waiting import under_way, wait_for
 
+pytestmark = pytest.mark.any_device
 ON_GPU = torch.cuda.is_available()
 PROMPT, OTHER = random_prompts(40, 21)
 LONG = 900

@@ -12,6 +12,7 @@ from .models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from .waiting import wait_for
 from .weight_sync.senders import worker_pid
 
+pytestmark = pytest.mark.any_device
 DEVICE = 0 if torch.cuda.is_available() else "cpu"
 PROMPTS = random_prompts(40, 7)
 OPTIONS = {"max_num_seqs": 4, "kv_cache_bytes": 1 << 24, "share_gpus_for_tests": True}

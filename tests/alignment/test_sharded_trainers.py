@@ -3,12 +3,15 @@
 import pytest
 import torch
 
+from ..marks import slow_except
 from . import sharded
 from .batches import assert_same_gradients, relative_error
 from .sharded import ON_GPU, SETUPS
 
+pytestmark = pytest.mark.any_device
 
-@pytest.fixture(scope="module", params=SETUPS)
+
+@pytest.fixture(scope="module", params=slow_except(SETUPS, "ddp", "zero2", "zero3", "fsdp1", "fsdp2"))
 def run(request, on_two_ranks, checkpoint):
     setup = SETUPS[request.param]
     return setup, on_two_ranks(sharded.train, request.param, checkpoint(setup.family)[1])

@@ -15,6 +15,7 @@ from ..manual.pages import install_entry_points
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from ..processes import ROOT
 
+pytestmark = pytest.mark.any_device
 MEGATRON = "examples.megatron_loader:load"
 
 

@@ -171,6 +171,7 @@ def use_nccl_settings(monkeypatch, *values):
         monkeypatch.setenv(name, value) if value else monkeypatch.delenv(name, raising=False)
 
 
+@pytest.mark.slow
 def test_workers_take_the_trainer_s_cumem_even_if_unset_and_register_no_graphs(cluster, folder, tmp_path, monkeypatch):
     def loader(context):
         from safetensors.torch import load_file
@@ -215,6 +216,7 @@ def planned(**arguments):
         kill(reservation.holders)
 
 
+@pytest.mark.slow
 def test_a_gpu_that_nvml_cannot_open_leaves_the_others_usable(cluster, group, tmp_path):
     """`group` takes the GPUs of the healthy nodes."""
     node = cluster.add_node("e", 4, nvml.variables(tmp_path / "e", ["handle", "GPU-e1", "uuid", "GPU-e3"]))
@@ -236,6 +238,7 @@ def test_a_gpu_that_nvml_cannot_open_leaves_the_others_usable(cluster, group, tm
         cluster.remove_node(node)
 
 
+@pytest.mark.slow
 def test_where_nvml_fails_as_a_whole_its_error_is_given_and_the_cpu_is_usable(cluster, tmp_path, monkeypatch):
     node = cluster.add_node("f", 0, nvml.variables(tmp_path / "f", [], pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
     try:

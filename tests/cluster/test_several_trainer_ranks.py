@@ -12,6 +12,8 @@ from rollout.engine.client.seeds import SeedSequence
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
 from ..processes import LOOPBACK, run_python, wait_until_gone
 
+pytestmark = pytest.mark.any_device
+
 
 @pytest.fixture(scope="module")
 def seen(checkpoint, tmp_path_factory):

@@ -21,6 +21,7 @@ from ..models import (
 )
 from ..processes import LOOPBACK, addresses, family
 
+pytestmark = pytest.mark.any_device
 ON_GPU = torch.cuda.is_available()
 PROMPTS = random_prompts(40, 7, 300, 33)
 # Neither the vocabulary nor the MLP splits evenly. The first has biases and a tied head, and the second head norms.
@@ -39,7 +40,7 @@ def start(folder, size, **options):
     return RolloutPool(folder, devices=devices, tensor_parallel_size=size, share_gpus_for_tests=True, **options)
 
 
-@pytest.fixture(scope="module", params=[2] if ON_GPU else [2, 4])
+@pytest.fixture(scope="module", params=[2] if ON_GPU else [2, pytest.param(4, marks=pytest.mark.slow)])
 def tp_group(request, local_ray, tmp_path_factory):
     """A pool of one replica with a cache so small that it must preempt, its model, and the model's folder."""
     model, folder = variant(request.param, 0), tmp_path_factory.mktemp("sharded")

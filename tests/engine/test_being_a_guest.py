@@ -10,6 +10,7 @@ from rollout import Engine
 from ..models import assert_matches_oracle, fixed
 from ..processes import ROOT
 
+pytestmark = pytest.mark.any_device
 UNTOUCHED = """
 import os, random, sys
 import rollout

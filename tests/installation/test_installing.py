@@ -1,4 +1,4 @@
-"""What a user gets from a wheel or a git URL. These tests download packages, so only `make test-install` runs them."""
+"""What a user gets from a wheel or a git URL. These tests download packages, so only `make test-slow` runs them."""
 
 import json
 import re

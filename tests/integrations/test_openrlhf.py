@@ -19,6 +19,7 @@ from ..processes import LOOPBACK, addresses, family, free_port, wait_until_gone
 from ..waiting import wait_for
 from .openrlhf_trainer import HOST, ON_GPU, Trainer
 
+pytestmark = pytest.mark.any_device
 PROMPTS = random_prompts(12, 5)
 PARAMS = SamplingParams(
     top_k=-1, max_tokens=6, min_tokens=1, skip_special_tokens=False, include_stop_str_in_output=True

@@ -88,6 +88,7 @@ def test_a_rank_that_dies_ends_the_other_and_their_pool(seen):
     wait_until_gone(*seen("workers")[0])
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_in_the_store_fail_together_and_name_one_that_lags(tmp_path):
     """They wait there under any backend but plain gloo, so this is NCCL's path."""
     seen = launch(tmp_path, "long_prompt", "lagging_rank", "failure_beside_a_lagging_rank", backend="cpu:gloo")
@@ -107,6 +108,7 @@ def test_two_ranks_train_and_fail_together_over_nccl(tmp_path):
         assert max(gaps) <= 1e-4
 
 
+@pytest.mark.slow
 def test_weights_that_zero3_has_split_are_gathered(tmp_path):
     for batches, gaps, wrapper in launch(tmp_path, "zero3")("zero3"):
         assert wrapper == "DeepSpeedEngine"

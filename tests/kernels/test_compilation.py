@@ -12,12 +12,12 @@ from ..processes import ROOT
     ("capability", "precision"),
     [
         (90, "bfloat16"),
-        (90, "float32"),
-        (80, "bfloat16"),
-        (89, "float16"),
-        (100, "bfloat16"),
-        (103, "bfloat16"),
-        (120, "bfloat16"),
+        pytest.param(90, "float32", marks=pytest.mark.slow),
+        pytest.param(80, "bfloat16", marks=pytest.mark.slow),
+        pytest.param(89, "float16", marks=pytest.mark.slow),
+        pytest.param(100, "bfloat16", marks=pytest.mark.slow),
+        pytest.param(103, "bfloat16", marks=pytest.mark.slow),
+        pytest.param(120, "bfloat16", marks=pytest.mark.slow),
     ],
 )
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability, precision):

@@ -9,6 +9,7 @@ from rollout.kernels import sampling
 from rollout.kernels.logits_processing import new_processed_logits
 from rollout.kernels.sampling import sample, sample_reference
 
+from ..marks import slow_except
 from .helpers import slot_state
 
 VOCAB = 24
@@ -96,7 +97,7 @@ def test_the_reference_draws_from_the_exact_distribution(name):
     check(sample_reference, "cpu", 5000, CASES[name])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_except(CASES, "together"))
 def test_the_kernel_draws_from_the_exact_distribution(triton_device, name):
     check(sample, triton_device, 50_000 if triton_device.type == "cuda" else 150, CASES[name])
 

@@ -11,6 +11,7 @@ from rollout import RolloutActor, RolloutPool
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from .senders import DEVICE, ON_GPU
 
+pytestmark = pytest.mark.any_device
 PROMPTS = random_prompts(20)
 
 
@@ -41,6 +42,7 @@ def usage(_=None):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["ipc", "nccl"] if ON_GPU else ["gloo"])
 def test_200_rounds_of_update_sleep_and_wake_leak_nothing(local_ray, folder, transport):
     models, seen = [tiny_model(seed=seed).to(DEVICE) for seed in (1, 2)], {}

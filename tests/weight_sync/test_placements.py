@@ -7,6 +7,8 @@ from ..models import assert_matches_oracle, tiny_model
 from ..trainers.ranks import Rank
 from . import placing
 
+pytestmark = pytest.mark.any_device
+
 
 @pytest.fixture(scope="module")
 def on_four_ranks(local_ray, tmp_path_factory):
@@ -17,11 +19,13 @@ def on_four_ranks(local_ray, tmp_path_factory):
         ray.kill(rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh_shape", [(4,), (2, 2)])
 def test_every_combination_of_placements_is_read_back(on_four_ranks, mesh_shape):
     assert on_four_ranks(placing.misplaced, mesh_shape) == [[]] * 4
 
 
+@pytest.mark.slow
 def test_fsdp2_over_every_placement_is_read_back(on_four_ranks):
     assert on_four_ranks(placing.misplaced_under_fsdp2) == [[]] * 4
 

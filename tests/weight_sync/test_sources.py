@@ -22,7 +22,9 @@ from . import senders, training
 from .recipes import RECIPES, WITH_EXPERTS, manifest_of, policy
 from .training import PROMPTS
 
+pytestmark = pytest.mark.any_device
 NEEDS_PINNED_MEMORY = {"fsdp1-offload"}
+QUICK = {"plain", "ddp", "zero1", "zero3", "fsdp1", "fsdp2", "lora-several", "lora-zero3", "value-lora-fsdp2"}
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +36,11 @@ def folders(tmp_path_factory):
     return found
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.gpu] * (name in NEEDS_PINNED_MEMORY)) for name in RECIPES],
-)
+def marks_of(name):
+    return [pytest.mark.gpu] * (name in NEEDS_PINNED_MEMORY) + [pytest.mark.slow] * (name not in QUICK)
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=marks_of(name)) for name in RECIPES])
 def run(request, on_two_ranks, folders):
     """A recipe, and what each rank saw when it trained by it."""
     recipe = RECIPES[request.param]
@@ -106,6 +109,7 @@ def test_a_pool_gets_the_same_weights_within_the_same_memory(on_two_ranks, tied_
     assert_matches_oracle(RECIPES[name].oracle(parameters), tied_pool.generate(PROMPTS, fixed(4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "gathers_done"), [("zero3", 0), ("zero3", 20), ("lora-fsdp2", 20)])
 def test_a_rank_that_stalls_in_a_gather_holds_the_other_but_not_the_pool(
     ranks, on_two_ranks, tied_pool, tmp_path, monkeypatch, name, gathers_done

@@ -13,6 +13,7 @@ from rollout import ConfigError, NotReadyError, RolloutPool, Shard, WeightSyncEr
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from . import senders
 
+pytestmark = pytest.mark.any_device
 NORM = "model.norm.weight"
 PROMPTS = random_prompts(20, 7)
 NEW = tiny_model(seed=1)

@@ -11,6 +11,7 @@ from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from ..trainers.ranks import become_rank, two_ranks
 from ..trainers.wrappers import zero
 
+pytestmark = pytest.mark.any_device
 ON_GPU = torch.cuda.is_available()
 PROMPTS = random_prompts(40, 300)
 

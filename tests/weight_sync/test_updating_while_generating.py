@@ -9,6 +9,7 @@ from rollout import Engine, RolloutPool, WeightSyncError
 from ..models import assert_matches_oracle, fixed, oracle_logprobs, random_prompts, tiny_model
 from ..waiting import under_way, wait_for
 
+pytestmark = pytest.mark.any_device
 NORM = "model.norm.weight"
 PROMPTS = random_prompts(40, 7, 40)
 OPTIONS = {"max_num_seqs": 8, "kv_cache_bytes": 1 << 24}
