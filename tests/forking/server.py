@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import types
+from functools import partial
 from pathlib import Path
 
 READ_AT_START = ("PYTHONPATH", "PYTHONPYCACHEPREFIX", "PYTHONHASHSEED", "MALLOC_MMAP_THRESHOLD_", "TRITON_INTERPRET")
@@ -81,7 +82,6 @@ def take_over(request, fds):
         torch.set_num_threads(int(threads))
     torch.default_generator.seed()
     numpy.random.seed()
-    atexit.register(gc.unfreeze)
 
 
 def run(first, *rest):
@@ -109,7 +109,8 @@ def main():
     if not can_run(request):
         connection.sendall(marshal.dumps(None))
         os._exit(0)
-    link = Path(connection.getsockname()).with_name(str(request["pid"]))  # `forked_pid` reads it
+    address = Path(connection.getsockname())
+    link = address.with_name(str(request["pid"]))  # `forked_pid` reads it
     if pid := os.fork():
         for fd in fds:
             os.close(fd)
@@ -117,6 +118,8 @@ def main():
     connection.close()
     link.symlink_to(str(os.getpid()))
     take_over(request, fds)
+    # A program exits as it always does. That takes a second with torch loaded, which most Ray workers would not have.
+    atexit.register(partial(os._exit, 0) if address.name == "ray-workers" else gc.unfreeze)
     run(*request["arguments"])
 
 
