@@ -114,7 +114,7 @@ def test_a_client_hears_of_each_bad_device_and_the_good_ones_are_still_tried(clu
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("line", "".join(code_of("doctor", "sh")).splitlines())
+@pytest.mark.parametrize("line", "".join(code_of("troubleshooting", "sh")).splitlines())
 def test_the_manual_s_commands(cluster, line):
     for written, ours in (
         ("ray://head:10001", cluster.client_address),

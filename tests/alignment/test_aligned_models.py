@@ -45,7 +45,7 @@ def test_its_logprobs_are_the_engines(checkpoint, device, family, temperature):
 
 
 def test_the_manuals_snippet_finds_no_gap(engine, device):
-    (snippet,) = code_of("on-policy")
+    (snippet,) = code_of("exact-logprobs")
     names = {"model": tiny_model(seed=1).to(device), "engine": engine, "prompts": sequences(9, 30)}
     exec(snippet, names)
     assert names["logprobs"].requires_grad

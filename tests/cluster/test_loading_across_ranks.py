@@ -85,7 +85,7 @@ def test_a_package_names_the_megatron_example_as_the_manual_shows(tmp_path, tmp_
     model, site = save_as_megatron("qwen2", tmp_path), tmp_path_factory.mktemp("site")
     (site / "my_package").mkdir()
     shutil.copy(ROOT / "examples/megatron_loader.py", site / "my_package/loading.py")
-    install_entry_points("loaders", site)
+    install_entry_points("models#writing-a-loader", site)
     monkeypatch.syspath_prepend(site)
     assert_matches_oracle(model, generate(tmp_path, loader="megatron", loader_options={"path": tmp_path}))
     del sys.modules["my_package.loading"], sys.modules["my_package"]

@@ -80,6 +80,6 @@ def test_copies_in_ray_tasks_spread_over_the_replicas_and_do_not_repeat_each_oth
 
         # A copy that made no update itself draws the seeds of the present version all the same.
         with pickle.loads(pickle.dumps(pool)) as copy:
-            expected = SeedSequence(*copy._connection().jobs._seeds._origin).take(5, _digest(array("i", [5])))
+            expected = SeedSequence(*copy._connection().inputs._seeds._origin).take(5, _digest(array("i", [5])))
             pool.update_weights(tiny_model(), version=5)
             assert copy.generate([[5]], fixed(1, seed=None))[0].seed == expected

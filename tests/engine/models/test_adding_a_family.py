@@ -21,8 +21,8 @@ MODELS = {
 def package(tmp_path_factory, monkeypatch):
     """Installs the page's module with the page's entry points."""
     site = tmp_path_factory.mktemp("site")
-    (site / "my_models.py").write_text("\n".join(code_of("adding-a-family")))
-    install_entry_points("adding-a-family", site, renamed_llama="renamed:family")
+    (site / "my_models.py").write_text("\n".join(code_of("models#adding-a-native-family")))
+    install_entry_points("models#adding-a-native-family", site, renamed_llama="renamed:family")
     monkeypatch.syspath_prepend(site)
     yield site
     sys.modules.pop("my_models", None)
