@@ -12,6 +12,8 @@ from rollout.engine.client.seeds import SeedSequence
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
 from ..processes import LOOPBACK, run_python, wait_until_gone
 
+pytestmark = pytest.mark.any_device
+
 
 @pytest.fixture(scope="module")
 def seen(checkpoint, tmp_path_factory):
@@ -78,6 +80,6 @@ def test_copies_in_ray_tasks_spread_over_the_replicas_and_do_not_repeat_each_oth
 
         # A copy that made no update itself draws the seeds of the present version all the same.
         with pickle.loads(pickle.dumps(pool)) as copy:
-            expected = SeedSequence(*copy._connection().jobs._seeds._origin).take(5, _digest(array("i", [5])))
+            expected = SeedSequence(*copy._connection().inputs._seeds._origin).take(5, _digest(array("i", [5])))
             pool.update_weights(tiny_model(), version=5)
             assert copy.generate([[5]], fixed(1, seed=None))[0].seed == expected
