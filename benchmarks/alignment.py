@@ -1,4 +1,4 @@
-"""What `rollout.align` gains and costs on one GPU. docs/on-policy.md has the method."""
+"""What `rollout.align` gains and costs on one GPU. docs/benchmarks.md has the method."""
 
 import argparse
 import copy

@@ -16,7 +16,6 @@ from .cluster.launch import WorkerConfig, start_replica
 from .cluster.placement import PlacementArgs, WorkerPlacement
 from .cluster.recovery import RecoveryStore
 from .cluster.reservation import Reservation, given_by_ray
-from .cluster.rpc import kill
 from .cluster.startup import START_SECONDS, start_seconds, within_start_timeout
 from .common.deadline import Deadline, in_thread
 from .engine import stats
@@ -29,7 +28,7 @@ from .engine.options import Options
 from .engine.outputs import RequestOutput
 from .engine.protocol import WorkerInfo
 from .engine.worker.worker import Worker
-from .errors import PlacementError, RolloutError, WorkerDiedError
+from .errors import RolloutError, WorkerDiedError
 from .weight_sync.replica_state import BEHIND, OTHER_WEIGHTS, ReplicaState
 from .weight_sync.transaction import TransactionApi
 
@@ -70,29 +69,24 @@ class RolloutActor:
         _actor_config: ActorConfig | None = None,
         **options: Any,
     ) -> None:
-        store, own = RecoveryStore(str(ray.get_runtime_context().get_actor_id())), given_by_ray()
+        store, allocation = RecoveryStore(str(ray.get_runtime_context().get_actor_id())), given_by_ray()
         self._reservation = Reservation()
 
         def start() -> Worker:
             if _actor_config:
                 return _start(*_actor_config, store)
             placement_args = PlacementArgs(
-                devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests
+                devices,
+                tensor_parallel_size=tensor_parallel_size,
+                placement_group=placement_group,
+                bundles=bundles,
+                gpus_per_worker=gpus_per_worker,
+                share_gpus_for_tests=share_gpus_for_tests,
             )
             config = WorkerConfig.of(Options.parse(model, options), start_seconds(start_timeout))
-            try:
-                placements, *more = placement_args.plan(self._reservation, own)
-                if more:
-                    raise PlacementError(
-                        f"a RolloutActor is one replica, but was given {len(placements) * (1 + len(more))} devices "
-                        f"for tensor_parallel_size={tensor_parallel_size}"
-                    )
-                worker = _start(placements, config, store)
-                warn_of_a_small_cache(worker.model)
+            with placement_args.plan_replica(self._reservation, allocation) as placements:
+                warn_of_a_small_cache((worker := _start(placements, config, store)).model)
                 return worker
-            except BaseException:
-                kill(self._reservation.holders)
-                raise
 
         # Ray would turn an error in the constructor into a dead actor, so start-up runs beside it.
         self._worker = in_thread(start)

@@ -32,7 +32,7 @@ class RolloutPool(EngineClient):
 
     With neither, it reserves one replica's GPUs from Ray, or uses the CPU if the cluster has none. With `group`, all
     its ranks make this call together, and by default each rank's GPU gets a worker. A pickled copy drives the same
-    replicas from another process; only the original restarts or stops them. See docs/placement.md and docs/api.md.
+    replicas from another process; only the original restarts or stops them. See docs/deployment.md and docs/api.md.
     """
 
     def __init__(
@@ -51,7 +51,12 @@ class RolloutPool(EngineClient):
     ) -> None:
         def parse() -> tuple[PlacementArgs, WorkerConfig]:
             placement_args = PlacementArgs(
-                devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests
+                devices,
+                tensor_parallel_size=tensor_parallel_size,
+                placement_group=placement_group,
+                bundles=bundles,
+                gpus_per_worker=gpus_per_worker,
+                share_gpus_for_tests=share_gpus_for_tests,
             )
             return placement_args, WorkerConfig.of(Options.parse(model, options), seconds)
 

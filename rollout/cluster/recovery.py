@@ -11,7 +11,7 @@ _NAMESPACE = "rollout"
 
 
 class RecoveryStore:
-    """Each actor has one, named by its id. The replicas that a pool starts also share one, and use that to restart."""
+    """Each actor has one, named by its id."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from typing import Any
 
 import ray
-from ray._private.worker import _connect_or_shutdown_lock
 from ray.exceptions import ActorHandleNotFoundError, RayTaskError
 
 from ..common.rpc import WorkerHandle
 from ..errors import RolloutError, WorkerDiedError, fresh_copy
+from .ray_internals import actor_id, shutdown_lock
 from .recovery import RecoveryStore
 
 
@@ -18,13 +18,14 @@ class RemoteWorker(WorkerHandle):
     """A worker behind an actor that has a method `_call`."""
 
     def __init__(self, actor: Any) -> None:
-        self.actor, self.id = actor, actor._actor_id.hex()
+        self.actor, self.id = actor, actor_id(actor)
 
     def send(self, method: str, args: tuple[Any, ...]) -> Future:
         return as_future(lambda: self.actor._call.remote(method, args))
 
     def record(self, topic: str, value: Any) -> None:
-        RecoveryStore(self.id).keep(topic, value)
+        if not RecoveryStore(self.id).keep(topic, value):  # it must not serve on unawares
+            kill([self.actor], restart=True)
 
 
 def as_future(submit: Callable[[], Any]) -> Future:
@@ -39,7 +40,7 @@ def as_future(submit: Callable[[], Any]) -> Future:
             future.set_exception(_ours(error))
 
     try:
-        with _connect_or_shutdown_lock:  # a call after the caller's ray.shutdown() would start a new Ray
+        with shutdown_lock():  # a call after the caller's ray.shutdown() would start a new Ray
             if not ray.is_initialized():
                 raise ConnectionError("Ray has been shut down")
             pending = submit().future()
@@ -51,7 +52,7 @@ def as_future(submit: Callable[[], Any]) -> Future:
 
 
 def kill(actors: Iterable[Any], restart: bool = False) -> None:
-    with _connect_or_shutdown_lock:
+    with shutdown_lock():
         for actor in actors if ray.is_initialized() else ():
             with contextlib.suppress(ActorHandleNotFoundError):  # it went with an earlier Ray
                 ray.kill(actor, no_restart=not restart)

@@ -13,7 +13,7 @@ from .params import SamplingParams
 
 @dataclass
 class Completion:
-    """One sample. docs/sampling.md gives each field's exact meaning."""
+    """One sample. docs/generation.md gives each field's exact meaning."""
 
     index: int
     token_ids: list[int]

@@ -46,7 +46,7 @@ _boolean = partial(validate.boolean, InvalidRequestError)
 class SamplingParams:
     """The settings of a request, with vLLM's names. The defaults sample from the model's own distribution.
 
-    docs/sampling.md gives each field's meaning and limits.
+    docs/generation.md gives each field's meaning and limits.
     """
 
     n: int = 1

@@ -11,7 +11,7 @@ import ray
 
 from rollout import RolloutError, RolloutPool, start_local_ray
 from rollout.cluster import ray_internals
-from rollout.cluster.rpc import RemoteReplica
+from rollout.cluster.rpc import RemoteWorker
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from ..processes import PATH, ROOT, run_python, wait_until_gone
@@ -72,9 +72,9 @@ def test_without_the_others_a_pool_works_but_a_restarted_replica_serves_nothing(
             pool.update_weights(newer := tiny_model(seed=1))
             assert_matches_oracle(newer, pool.generate(random_prompts(5), fixed(4)))
             (actor,), (worker,) = pool._actors, pool.workers()
-            assert RemoteReplica(actor).id == actor._actor_id.hex()
+            assert RemoteWorker(actor).id == actor._actor_id.hex()
 
-            RemoteReplica(actor).leave_note("commit", (2, 2))  # of an update that it missed, which cannot be stored
+            RemoteWorker(actor).record("update", (2, 2))  # of an update that it missed, which cannot be stored
             wait_until_gone(worker.pid)
             wait_for(lambda: "restarting replica 0: restarting a replica needs" in caplog.text)
             assert re.search(f"internal_kv.*, which Ray {ray.__version__} lacks", caplog.text)

@@ -18,7 +18,7 @@ NEEDS_REMOTE_CODE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """How a model differs from Llama. docs/adding-a-family.md gives each field's meaning."""
+    """How a model differs from Llama. docs/models.md gives each field's meaning."""
 
     qkv_bias: bool = False
     output_bias: bool = False

@@ -1,4 +1,4 @@
-"""The vLLM actor that OpenRLHF's trainers drive, on this engine. See docs/openrlhf.md."""
+"""The vLLM actor that OpenRLHF's trainers drive, on this engine. See docs/trainers.md."""
 
 from .actor import LLMRayActor
 from .factory import batch_vllm_engine_call, create_vllm_engines

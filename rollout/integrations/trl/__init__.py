@@ -1,4 +1,4 @@
-"""Makes TRL's `GRPOTrainer` generate through an engine or a pool. See docs/trl.md.
+"""Makes TRL's `GRPOTrainer` generate through an engine or a pool. See docs/trainers.md.
 
 The engine takes the place of the trainer's vLLM backend. TRL's `rollout_func` hook would not do: tool turns go round
 it, and the importance correction is applied only to what that backend sampled.

@@ -1,4 +1,4 @@
-"""Runs the code of docs/adding-a-family.md as a user's package."""
+"""Runs the code of docs/models.md as a user's package."""
 
 import sys
 
