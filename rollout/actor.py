@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.util.metrics import Gauge
@@ -16,7 +16,7 @@ from .cluster.launch import WorkerConfig, start_replica
 from .cluster.placement import PlacementArgs, WorkerPlacement
 from .cluster.recovery import RecoveryStore
 from .cluster.reservation import Reservation, given_by_ray
-from .cluster.startup import START_SECONDS, start_seconds, within_start_timeout
+from .cluster.startup import START_SECONDS, within_start_timeout
 from .common.deadline import Deadline, in_thread
 from .engine import stats
 from .engine.client.engine_client import TIMEOUT
@@ -39,13 +39,6 @@ LONGEST_PAUSE_SECONDS = 60
 _METRICS_SECONDS = 2
 
 
-class ActorConfig(NamedTuple):
-    """What a pool has settled for one of its actors."""
-
-    placements: list[WorkerPlacement]
-    config: WorkerConfig
-
-
 @ray.remote(num_cpus=0, max_concurrency=10_000, enable_task_events=False)  # type: ignore[call-overload]
 class RolloutActor:
     """One replica, for trainers that manage actors themselves: `RolloutActor.options(num_gpus=1).remote(model)`.
@@ -66,24 +59,19 @@ class RolloutActor:
         gpus_per_worker: float = 1.0,
         share_gpus_for_tests: bool = False,
         start_timeout: float = START_SECONDS,
-        _actor_config: ActorConfig | None = None,
+        _planned: tuple[list[WorkerPlacement], WorkerConfig] | None = None,
         **options: Any,
     ) -> None:
         store, allocation = RecoveryStore(str(ray.get_runtime_context().get_actor_id())), given_by_ray()
         self._reservation = Reservation()
 
         def start() -> Worker:
-            if _actor_config:
-                return _start(*_actor_config, store)
+            if _planned:  # by a pool
+                return _start(*_planned, store)
             placement_args = PlacementArgs(
-                devices,
-                tensor_parallel_size=tensor_parallel_size,
-                placement_group=placement_group,
-                bundles=bundles,
-                gpus_per_worker=gpus_per_worker,
-                share_gpus_for_tests=share_gpus_for_tests,
+                devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests
             )
-            config = WorkerConfig.of(Options.parse(model, options), start_seconds(start_timeout))
+            config = WorkerConfig.of(Options.parse(model, options), start_timeout)
             with placement_args.plan_replica(self._reservation, allocation) as placements:
                 warn_of_a_small_cache((worker := _start(placements, config, store)).model)
                 return worker

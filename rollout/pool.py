@@ -17,7 +17,8 @@ from .cluster.connect import address_for, ensure_ray, own_cluster, seal, unseal
 from .cluster.launch import WorkerConfig
 from .cluster.placement import PlacementArgs
 from .cluster.rpc import RemoteWorker
-from .cluster.startup import START_SECONDS, start_seconds
+from .cluster.startup import START_SECONDS
+from .common import validate
 from .common.deadline import Deadline
 from .engine.client.engine_client import EngineClient, check_group, failing_together
 from .engine.client.session import ClientSession
@@ -51,18 +52,13 @@ class RolloutPool(EngineClient):
     ) -> None:
         def parse() -> tuple[PlacementArgs, WorkerConfig]:
             placement_args = PlacementArgs(
-                devices,
-                tensor_parallel_size=tensor_parallel_size,
-                placement_group=placement_group,
-                bundles=bundles,
-                gpus_per_worker=gpus_per_worker,
-                share_gpus_for_tests=share_gpus_for_tests,
+                devices, tensor_parallel_size, placement_group, bundles, gpus_per_worker, share_gpus_for_tests
             )
             return placement_args, WorkerConfig.of(Options.parse(model, options), seconds)
 
         check_group(group)
         with failing_together(lambda: group, start_timeout):
-            seconds = start_seconds(start_timeout)
+            seconds = validate.seconds(ConfigError, "start_timeout", start_timeout)
         self._reset()
         try:
             if group is None:

@@ -5,12 +5,11 @@ import os
 import threading
 import time
 from concurrent import futures
-from concurrent.futures import Future
 from typing import Any
 
 from ray.exceptions import ActorUnavailableError, RayTaskError
 
-from .actor import LONGEST_PAUSE_SECONDS, ActorConfig, RolloutActor
+from .actor import LONGEST_PAUSE_SECONDS, RolloutActor
 from .cluster.launch import WorkerConfig
 from .cluster.nodes import live_nodes
 from .cluster.placement import PlacementArgs, WorkerPlacement
@@ -38,8 +37,8 @@ class Supervisor:
             replicas = placement_args.plan(self._reservation)
             for placements in replicas:
                 starter = actor_class.options(max_restarts=-1, **placements[0].ray_options())
-                self.actors.append(starter.remote(None, _actor_config=ActorConfig(placements, config)))
-            _await([in_thread(_started, *pair) for pair in zip(self.actors, replicas, strict=True)], deadline)
+                self.actors.append(starter.remote(None, _planned=(placements, config)))
+            await_actors(self.actors, deadline, [placements[0] for placements in replicas])
         except BaseException:
             self._release()
             raise
@@ -77,32 +76,20 @@ class Supervisor:
                 pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
 
-def _started(actor: Any, placements: list[WorkerPlacement]) -> None:
-    try:
-        await_scheduling(actor)
-        as_future(actor.ready.remote).result()
-    except RolloutError as error:
-        if isinstance(error.__cause__, RayTaskError):  # the worker's own word, which says where it was
-            raise
-        raise type(error)(f"rank 0 on {placements[0]} did not start: {error}") from error
+def await_actors(actors: list[Any], deadline: Deadline, places: list[WorkerPlacement] | None = None) -> None:
+    """`places` are those of new actors. Without them the actors are the caller's, and Ray may be restarting them."""
 
-
-def await_actors(actors: list[Any], deadline: Deadline) -> None:
-    """For actors that the caller made, which Ray may be restarting."""
-
-    def started(actor: Any) -> None:
+    def started(index: int, actor: Any) -> None:
         while True:
             try:
                 await_scheduling(actor)
                 return as_future(actor.ready.remote).result()
-            except WorkerDiedError as error:
+            except RolloutError as error:
+                if places and not isinstance(error.__cause__, RayTaskError):  # a worker's own error says where it was
+                    raise type(error)(f"rank 0 on {places[index]} did not start: {error}") from error
                 if not isinstance(error.__cause__, ActorUnavailableError) or not deadline.left:
                     raise
                 time.sleep(0.5)
 
-    _await([in_thread(started, actor) for actor in actors], deadline)
-
-
-def _await(starts: list[Future], deadline: Deadline) -> None:
     with within_start_timeout():
-        deadline.results(starts, "the workers to load the model")
+        deadline.results([in_thread(started, *each) for each in enumerate(actors)], "the workers to load the model")

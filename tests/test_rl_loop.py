@@ -104,8 +104,8 @@ def test_ctrl_c_frees_the_pages_and_leaves_the_engine_usable(front, model, sigin
 
 
 def test_an_aborted_and_resumed_request_equals_the_uninterrupted_one(front, folder):
-    # On the CPU, rounding decides near-ties (docs/exact-logprobs.md), and these 1,800 tokens often hold one. With this seed
-    # they hold none: in fp64, every draw wins by over 1e-4, and no cumulative mass is within 2e-6 of `top_p`.
+    # On the CPU, rounding decides near-ties (docs/exact-logprobs.md), and these 1,800 tokens often hold one.
+    # With this seed they hold none: in fp64, every draw wins by over 1e-4, and no mass is within 2e-6 of `top_p`.
     params = fixed(LONG, n=2, seed=177, top_p=0.9, frequency_penalty=0.05, repetition_penalty=1.1, top_logprobs=2)
     future = under_way(front, PROMPT, params)
     future.abort()

@@ -14,6 +14,7 @@ import ray
 import torch
 from ray import cloudpickle
 
+from ..common import validate
 from ..common.deadline import Deadline, answer, in_thread
 from ..distributed.network import open_store
 from ..distributed.process_group import GroupInitInfo
@@ -39,7 +40,8 @@ class WorkerConfig(NamedTuple):
     restarted: bool = False
 
     @classmethod
-    def of(cls, options: Options, seconds: float) -> "WorkerConfig":
+    def of(cls, options: Options, start_timeout: Any) -> "WorkerConfig":
+        seconds = validate.seconds(ConfigError, "start_timeout", start_timeout)
         try:
             return cls(options.model, cloudpickle.dumps(vars(options)), {}, seconds)
         except Exception as error:

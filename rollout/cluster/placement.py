@@ -85,7 +85,6 @@ class PlacementArgs:
     def __init__(
         self,
         devices: Any = None,
-        *,
         tensor_parallel_size: Any = 1,
         placement_group: Any = None,
         bundles: Any = None,

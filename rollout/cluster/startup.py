@@ -5,9 +5,8 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
-from ..common import validate
 from ..common.deadline import Deadline
-from ..errors import ConfigError, PlacementError, WorkerDiedError
+from ..errors import PlacementError, WorkerDiedError
 from .nodes import SCHEDULING_SECONDS
 from .ray_internals import ready_method
 from .rpc import as_future
@@ -36,7 +35,3 @@ def freeze_heap() -> None:
     """For a process that is ours. Else each full collection would walk all of torch and transformers."""
     gc.collect()
     gc.freeze()
-
-
-def start_seconds(start_timeout: Any) -> float:
-    return validate.seconds(ConfigError, "start_timeout", start_timeout)

@@ -1,22 +1,19 @@
 """Changes to environment variables that the caller's process must not keep."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def restoring_environment(names: Collection[str] | None = None) -> Iterator[None]:
-    """Undoes what the block does to these variables, or to any."""
-    before = dict(os.environ)
+def restoring_environment(names: Iterable[str]) -> Iterator[None]:
+    """Undoes what the block does to these variables."""
+    before = {name: os.environ.get(name) for name in names}
     try:
         yield
     finally:
-        for name in {*before, *os.environ} if names is None else names:
-            if name not in before:
-                os.environ.pop(name, None)
-            elif os.environ.get(name) != before[name]:
-                os.environ[name] = before[name]
+        for name, value in before.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
 
 
 @contextmanager

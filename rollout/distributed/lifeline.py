@@ -9,7 +9,7 @@ import socket
 import weakref
 from contextlib import suppress
 
-from .network import bare, listen
+from .network import listen
 
 _CONNECT_SECONDS = 3
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 4}
@@ -17,16 +17,10 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 4, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCN
 _listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
-class Lifeline:
+def open_lifeline(host: str) -> socket.socket:
     """The client's end."""
-
-    def __init__(self, host: str) -> None:
-        self._listener = listen(host)
-        self.address: tuple[str, int] = (bare(host), self._listener.getsockname()[1])
-        _listeners.add(self._listener)
-
-    def close(self) -> None:
-        self._listener.close()
+    _listeners.add(listener := listen(host))
+    return listener
 
 
 def _close_inherited() -> None:

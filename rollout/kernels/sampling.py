@@ -1,4 +1,4 @@
-"""Draw a token per row and take its logprobs, in one pass over the logits.
+"""Draw a token per row and take its logprobs.
 
 The draw is Gumbel-max in two levels: first a block of the vocabulary by its mass, then a token of that
 block. It is exact, and needs noise for a few thousand candidates rather than for the whole vocabulary.
@@ -71,7 +71,7 @@ def _load_scores(logits, scores, row, vocab, ids, temperature, processed):
 
 @jit
 def _summarise_blocks(logits, scores, state, slots, summaries, vocab, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    """Summarise each block twice: as the model gave it, and as it is drawn from."""
+    """Summarise each block twice: with only the temperature applied, and as it is drawn from."""
     pdl_wait(PDL)
     block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
     slot = tl.load(slots + row)
@@ -106,7 +106,7 @@ def _draw(
     raw_top, raw_log_mass, _, _ = combine(summary, blocks, BLOCKS)
     top, log_mass, tops, log_masses = combine(summary + 2 * blocks, blocks, BLOCKS)
 
-    noise = gumbel(key, position, 2 * tl.arange(0, BLOCKS) + 1)
+    noise = gumbel(key, position, 2 * tl.arange(0, BLOCKS) + 1)  # odd counters for blocks, even for tokens
     block = tl.argmax(tl.where(greedy, tops, tops + log_masses + noise), axis=0)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     x = _load_scores(logits, scores, row, vocab, ids, temperature, is_processed(state, slot)) - top

@@ -9,7 +9,7 @@ import torch
 from ..kernels.backend import cdiv
 from ..weights.manifest import Manifest, require_finite
 from ..weights.regions import Region, WeightSlice
-from .control_socket import BucketHeader
+from .messages import BucketHeader
 
 BUCKET_BYTES = {"cuda": 128 << 20, "cpu": 64 << 20}
 _CHECKSUM_ROW_BYTES = 1 << 16

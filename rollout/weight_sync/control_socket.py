@@ -1,20 +1,19 @@
-"""Sockets that carry small JSON messages, and at times raw bytes, for the length of one update."""
+"""Sockets that carry small messages, and at times raw bytes, for the length of one update."""
 
 import contextlib
-import json
 import secrets
 import socket
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar
 
 from ..common.deadline import Deadline
-from ..common.failures import StepError
-from ..device.ipc import IpcDeniedError
 from ..distributed.network import bare, listen
+from .messages import Message, decode, encode
 
 _POLL_SECONDS = 0.05
 _CONNECT_SECONDS = 20
 _NUMBER_BYTES = 4
+Expected = TypeVar("Expected", bound=Message)
 
 
 class SocketClosedError(ConnectionError):
@@ -27,76 +26,17 @@ class Address(NamedTuple):
     token: str
 
 
-class Ack(NamedTuple):
-    """The last message has been dealt with, or a worker is ready for the first."""
-
-
-class JoinGroup(NamedTuple):
-    """Every worker is ready, so the process group can form."""
-
-
-class BucketHeader(NamedTuple):
-    number: int
-    pieces: list[Any]
-    size: int
-    checksum: int
-
-
-class Offer(NamedTuple):
-    """A trainer rank has this slice. The sending rank answers with `Wanted`."""
-
-    piece: Any
-
-
-class Wanted(NamedTuple):
-    regions: list[Any]
-
-
-class BlockHeader(NamedTuple):
-    """Raw bytes follow."""
-
-    checksum: int
-
-
-class End(NamedTuple):
-    """No more weights follow."""
-
-
-class Failure(NamedTuple):
-    message: str
-
-
-class IpcDenied(NamedTuple):
-    message: str
-
-
-Message = Ack | JoinGroup | BucketHeader | Offer | Wanted | BlockHeader | End | Failure | IpcDenied
-_MESSAGES = {kind.__name__: kind for kind in get_args(Message)}
-Expected = TypeVar("Expected", bound=Message)
-
-
-def _decode(line: bytes | bytearray) -> Any:
-    """Raises the error that a peer reports."""
-    kind, fields = json.loads(line)
-    match message := _MESSAGES[kind](*fields):
-        case Failure(text):
-            raise StepError(text)
-        case IpcDenied(text):
-            raise IpcDeniedError(text)
-    return message
-
-
 class ControlSocket:
     """Every wait ends by the deadline, or as soon as `watch` raises."""
 
     def __init__(self, connected: socket.socket, peer: str, deadline: Deadline, watch: Callable[[], None]) -> None:
-        self._socket, self._peer, self._deadline, self._watch = connected, peer, deadline, watch
+        self._socket, self._peer, self.deadline, self.watch = connected, peer, deadline, watch
         self._unread = bytearray()
         if connected.family != socket.AF_UNIX:
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def send(self, message: Message) -> None:
-        self.send_bytes(memoryview(json.dumps([type(message).__name__, message]).encode() + b"\n"))
+        self.send_bytes(memoryview(encode(message)))
 
     def send_bytes(self, data: memoryview) -> None:
         while data:
@@ -107,7 +47,7 @@ class ControlSocket:
             if not self._read(_POLL_SECONDS):
                 self._check()
         line, self._unread = self._unread[:end], self._unread[end + 1 :]
-        if not isinstance(message := _decode(line), expected):
+        if not isinstance(message := decode(line), expected):
             raise ConnectionError(f"{self._peer} sent {message!r:.200} out of turn")
         return message
 
@@ -121,7 +61,7 @@ class ControlSocket:
     def has_message(self) -> bool:
         """Raises any error that the peer has reported. Not for a socket that carries raw bytes."""
         self._read(0)
-        return bool(list(map(_decode, self._unread.split(b"\n")[:-1])))
+        return bool(list(map(decode, self._unread.split(b"\n")[:-1])))
 
     def await_close(self) -> None:
         with contextlib.suppress(SocketClosedError):
@@ -145,8 +85,8 @@ class ControlSocket:
         return count
 
     def _check(self) -> None:
-        self._watch()
-        self._deadline.check(self._peer)
+        self.watch()
+        self.deadline.check(self._peer)
 
     def _try(self, operation: Callable[[Any], Any], argument: Any, seconds: float) -> Any:
         try:

@@ -29,7 +29,7 @@ from .shard_merge import ShardMerger, ShardSender
 from .sources import Source, as_source
 from .transaction import Target, Transaction, Update
 from .transfer import Transfer
-from .transport_cache import TransportCache
+from .transports import TransportCache
 
 _failing = bind(failing_as, WeightSyncError, "weight update")
 
@@ -155,10 +155,8 @@ class _Update:
     def connect_to_leaders(self, listeners: list[Any]) -> None:
         for leader, contributors in self._contributors.items():
             if self._rank in contributors and self._rank != leader:
-                shard_sender = ShardSender(
-                    Address(*listeners[leader]), self._rank, self._manifest.dtype, self._deadline
-                )
-                self._shard_senders.append(self._held.enter_context(closing(shard_sender)))
+                sender = ShardSender(Address(*listeners[leader]), self._rank, self._manifest.dtype, self._deadline)
+                self._shard_senders.append(self._held.enter_context(closing(sender)))
 
     def stream(self) -> None:
         self._streaming = True
@@ -216,7 +214,7 @@ class _Update:
 
     def _packing_device(self) -> torch.device:
         """The trainer's GPU, if it has one and any worker does."""
-        on_gpus = any(grant.receivers[0].endpoint.gpu for grant in self._transaction.grants.values())
+        on_gpus = any(receiver.endpoint.gpu for receiver in self._transaction.receivers)
         if not (on_gpus and torch.cuda.is_initialized()):
             return torch.device("cpu")
         device = self._source.device
@@ -226,9 +224,7 @@ class _Update:
         rank, source, leads = self._rank, self._source, self._rank == self.leader
         coverage = source.coverage
         with ExitStack() as stack:
-            sinks: list[Callable[..., None]] = [
-                stack.enter_context(shard_sender).add for shard_sender in self._shard_senders
-            ]
+            sinks: list[Callable[..., None]] = [stack.enter_context(sender).add for sender in self._shard_senders]
             if leads:
                 others, buffers = [other for other in self._contributors[rank] if other != rank], self._transfer.buffers
                 self._packer = Packer(buffers, self._transfer.send, source.known_finite and not others)

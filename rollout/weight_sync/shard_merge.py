@@ -20,18 +20,8 @@ from ..weights.coverage import Coverage
 from ..weights.manifest import Manifest
 from ..weights.regions import Region, WeightSlice
 from .buckets import Packer, checksum
-from .control_socket import (
-    Address,
-    BlockHeader,
-    ControlListener,
-    ControlSocket,
-    End,
-    Failure,
-    Offer,
-    SocketClosedError,
-    Wanted,
-    connect_to,
-)
+from .control_socket import Address, ControlListener, ControlSocket, SocketClosedError, connect_to
+from .messages import BlockHeader, End, Failure, Offer, Wanted
 
 _BLOCK_ELEMENTS = 2 << 20
 _PATIENCE_SECONDS = 0.1

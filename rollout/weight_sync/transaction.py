@@ -1,4 +1,4 @@
-"""The protocol by which an update, a sleep or a wake changes the replicas: all that are alive, or none.
+"""The protocol by which an update, a sleep or a wake changes the replicas. None commits until all have got ready.
 
 1. `lock`: the caller gets each replica to itself, until it commits, cancels, dies or passes its deadline.
 2. `prepare`: each replica gets the memory that the change needs, and pauses between two steps.
@@ -6,14 +6,14 @@
 4. `commit`: each replica takes its new state, and resumes.
 
 A failure before the commit ends in `cancel`, and the replicas resume as they were. If an update has begun to overwrite
-the live weights by then, they refuse requests until the next full update.
+the live weights by then, they refuse requests until the next full update. So does a replica that misses the commit.
 
 `TransactionApi` is a replica's side, which `engine/worker/coordinator.py` implements. `Transaction` is the caller's.
 """
 
 import socket
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -113,22 +113,30 @@ class Transaction:
         self.deadline, self.id = deadline, uuid.uuid4().hex
         self._targets: list[Target] = []
 
+    @property
+    def receivers(self) -> list[Receiver]:
+        return [receiver for grant in self.grants.values() for receiver in grant.receivers]
+
     def lock(self, targets: Iterable[Target]) -> None:
-        waiting = self._targets = sorted(targets, key=lambda target: target.worker.id)
-        while waiting:
-            # Whoever holds the first replica gets the others, so two callers cannot each hold some.
-            batch, waiting = (waiting, []) if self.grants else (waiting[:1], waiting[1:])
-            calls = {each: each.call(TransactionApi.lock, self.id, each.id, self.deadline.left) for each in batch}
+        """One after the other, in an order that all callers share, so that no two wait for each other."""
+        self._targets = sorted(targets, key=lambda target: target.worker.id)
+        for target in self._targets:
+            call = target.call(TransactionApi.lock, self.id, target.id, self.deadline.left)
             try:
-                self.grants |= self._answers(calls, "another update or sleep to end")
+                self.grants |= self._answers({target: call}, "another update or sleep to end")
             except WorkerDiedError:
-                if not self.grants and not waiting:
+                if target is self._targets[-1]:
                     raise
 
     def prepare(self, change: Change, which: Callable[[LockGrant], bool] = lambda _: True) -> None:
         chosen = [target for target, grant in self.grants.items() if which(grant)]
         calls = {target: target.call(TransactionApi.prepare, self.id, change) for target in chosen}
         self._answers(calls, "the workers to get ready" + (f" (running={change.running!r})" if change.running else ""))
+
+    def receive(self, update: Update, specs: Iterator[ReceiveSpec]) -> list[Future]:
+        """Does not wait. There is a spec for each of the `receivers`, and `transfer.py` sends them the weights."""
+        shares = {target: [next(specs) for _ in grant.receivers] for target, grant in self.grants.items()}
+        return [target.call(TransactionApi.receive, self.id, update, share) for target, share in shares.items()]
 
     def halt(self) -> None:
         calls = {target: target.call(TransactionApi.halt, self.id) for target in self.grants}
@@ -159,11 +167,11 @@ class Transaction:
 
     def _answers(self, calls: dict[Target, Future[Result]], what: str) -> dict[Target, Result]:
         answers = {}
-        for left, (target, call) in zip(reversed(range(len(calls))), calls.items(), strict=True):
+        for target, call in calls.items():
             try:
                 (answers[target],) = self.deadline.results([call], what)
             except WorkerDiedError:
                 self.dismiss([target])
-                if not (answers or left or self.grants):
+                if not self.grants:
                     raise
         return answers

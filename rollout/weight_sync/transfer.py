@@ -21,9 +21,10 @@ from ..device.ipc import IpcDeniedError, SharedMemory
 from ..distributed.process_group import Channel
 from ..weights.manifest import Manifest
 from .buckets import BUCKET_BYTES, Bucket, capacity
-from .control_socket import Ack, Address, ControlListener, ControlSocket, End, JoinGroup, Message
-from .transaction import ReceiveSpec, Transaction, TransactionApi, Update
-from .transport_cache import TransportCache
+from .control_socket import Address, ControlListener, ControlSocket
+from .messages import Ack, End, JoinGroup, Message
+from .transaction import ReceiveSpec, Transaction, Update
+from .transports import TransportCache
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Transfer:
         with torch.inference_mode(False):  # other threads may pack too
             self.buffers = self._allocate(manifest)
         self._transaction.prepare(update, lambda grant: not grant.stages)
-        self._with_retries(lambda: None)
+        self._with_retries(lambda: None)  # only connects
 
     def send(self, bucket: Bucket) -> None:
         """Returns once the bucket before has been written, so that this one travels while the next is packed."""
@@ -75,7 +76,7 @@ class Transfer:
 
     def _allocate(self, manifest: Manifest) -> torch.Tensor:
         size, dtype = BUCKET_BYTES[self._device.type], manifest.dtype
-        chosen = set() if self._host is None else set(self._cache.choose(self._transaction.grants, self._device))
+        chosen = set() if self._host is None else set(self._cache.choose(self._transaction.receivers, self._device))
         if "ipc" not in chosen:
             return torch.empty(2, capacity(manifest, size), dtype=dtype, device=self._device)
         if chosen == {"ipc"}:
@@ -93,9 +94,7 @@ class Transfer:
                     self._connect()
                 return step()
             except IpcDeniedError as error:
-                logger.warning(
-                    "CUDA IPC is denied (%s), so workers on the trainer's GPU get gloo, which is slow", error
-                )
+                logger.warning("CUDA IPC is denied (%s), so workers on the trainer's GPU get the slower gloo", error)
                 self._cache.ipc_allowed = False
                 self._drop_the_dead()
             except Exception:
@@ -112,14 +111,14 @@ class Transfer:
             self._controls = [ControlSocket(ours, "the engine", self._deadline, self._watch)]
             self._start_receiving(theirs, [self.buffers])
         else:
-            self.transports = self._cache.choose(grants, self._device)
-            init_infos = self._cache.invite(grants, self._host, self._device)
+            self.transports = self._cache.choose(self._transaction.receivers, self._device)
+            init_infos = self._cache.invite(self._transaction.receivers, self._host, self._device)
             handle = self._shared.handle() if self._shared and "ipc" in self.transports else None
             listener = self._sockets.enter_context(closing(ControlListener(self._host)))
             self._start_receiving(listener.address, [init_info or handle for init_info in init_infos])
             self._controls = list(listener.admit(dict(enumerate(peers)), self._deadline, self._watch).values())
         _await_acks(self._controls)
-        # Groups form only now that all have paused, since two NCCL groups at work on one GPU can deadlock.
+        # Two NCCL groups at work on one GPU can deadlock. By now each rank's own has paused, or the rank gets gloo.
         if new := [channel for channel in self._cache.channels if channel.group is None]:
             members = [control for control, name in zip(self._controls, self.transports, strict=True) if name != "ipc"]
             _send_all(members, JoinGroup())
@@ -132,17 +131,12 @@ class Transfer:
     def _guard(self, calls: list[Future], controls: list[ControlSocket], channels: list[Channel]) -> None:
         """A source that waits for its whole GPU would wait for ever behind a broadcast to a worker that is lost."""
         futures.wait(calls, self._deadline.left, futures.FIRST_EXCEPTION)
-        for channel in channels if controls else ():
+        for channel in channels if controls else ():  # `_hang_up` empties that list
             channel.abort()
 
     def _start_receiving(self, sender: Address | socket.socket, carriers: list[Any]) -> None:
         specs = (ReceiveSpec(sender, number, self.buffers.shape[1], each) for number, each in enumerate(carriers))
-        self._calls = [
-            target.call(
-                TransactionApi.receive, self._transaction.id, self._update, [next(specs) for _ in grant.receivers]
-            )
-            for target, grant in self._transaction.grants.items()
-        ]
+        self._calls = self._transaction.receive(self._update, specs)
 
     def _advance(self, may_remain: int) -> None:
         for bucket in list(self._unwritten)[self._started :]:

@@ -28,7 +28,7 @@ FAULTS = {
     ("receiver", "check"): ("engine.worker.rank_transaction.RankTransaction.begin", 1),
     ("receiver", "connect"): ("engine.worker.weight_receiver.WeightReceiver.receive", 1),
     ("receiver", "stream"): ("engine.worker.weight_receiver.WeightReceiver._write", 5),
-    ("receiver", "commit"): ("engine.worker.offload.WeightOffloader.adopt", 1),
+    ("receiver", "commit"): ("engine.worker.offload.WeightOffloader.commit", 1),
 }
 CASES = [
     pytest.param(staged, *place, how, id="-".join([("inplace", "staged")[staged], *place, how]))

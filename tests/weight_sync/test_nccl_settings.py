@@ -13,10 +13,7 @@ from rollout.distributed.network import ONE_NODE
 from rollout.distributed.process_group import GroupInitInfo
 from rollout.distributed.tensor_parallel import DistributedTPGroup
 from rollout.weight_sync import transports
-from rollout.weight_sync.replica_state import ReplicaState
-from rollout.weight_sync.transaction import LockGrant
-from rollout.weight_sync.transport_cache import TransportCache
-from rollout.weight_sync.transports import Endpoint, Receiver
+from rollout.weight_sync.transports import Endpoint, Receiver, TransportCache
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 
@@ -35,9 +32,8 @@ def invite(monkeypatch):
         use(worker)
         receiver = Receiver(Endpoint.of(torch.device("cuda", gpu)), nccl_busy=busy)
         use(trainer)
-        claim = LockGrant(ReplicaState(), stages=False, receivers=[receiver])
         with contextlib.closing(TransportCache()) as cache:
-            (init_info,) = cache.invite({0: claim}, ONE_NODE, torch.device("cuda", 0))
+            (init_info,) = cache.invite([receiver], ONE_NODE, torch.device("cuda", 0))
         return init_info.transport if init_info else "ipc"
 
     return invite

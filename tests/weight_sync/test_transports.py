@@ -6,10 +6,7 @@ import torch
 
 from rollout import RolloutActor, RolloutPool
 from rollout.distributed.network import ONE_NODE
-from rollout.weight_sync.replica_state import ReplicaState
-from rollout.weight_sync.transaction import LockGrant
-from rollout.weight_sync.transport_cache import TransportCache
-from rollout.weight_sync.transports import Endpoint, Receiver, choose_transports
+from rollout.weight_sync.transports import Endpoint, Receiver, TransportCache, choose_transports
 
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 
@@ -35,18 +32,12 @@ def test_gloo_stands_in_where_ipc_is_denied_or_the_worker_s_own_nccl_group_is_at
     assert choose_transports(A, [Receiver(A, nccl_busy=True), Receiver(B, nccl_busy=True)]) == ["ipc", "gloo"]
 
 
-@pytest.mark.parametrize("tensor_parallel_size", [1, 2, 8])
 @pytest.mark.parametrize("own", [0, 5])
-def test_on_eight_shared_gpus_one_worker_gets_ipc_and_seven_share_a_broadcast(monkeypatch, own, tensor_parallel_size):
+def test_on_eight_shared_gpus_one_worker_gets_ipc_and_seven_share_a_broadcast(monkeypatch, own):
     monkeypatch.setattr(Endpoint, "of", lambda device: Endpoint(f"GPU-{device.index}", None))
     ranks = [Receiver(Endpoint(f"GPU-{index}", None)) for index in range(8)]
-    firsts = range(0, 8, tensor_parallel_size)
-    claims = {
-        first: LockGrant(ReplicaState(), stages=False, receivers=ranks[first:][:tensor_parallel_size])
-        for first in firsts
-    }
     with contextlib.closing(TransportCache()) as cache:
-        init_infos = cache.invite(claims, ONE_NODE, torch.device("cuda", own))
+        init_infos = cache.invite(ranks, ONE_NODE, torch.device("cuda", own))
         (channel,) = cache.channels
     assert init_infos.pop(own) is None
     assert (channel.init_info.transport, channel.init_info.size) == ("nccl", 8)

@@ -115,9 +115,7 @@ class Dispatcher:
         )
 
     def _send(self, numbers: list[int], clients: list[ReplicaClient]) -> None:
-        preferred = sorted(
-            clients, key=lambda client: (client.index - self._first_choice) % len(self._replicas.clients)
-        )
+        preferred = sorted(clients, key=lambda each: (each.index - self._first_choice) % len(self._replicas.clients))
         batches = {client.index: (client, list[Command]()) for client in preferred}
         jobs = [self._pending[number].job for number in numbers]
         places = self._router.place(jobs, {client.index: client.status.load for client in preferred})
@@ -138,14 +136,13 @@ class Dispatcher:
                 pending.client.enqueue([Abort((pending.client.id, number))])
 
     def _remove(self, number: int) -> _Pending | None:
-        with self._lock:
-            if pending := self._pending.pop(number, None):
-                self.queued_samples -= len(pending.job.starts)
-                if self._seeded:
-                    self._seeded.discard(pending.job.starts[0].key)
-                if pending.client:
-                    self._router.release(pending.job, pending.client.index)
-            return pending
+        if pending := self._pending.pop(number, None):
+            self.queued_samples -= len(pending.job.starts)
+            if self._seeded:
+                self._seeded.discard(pending.job.starts[0].key)
+            if pending.client:
+                self._router.release(pending.job, pending.client.index)
+        return pending
 
     def _is_with(self, client: ReplicaClient, number: int) -> bool:
         return number in self._pending and self._pending[number].client is client

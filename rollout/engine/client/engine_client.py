@@ -36,9 +36,7 @@ class EngineClient:
 
     def _connection(self) -> ClientSession:
         if (session := self._open_connection()).forked:
-            raise NotReadyError(
-                "an engine's threads do not survive a fork; spawn the child, and give it a pickled pool"
-            )
+            raise NotReadyError("an engine's threads do not survive a fork; spawn the child, with a pickled pool")
         return session
 
     def close(self) -> None:
@@ -155,9 +153,8 @@ class EngineClient:
 
     def _start_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any) -> list[RequestFuture]:
         session = self._connection()
-        return self._start(
-            session.inputs.for_prompts(prompts, params, template_kwargs, session.dispatcher.queued_samples)
-        )
+        queued = session.dispatcher.queued_samples
+        return self._start(session.inputs.for_prompts(prompts, params, template_kwargs, queued))
 
     def _start_scoring(self, sequences: Any, temperature: float) -> list[RequestFuture]:
         session = self._connection()

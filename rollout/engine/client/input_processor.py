@@ -50,7 +50,7 @@ class InputProcessor:
         """`identity` tells this session from the others in a way that is the same in every run."""
         self._model, self._version = model, version
         self._encoder = Encoder(model.tokenizer, model.vocab_size, model.max_model_len)
-        self._builder = OutputProcessor(model)
+        self._outputs = OutputProcessor(model)
         small = ", which is all that the KV cache holds; raise kv_cache_bytes or gpu_memory_utilization"
         self._limit = f"{model.max_model_len}{small if model.max_model_len < model.context_limit else ''}"
         self._seeds = None if model.seed is None else SeedSequence(model.seed, identity)
@@ -179,7 +179,7 @@ class InputProcessor:
 
         def finish(samples: list[Sample]) -> RequestOutput:
             budget.spend(sum(sample.candidate_bytes for sample in samples))
-            return self._builder.output(prompt, params, seed, so_far, samples)
+            return self._outputs.output(prompt, params, seed, so_far, samples)
 
         max_length = self._max_length(len(prompt), params) if starts else len(prompt)
         return Job(prompt, digest, params, max_length, starts, False, finish)

@@ -77,7 +77,7 @@ class ReplicaClient(Target):
 
     def set_status(self, status: Status) -> None:
         with self._changed:
-            if status.state.epoch >= self.status.state.epoch:  # an answer may have been overtaken by a commit
+            if status.state.epoch >= self.status.state.epoch:
                 self.status = status
 
     def fail(self, error: RolloutError) -> None:
@@ -90,10 +90,6 @@ class ReplicaClient(Target):
             with contextlib.suppress(InvalidStateError):
                 call.set_exception(fresh_copy(error))
         self._listener.on_failure(self)
-
-    def await_failure(self) -> None:
-        if self.collector:
-            self.collector.join()
 
     def _loop(self, step: Callable[[], None]) -> None:
         try:
@@ -114,10 +110,10 @@ class ReplicaClient(Target):
             self._changed.notify_all()
 
     def _collect(self) -> None:
-        outcomes, status = answer(self.call(ReplicaApi.collect, self.id, self.status, self._epoch(), 1.0))
-        roll_called = status.roll_calls > self.status.roll_calls
-        self.set_status(status)
+        outcomes, status = answer(self.call(ReplicaApi.collect, self.id, known := self.status, self._epoch(), 1.0))
+        # A commit of this session may have overtaken the answer. If not, the next answer comes at once.
+        self.set_status(status if self.status is known else status._replace(state=self.status.state))
         for outcome in outcomes:
             self._listener.on_outcome(self, outcome)
-        if roll_called:
+        if status.roll_calls > known.roll_calls:
             self._listener.on_roll_call()

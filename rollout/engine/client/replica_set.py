@@ -1,6 +1,7 @@
 """A session's connections to all replicas. It connects again to those that it has lost."""
 
 import logging
+import socket
 import threading
 import uuid
 from collections.abc import Callable, Mapping
@@ -10,7 +11,7 @@ from contextlib import suppress
 
 from ...common.deadline import ANSWER_SECONDS, Deadline, answer, in_thread
 from ...common.rpc import Result, WorkerHandle
-from ...distributed.lifeline import Lifeline
+from ...distributed.lifeline import open_lifeline
 from ...errors import RolloutError, WorkerDiedError, fresh_copy
 from ...weight_sync.replica_state import ReplicaState
 from ..protocol import ReplicaApi
@@ -28,7 +29,7 @@ class ReplicaSet:
         connecting = [in_thread(ReplicaClient, worker, i, self.id, self.epoch) for i, worker in enumerate(workers)]
         self.clients: list[ReplicaClient] = [client.result() for client in connecting]
         """The latest one for each replica."""
-        self._lifelines: dict[frozenset[str], Lifeline] = {}
+        self._lifelines: dict[frozenset[str], socket.socket] = {}
         """By the nodes of a replica."""
         self._announce_lifelines(self.reachable())
 
@@ -104,13 +105,14 @@ class ReplicaSet:
         calls = []
         for client in clients:
             if (nodes := frozenset(worker.node for worker in client.handshake.workers)) not in self._lifelines:
-                self._lifelines[nodes] = Lifeline(self._address_for(set(nodes)))
-            calls.append(client.call(ReplicaApi.watch_client, client.id, self._lifelines[nodes].address))
+                self._lifelines[nodes] = open_lifeline(self._address_for(set(nodes)))
+            calls.append(client.call(ReplicaApi.watch_client, client.id, self._lifelines[nodes].getsockname()[:2]))
         futures.wait(calls, ANSWER_SECONDS)
 
     def _keep_connected(self, client: ReplicaClient | None, listener: Listener) -> None:
         while client:
-            client.await_failure()
+            if client.collector:  # it runs until the client fails
+                client.collector.join()
             if isinstance(client.failure, WorkerDiedError) and not self.closed.is_set():
                 logger.warning("lost replica %d: %s", client.index, client.failure)
             client = self._reconnect(client, listener)

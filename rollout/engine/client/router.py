@@ -1,4 +1,4 @@
-"""Picks the replica for each job: one whose cache holds its prompt, else the one with the least to do."""
+"""Picks a job's replica: that of an equal prompt under way or of an earlier turn, else the least loaded."""
 
 from array import array
 from collections import Counter, OrderedDict
@@ -33,28 +33,28 @@ class Router:
         self._answered: OrderedDict[int, tuple[int, int]] = OrderedDict()
         """By a prompt's key: its replica, and how many later turns may still follow it there."""
 
-    def place(self, jobs: list[Job], others: Mapping[int, int]) -> list[int]:
-        """`others` has the replicas to choose from, in order of preference, each with the load from other sessions."""
+    def place(self, jobs: list[Job], candidates: Mapping[int, int]) -> list[int]:
+        """`candidates` has the replicas in order of preference, each with the load from other sessions."""
         costs: Counter[bytes] = Counter()
         for job in jobs:
             costs[job.digest] += _new_tokens(job)
-        free = {}
+        unplaced = {}
         for job in {job.digest: job for job in jobs}.values():
             affinity = self._under_way.get(job.digest)
-            if affinity is None or affinity.replica not in others:
+            if affinity is None or affinity.replica not in candidates:
                 if affinity:
                     self._load[affinity.replica] -= len(job.prompt)
                 costs[job.digest] += len(job.prompt)  # once, since equal prompts share their prefill
                 *earlier, key = _prefix_keys(job.prompt) if len(self._load) > 1 else [0]
                 followed = -1 if job.scoring else self._follow(earlier)  # scoring reads nothing from the cache
                 affinity = self._under_way[job.digest] = _Affinity(followed, key, affinity.jobs if affinity else 0)
-            if affinity.replica in others:
+            if affinity.replica in candidates:
                 self._load[affinity.replica] += costs[job.digest]
             else:
-                free[job.digest] = affinity
+                unplaced[job.digest] = affinity
         # The largest groups go first, so that the small ones can even out what those leave.
-        for digest in sorted(free, key=costs.__getitem__, reverse=True):
-            replica = free[digest].replica = min(others, key=lambda replica: self._load[replica] + others[replica])
+        for digest in sorted(unplaced, key=costs.__getitem__, reverse=True):
+            replica = unplaced[digest].replica = min(candidates, key=lambda each: self._load[each] + candidates[each])
             self._load[replica] += costs[digest]
         for job in jobs:
             self._under_way[job.digest].jobs += 1

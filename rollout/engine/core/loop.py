@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable
 
-from ...device.stream import Stream
 from ...distributed.tensor_parallel import STEP_TIMEOUT, TPGroup
 from ...errors import NotReadyError, RolloutError, WorkerDiedError, fresh_copy
 from ...kernels.kv_layout import PAGE
@@ -38,13 +37,12 @@ class EngineCore:
         runner: ModelRunner,
         model: ModelInfo,
         state: ReplicaState,
-        stream: Stream,
         tp_group: TPGroup,
         deliver: Callable[[list[Outcome]], None],
     ) -> None:
         self.runner, self.scheduler = runner, Scheduler(runner.limits)
         self._tracker = RequestTracker(self.scheduler, model)
-        self._state, self._stream, self._tp_group, self._deliver = state, stream, tp_group, deliver
+        self._state, self._stream, self._tp_group, self._deliver = state, runner.stream, tp_group, deliver
         self.paused_for: str | None = None
         """The id of the transaction for which the loop stands still."""
         self.paused_at, self._last_sleep = 0.0, Sleep("wait", keep_weights=True)

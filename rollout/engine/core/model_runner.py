@@ -42,7 +42,7 @@ class DecodeOutput(NamedTuple):
 class ModelRunner:
     def __init__(self, model: Model, dtype: torch.dtype, limits: SchedulerConfig, stream: Stream) -> None:
         sizes, device = model.dimensions, stream.device
-        self._model, self.limits, self._stream = model, limits, stream
+        self._model, self.limits, self.stream = model, limits, stream
         self._group, self._kv_heads = sizes.heads // sizes.kv_heads, sizes.kv_heads
         self.kv_arena = Arena(limits.pages * page_bytes(sizes, dtype), device)
         self._cache = Cache.within(self.kv_arena.bytes, sizes, limits.pages, dtype)
@@ -86,7 +86,7 @@ class ModelRunner:
         )
         placed = zip(chunks, itertools.accumulate(lengths, initial=0), strict=False)
         scored = [(chunk, first) for chunk, first in placed if chunk.seq.sequence.request.scoring]
-        wait = self._stream.download(*([self._score(hidden, scored)] if scored else []))
+        wait = self.stream.download(*([self._score(hidden, scored)] if scored else []))
         ends = np.cumsum([chunk.stop - chunk.start for chunk, _ in scored])
 
         def result() -> PrefillOutput:
@@ -98,7 +98,7 @@ class ModelRunner:
     def _forward(
         self, tokens: np.ndarray, slots: np.ndarray, positions: np.ndarray, lengths: list[int], cache_only: bool
     ) -> torch.Tensor:
-        upload, work = self._stream.upload, plan_prefill(lengths, self._group)
+        upload, work = self.stream.upload, plan_prefill(lengths, self._group)
         batch = AttentionMetadata(self._input_batch.page_table, upload(slots), upload(positions), upload(work))
         return self._model.forward(upload(tokens), self._cache, batch, cache_only)
 
@@ -110,7 +110,7 @@ class ModelRunner:
             [chunk.seq.sequence.request.params.temperature or 1.0 for chunk, _ in scored],
             [chunk.stop - chunk.start for chunk, _ in scored],
         )
-        upload, parts = self._stream.upload, []
+        upload, parts = self.stream.upload, []
         for first in range(0, len(rows), len(self._logits)):
             part = slice(first, first + len(self._logits))
             logits = self._model.logits(hidden.index_select(0, upload(rows[part])), self._logits[: len(rows[part])])
@@ -126,12 +126,12 @@ class ModelRunner:
         rows = next((size for size in self._sizes if size >= len(seqs)), len(seqs))
         padded = np.full(rows, self._input_batch.empty_slot, dtype=np.int32)
         padded[: len(seqs)] = slots[plan.order]
-        self._stream.upload_into(self._slots, padded)
-        self._stream.upload_into(self._work, plan.work)
-        self._stream.upload_into(self._partial_starts, plan.partial_starts)
+        self.stream.upload_into(self._slots, padded)
+        self.stream.upload_into(self._work, plan.work)
+        self.stream.upload_into(self._partial_starts, plan.partial_starts)
         self._counts.zero_()
 
-        extras = ExtraOutputs(seqs, self._stream)
+        extras = ExtraOutputs(seqs, self.stream)
         for _ in range(steps):
             if self.graphs:
                 self.graphs[rows, plan.wide].replay()
@@ -139,7 +139,7 @@ class ModelRunner:
                 self._decode_step(rows, plan.wide)
             extras.read_step(self._logits, self._scores)
         extras.read_routes(self._cache.routes)
-        wait = self._stream.download(*(tensor[: len(seqs)] for tensor in (self._counts, *self._record)))
+        wait = self.stream.download(*(tensor[: len(seqs)] for tensor in (self._counts, *self._record)))
         return lambda: DecodeOutput(seqs, *wait(), extras.result())  # type: ignore[call-arg, arg-type]
 
     def _decode_step(self, rows: int, wide: bool) -> None:
@@ -176,4 +176,4 @@ class ModelRunner:
                 self._decode_step(rows, wide)
             finally:
                 graph.capture_end()
-        self._stream.synchronize()
+        self.stream.synchronize()

@@ -2,8 +2,7 @@
 
 import itertools
 from array import array
-from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from ...kernels.backend import cdiv
@@ -101,11 +100,3 @@ class PagePool:
         self._trie.clear()
         self._keys.clear()
         self._root = next(self._nodes)
-
-    def audit(self, tables: Iterable[PageTable]) -> None:
-        """Assert that, given all live `tables`, every page is in exactly one state."""
-        users = Counter(page for table in tables for page in table.pages)
-        assert self._users == [users[page] for page in range(self.size)]
-        assert sorted([*users, *self._free, *self._idle]) == list(range(self.size))
-        assert {page: key for key, (page, _) in self._trie.items()} == self._keys
-        assert self._idle.keys() <= self._keys.keys() and self._keys.keys().isdisjoint(self._free)

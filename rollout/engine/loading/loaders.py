@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from ...common import validate
 from ...common.failures import describe
@@ -18,9 +19,10 @@ from ...weights.manifest import Manifest
 from ...weights.store import Weights
 from .checkpoint import Checkpoint
 from .formats.auto import read_checkpoint
-from .progress import Progress
 
 _PLUGINS = Plugins("rollout.loaders")
+PROGRESS_SECONDS = 10.0
+_PROGRESS_LINE = "{desc}: {percentage:.0f}% after {elapsed_s:.0f} s\n"  # a bar is unreadable in Ray's logs
 
 
 @dataclass(frozen=True)
@@ -42,20 +44,20 @@ Loader = Callable[[LoadContext], Iterable[tuple[str, Any]]]
 def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> None:
     writer, size = weights.writer(), sum(tensor.numel() for tensor in weights.stored.values())
     function = _resolve(loader, checkpoint, context, weights) if isinstance(loader, str) else loader
-    progress = Progress(f"loading {context.model}", size)
+    pace = {"delay": PROGRESS_SECONDS, "mininterval": PROGRESS_SECONDS, "miniters": 1, "disable": context.tp_rank > 0}
+    progress = tqdm(desc=f"loading {context.model}", total=size, bar_format=_PROGRESS_LINE, **pace)
     try:
         items = function(context)
-        with closing(items) if isinstance(items, Generator) else nullcontext():
+        with progress, closing(items) if isinstance(items, Generator) else nullcontext():
             for item in items.items() if isinstance(items, Mapping) else items:
                 if found := weights.manifest.identify(item):
                     writer.write(*found)
-                    if context.tp_rank == 0:
-                        progress.advance(sum(region.size for region in weights.local_regions(found[0])))
+                    written = sum(region.size for region in weights.local_regions(found[0]))
+                    progress.update(min(written, size - progress.n))  # a tied weight may come twice
         writer.coverage.require_all()
         weights.require_finite()
     except (Exception, SystemExit) as error:  # a training framework's argument parser exits
         raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {describe(error)}") from error
-    progress.finish()
 
 
 def _resolve(name: str, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> Loader:

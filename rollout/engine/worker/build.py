@@ -33,16 +33,9 @@ class WorkerContext(NamedTuple):
     restarted: bool = False
 
 
-class BuiltModel(NamedTuple):
-    weights: Weights
-    staging: Weights | None
-    runner: ModelRunner
-    model: ModelInfo
-    stream: Stream
-
-
-def build_model(options: Options, worker_context: WorkerContext) -> BuiltModel:
-    device, tp_group = worker_context.device, worker_context.tp_group
+def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weights | None, ModelRunner, ModelInfo]:
+    """The second weights are for staging updates."""
+    device, tp_group = worker.device, worker.tp_group
     checkpoint = Checkpoint(options.model, options.revision)
     family = resolve_family(options.family)
     config = load_config(checkpoint, options.config)
@@ -57,9 +50,7 @@ def build_model(options: Options, worker_context: WorkerContext) -> BuiltModel:
     tp_group.require_same(
         "model", f"config {digest:x} in {dtype}, {len(tokenizer or ())} tokens and EOS {sorted(eos_ids)}"
     )
-    limits = plan_memory(
-        model.dimensions, dtype, plan.sizes(dtype), device, options, tp_group.size, worker_context.host_bytes
-    )
+    limits = plan_memory(model.dimensions, dtype, plan.sizes(dtype), device, options, tp_group.size, worker.host_bytes)
     pages, length = map(min, zip(*tp_group.share("limits", (limits.pages, limits.max_length)), strict=True))
     limits = limits._replace(pages=pages, max_length=length)
 
@@ -88,7 +79,7 @@ def build_model(options: Options, worker_context: WorkerContext) -> BuiltModel:
         seed=options.seed,
         route_shape=route_shape,
     )
-    return BuiltModel(weights, staging, runner, info, stream)
+    return weights, staging, runner, info
 
 
 def _choose_dtype(asked: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:

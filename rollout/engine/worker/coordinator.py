@@ -90,7 +90,7 @@ class Coordinator(TransactionApi):
 
     def receive(self, txn_id: str, update: Update, specs: list[ReceiveSpec]) -> None:
         def cancel_if_abandoned(call: Future[bool]) -> None:
-            if not call.exception() and call.result():
+            if not call.exception() and call.result():  # the sender hangs up after a commit too, which then stands
                 in_thread(self.cancel, txn_id)
 
         with self._changed:
@@ -108,24 +108,21 @@ class Coordinator(TransactionApi):
         _await([rank.call(RankTransaction.halt, txn_id) for rank in self._ranks], self._transaction(txn_id).deadline)
 
     def commit(self, txn_id: str, change: Change) -> tuple[ReplicaState, float]:
-        txn = self._transaction(txn_id)
-        self._record(*record_of(change))  # first, so that no restart can come back to an older state unawares
         if isinstance(change, Update) and self._has_staging:
             self.prepare(txn_id, change)
         with self._changed:
-            self._transaction(txn_id)
+            txn = self._transaction(txn_id)
+            self._record(*record_of(change))  # first, so that no restart can come back to an older state unawares
             paused_at = self._commit_ranks(txn_id, change)
-            match change:
-                case Update(version=version, epoch=epoch):
-                    self._end(txn, self.state.updated(version, epoch), change)
-                case Sleep(keep_weights=keep_weights):
-                    self._end(txn, self.state.slept(keep_weights), change)
-                case Wake():
-                    self._end(txn, self.state.woken(), change)
             now = time.perf_counter()
             if isinstance(change, Update):
                 self.stats["weight_updates"] += 1
                 self.stats.update(last_update_seconds=now - txn.started, last_update_stall_seconds=now - paused_at)
+                self._end(txn, self.state.updated(change.version, change.epoch), change)
+            elif isinstance(change, Sleep):
+                self._end(txn, self.state.slept(change.keep_weights), change)
+            else:
+                self._end(txn, self.state.woken(), change)
             return self.state, now - paused_at
 
     def cancel(self, txn_id: str) -> None:

@@ -22,7 +22,7 @@ class WeightOffloader:
         self._keeps_host = False
         """Pinning takes about a second for every 2 GB, so memory that a sleep has used is kept for the next."""
 
-    def open(self, partial: bool, staged: bool) -> Weights:
+    def target(self, partial: bool, staged: bool) -> Weights:
         """Where an update is to be written."""
         if self._staging and staged:
             if partial:
@@ -31,7 +31,7 @@ class WeightOffloader:
         self._map_weights(with_values=partial)
         return self._live
 
-    def adopt(self, staged: bool, asleep: bool) -> None:
+    def commit(self, staged: bool, asleep: bool) -> None:
         """What an update or `restore` has put on the device becomes the weights."""
         if self._staging and staged:
             _copy(self._live.arena, self._staging.arena)

@@ -11,7 +11,8 @@ from ...common.failures import StepError, describe
 from ...device.ipc import IpcDeniedError
 from ...device.stream import Stream
 from ...errors import RolloutError
-from ...weight_sync.control_socket import Address, ControlSocket, Failure, IpcDenied, SocketClosedError, connect_to
+from ...weight_sync.control_socket import Address, ControlSocket, SocketClosedError, connect_to
+from ...weight_sync.messages import Failure
 from ...weight_sync.replica_state import ReplicaState
 from ...weight_sync.transaction import Change, ReceiveSpec, Sleep, Update, Wake
 from ...weight_sync.transports import Endpoint, Receiver
@@ -59,9 +60,8 @@ class RankTransaction:
 
     def await_pause(self, txn_id: str, change: Change) -> None:
         with self._step(txn_id) as (txn, check):
-            txn.deadline.poll(
-                lambda: self._core.paused_for == txn_id, f"requests to end (running={change.running!r})", check
-            )
+            what = f"requests to end (running={change.running!r})"
+            txn.deadline.poll(lambda: self._core.paused_for == txn_id, what, check)
 
     def receive(self, txn_id: str, update: Update, spec: ReceiveSpec) -> bool:
         """Says whether it ended because the sender hung up."""
@@ -72,12 +72,11 @@ class RankTransaction:
             control = ControlSocket(connected, "the trainer", txn.deadline, check)
             with suppress(OSError):  # the trainer is gone
                 try:
-                    txn.progress = txn.progress or ReceiveProgress(
-                        self._offloader.open(update.partial, txn.stages).writer()
-                    )
-                    self._receiver.receive(txn.progress, spec, control, txn.deadline, check, update.partial)
+                    if not txn.progress:
+                        txn.progress = ReceiveProgress(self._offloader.target(update.partial, txn.stages).writer())
+                    self._receiver.receive(txn.progress, spec, control, update.partial)
                 except IpcDeniedError as error:
-                    control.send(IpcDenied(str(error)))
+                    control.send(Failure(str(error), ipc_denied=True))
                 except SocketClosedError:
                     pass
                 except Exception as error:
@@ -101,11 +100,11 @@ class RankTransaction:
                     if not (txn.progress and txn.progress.complete and self._core.paused_for == txn_id):
                         raise StepError("a rank was asked to commit an update that it lacks")
                     txn.committing = True
-                    self._offloader.adopt(txn.stages, txn.state.asleep)
+                    self._offloader.commit(txn.stages, txn.state.asleep)
                 case Sleep(keep_weights=keep_weights):
                     self._offloader.offload(keep_weights and txn.state.has_weights)
                 case Wake():
-                    self._offloader.adopt(staged=False, asleep=False)
+                    self._offloader.commit(staged=False, asleep=False)
             return self._core.paused_at
 
     def cancel(self, txn_id: str) -> bool:

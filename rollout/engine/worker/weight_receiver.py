@@ -1,19 +1,19 @@
 """Receives an update's buckets on one rank, and writes its own slices of them."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from ...common.deadline import Deadline
 from ...common.failures import BadWeightError
 from ...device.ipc import SharedMemory
 from ...device.stream import Stream
 from ...distributed.process_group import Channel, GroupInitInfo
 from ...weight_sync.buckets import Bucket, checksum
-from ...weight_sync.control_socket import Ack, BucketHeader, ControlSocket, End, JoinGroup, Message
+from ...weight_sync.control_socket import ControlSocket
+from ...weight_sync.messages import Ack, BucketHeader, End, JoinGroup, Message
 from ...weight_sync.transaction import ReceiveSpec
 from ...weights.store import WeightWriter
 
@@ -41,15 +41,7 @@ class WeightReceiver:
     def channels(self) -> list[str]:
         return list(self._channels)
 
-    def receive(
-        self,
-        progress: ReceiveProgress,
-        spec: ReceiveSpec,
-        control: ControlSocket,
-        deadline: Deadline,
-        check: Callable[[], None],
-        partial: bool,
-    ) -> None:
+    def receive(self, progress: ReceiveProgress, spec: ReceiveSpec, control: ControlSocket, partial: bool) -> None:
         """Acknowledge every message of the sender, up to the one that ends the update."""
         channel = self._channel_for(progress, spec.carrier) if isinstance(spec.carrier, GroupInitInfo) else None
         with self._buffers(spec, channel, progress.writer.manifest.dtype) as buffers:
@@ -59,10 +51,10 @@ class WeightReceiver:
                 message = control.receive(BucketHeader, JoinGroup, End)
                 due.append(item := Bucket.announced(message, buffers) if isinstance(message, BucketHeader) else message)
                 if channel and isinstance(item, Bucket):
-                    channel.start(item.data, deadline)
+                    channel.start(item.data, control.deadline)
 
             def read_ahead() -> None:
-                check()
+                control.watch()
                 if control.has_message():  # so that the next bucket travels while this one is written
                     read()
 
@@ -72,11 +64,11 @@ class WeightReceiver:
                     read()
                 if isinstance(item := due.popleft(), Bucket):
                     if channel:
-                        channel.finish(deadline, read_ahead)
+                        channel.finish(control.deadline, read_ahead)
                         read_ahead()
                     self._write(progress, item)
                 elif channel and isinstance(item, JoinGroup):
-                    channel.connect(deadline, read_ahead)
+                    channel.connect(control.deadline, read_ahead)
                 else:
                     break
         if not partial:

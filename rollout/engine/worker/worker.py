@@ -35,7 +35,8 @@ _SILENCE_SECONDS = 600
 class Worker(ReplicaApi, WorkerHandle):
     def __init__(self, options: Options, context: WorkerContext, followers: Sequence[WorkerHandle] = ()) -> None:
         """The followers must be starting at the same time."""
-        self.weights, staging, runner, self.model, self.stream = build_model(options, context)
+        self.weights, staging, runner, self.model = build_model(options, context)
+        self.stream = runner.stream
         self.stream.give_way()
         self.id, self._context, self._followers = uuid.uuid4().hex, context, followers
         node, gpu = context.node or socket.gethostname(), context.gpu or gpu_uuid(context.device)
@@ -45,7 +46,7 @@ class Worker(ReplicaApi, WorkerHandle):
         self._posting, self._outputs = threading.RLock(), OutputQueues()
 
         state = ReplicaState(not_ready_reason=EMPTY if options.loader == "empty" else None)
-        self.core = EngineCore(runner, self.model, state, self.stream, context.tp_group, self._outputs.deliver)
+        self.core = EngineCore(runner, self.model, state, context.tp_group, self._outputs.deliver)
         side_stream = Stream(context.device)
         self._offloader = WeightOffloader(self.weights, staging, [runner.kv_arena, runner.scratch_arena], side_stream)
         self._rank_transaction = RankTransaction(self.core, self._offloader, side_stream, context.tp_group.size)
@@ -114,12 +115,8 @@ class Worker(ReplicaApi, WorkerHandle):
         self.check_alive()
         state = self.coordinator.state
         counts = {"serving_replicas": int(state.serving), "sleeping_replicas": int(state.asleep)}
-        return (
-            self.core.stats()
-            | self.coordinator.stats
-            | counts
-            | {"weight_version": state.version, "epoch": state.epoch}
-        )
+        counts |= {"weight_version": state.version, "epoch": state.epoch}
+        return self.core.stats() | self.coordinator.stats | counts
 
     # What rank 0 calls on its followers, and the actor on rank 0.
 

@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from rollout import Engine, NotReadyError, WeightSyncError
 
 from ...models import cache_bytes, fixed, oracle_logprobs, random_prompts, tiny_model
+from .pages import audit
 
 STEMS = random_prompts(50, 50)
 PICK = st.integers(0, 99)
@@ -139,7 +140,7 @@ class Calls(RuleBasedStateMachine):
             assert self.engine.stats()["finished_requests"] == len(self.answers)
             assert set(self.answers.values()) <= {1}
             assert not self.core._tracker.open
-            self.core.scheduler.pages.audit([])
+            audit(self.core.scheduler.pages, [])
             self.totals["preemptions"] += self.engine.stats()["preemptions"]
         finally:
             self.engine.close()

@@ -11,6 +11,8 @@ from rollout.engine.core.scheduler import Prefill, Scheduler, SchedulerConfig, S
 from rollout.engine.protocol import Request
 from rollout.kernels.kv_layout import PAGE
 
+from .pages import audit
+
 MAX_LENGTH = 5 * PAGE
 
 
@@ -98,7 +100,7 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def pages_and_sequences_are_accounted_for(self):
-        self.scheduler.pages.audit(seq.table for seq in self.scheduler.running)
+        audit(self.scheduler.pages, (seq.table for seq in self.scheduler.running))
         assert {*self.scheduler.waiting, *(seq.sequence for seq in self.scheduler.running)} == set(self.live)
 
     def teardown(self):

@@ -109,8 +109,8 @@ def test_only_a_long_load_shows_progress(folder, monkeypatch, capsys):
     capsys.readouterr()
     generate(folder)
     assert capsys.readouterr() == ("", "")
-    monkeypatch.setattr("rollout.engine.loading.progress.INTERVAL", 0)
+    monkeypatch.setattr("rollout.engine.loading.loaders.PROGRESS_SECONDS", 0)
     generate(folder)
-    lines = capsys.readouterr().err.splitlines()
+    lines = filter(str.strip, capsys.readouterr().err.splitlines())
     percents = [int(line.removeprefix(f"loading {folder}: ").partition("%")[0]) for line in lines]
-    assert percents == sorted(percents) and len(set(percents)) > 10 and percents[-2:] == [99, 100]
+    assert percents == sorted(percents) and len(set(percents)) > 10 and percents[-1] == 100
