@@ -100,6 +100,7 @@ def test_every_gpu_of_every_node_takes_part(cluster):
     wait_for(lambda: not live_actors())
 
 
+@pytest.mark.slow
 def test_a_client_hears_of_each_bad_device_and_the_good_ones_are_still_tried(cluster):
     devices = ["0", "7", f"GPU-b1@{cluster.b}", "GPU-a0,gpu", "0@nowhere", "cpu"]
     visit = doctor("--address", cluster.client_address, "--devices", *devices)

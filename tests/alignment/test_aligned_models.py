@@ -57,7 +57,7 @@ def test_its_values_and_gradients_are_the_stock_models(device, family):
     assert_like_stock(align(tiny_model(family).to(device)), tiny_model(family).to(device), sequences(530, 9, 1))
 
 
-@pytest.mark.parametrize("family", ["qwen2_window", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2_window", pytest.param("qwen3", marks=pytest.mark.slow)])
 def test_the_same_with_the_triton_kernels(triton_device, family):
     assert_like_stock(align(tiny_model(family).to(triton_device)), tiny_model(family).to(triton_device), sequences())
 

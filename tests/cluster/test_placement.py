@@ -153,6 +153,7 @@ def test_bad_bundles_are_refused_with_what_exists(group, folder, arguments, mess
     wait_for(lambda: not live_actors())
 
 
+@pytest.mark.slow
 def test_what_ray_would_wait_for_is_refused(group, folder):
     with pytest.raises(PlacementError, match="asked for 1 GPUs, but the cluster .* has 0 free"):
         RolloutPool(folder)
@@ -253,6 +254,7 @@ def test_where_nvml_fails_as_a_whole_its_error_is_given_and_the_cpu_is_usable(cl
         cluster.remove_node(node)
 
 
+@pytest.mark.slow
 def test_a_replica_whose_node_has_left_is_given_up_and_the_others_go_on(cluster, model, folder, caplog):
     node = cluster.add_node("c")
     with RolloutPool(folder, devices=[0, Device(0, node), 1, Device(0, cluster.b)], tensor_parallel_size=2) as pool:

@@ -153,6 +153,7 @@ def test_a_new_trainer_takes_over_from_one_that_died_before_its_broadcast(actor,
     assert_matches_oracle(new, generate(actor))
 
 
+@pytest.mark.slow
 def test_every_wait_for_the_trainer_ends(joined, folder, model):
     actor, weights = new_actor(folder, timeout=8), weights_of(tiny_model(seed=1))
     ray.get(actor.ready.remote())

@@ -76,6 +76,7 @@ def test_each_release_s_order_of_arguments(made, folder, arguments):
     assert len(output.outputs[0].token_ids) == 6
 
 
+@pytest.mark.slow
 def test_a_failed_start_names_its_cause_and_leaves_nothing(made, folder, tmp_path):
     with pytest.raises(PlacementError, match="4 of its 4 GPUs are free"):
         create_vllm_engines(3, 2, str(folder), 0)

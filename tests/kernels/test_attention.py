@@ -86,7 +86,9 @@ def test_a_window_a_scale_and_a_cap_match_the_definition(triton_device, op, opti
     assert_close(group.decode(range(9, 18), [length - 1 for length in lengths], op), expected)
 
 
-@pytest.mark.parametrize(("size", "ended"), [(2, 0), (2, 1), (9, 0), (9, 4), (9, 8)])
+@pytest.mark.parametrize(
+    ("size", "ended"), [(2, 0), (2, 1), *(pytest.param(9, ended, marks=pytest.mark.slow) for ended in (0, 4, 8))]
+)
 def test_an_ended_row_does_not_disturb_those_that_share_with_it(triton_device, size, ended):
     group = Group(triton_device, torch.float32, 8, 1, 16, prefix=390, lengths=[400] * size)
     live = [i for i in range(size) if i != ended]  # their full strides are equal, so the plan keeps this order

@@ -86,6 +86,7 @@ def test_the_peer_hears_when_a_channel_closes_just_as_its_group_forms(rank):
     assert "RuntimeError" in run_python("-c", GIVING_UP.format(rank=rank) + CLOSING_AS_IT_FORMS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_process_that_gave_up_on_a_channel_exits_cleanly(rank):
     assert "gave up" in run_python("-c", GIVING_UP.format(rank=rank) + EXITING_SLOWLY)

@@ -39,7 +39,7 @@ def test_logprobs_match_those_of_a_live_trainer(checkpoint, family, device):
             assert_matches_oracle(model, engine.generate(prompts, fixed(6)))
 
 
-@pytest.mark.parametrize(("family", "length"), [("qwen3", 260), ("mixtral", 10)])
+@pytest.mark.parametrize(("family", "length"), [pytest.param("qwen3", 260, marks=pytest.mark.slow), ("mixtral", 10)])
 def test_the_engine_runs_on_the_triton_kernels(checkpoint, triton_device, several_steps, family, length):
     model, folder = checkpoint(family)
     prompts = random_prompts(3, length)
