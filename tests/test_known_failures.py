@@ -1,5 +1,6 @@
 """Five ways in which multi-GPU engines have failed their users. Without a GPU, they run on fake ones and gloo."""
 
+import math
 import multiprocessing
 import os
 import pickle
@@ -194,10 +195,13 @@ def test_a_group_that_does_not_form_is_explained_and_stops_all_ranks(gpus, folde
     wait_for(lambda: not live_actors())
 
 
-def test_ids_beyond_the_tokenizer_are_never_sampled_by_any_rank(gpus, model, folder):
+def test_ids_beyond_the_tokenizer_are_never_sampled_by_any_rank_once_they_are_banned(gpus, model, folder):
     words = models.WordLevel({f"w{index}": index for index in range(200)}, unk_token="w0")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
     with RolloutPool(folder, devices=gpus, tensor_parallel_size=2, tokenizer=tokenizer, **OPTIONS) as pool:
-        outputs = pool.generate(PROMPTS, fixed(40, n=4, temperature=5.0))
+        unbanned = pool.generate(PROMPTS, fixed(40, n=4, temperature=5.0))
+        ban = dict.fromkeys(range(len(tokenizer), model.config.vocab_size), -math.inf)
+        outputs = pool.generate(PROMPTS, fixed(40, n=4, temperature=5.0, logit_bias=ban))
+    assert max(token for group in tokens_of(unbanned) for sample in group for token in sample) >= 200
     assert 160 < max(token for group in tokens_of(outputs) for sample in group for token in sample) < 200
     assert_matches_oracle(model, outputs)
