@@ -81,7 +81,7 @@ def test_one_gpu_on_a_local_ray_is_tried_alone_and_no_process_stays():
 def test_nccl_runs_twice_on_one_gpu():
     visit = doctor("--devices", "0", "0", "--share-gpus-for-tests")
     assert not visit.failures, visit.output
-    assert f"rank 1    {gpus.list_gpus()[0]}" in visit.output
+    assert f"rank 1    {gpus.inventory()[0][0]}" in visit.output
     assert "OK    nccl among 2" in visit.output and "not tested" not in visit.output
 
 

@@ -17,7 +17,7 @@ from torch import distributed as dist
 from transformers import PreTrainedTokenizerFast
 
 from rollout import ConfigError, Device, Engine, PlacementError, RolloutPool
-from rollout.cluster.gpus import list_gpus
+from rollout.cluster.gpus import inventory
 from rollout.cluster.nodes import on_node, own_node
 
 from .clusters import live_actors
@@ -37,7 +37,7 @@ fake_gpus = pytest.mark.skipif(ON_GPU, reason="needs the cluster of fake GPUs")
 def gpus(request):
     """The UUIDs of this node's first two GPUs; a real one stands for both."""
     request.getfixturevalue("local_ray" if ON_GPU else "cluster")
-    return list_gpus()[:1] * 2 if ON_GPU else ["GPU-a0", "GPU-a1"]
+    return inventory()[0][:1] * 2 if ON_GPU else ["GPU-a0", "GPU-a1"]
 
 
 def expected_tokens(folder):
@@ -97,7 +97,9 @@ def test_a_loader_may_ask_for_its_gpu_at_import_even_if_the_caller_sees_none(gpu
     placement = {"devices": [0, 0] if ON_GPU else [1, 0], "tensor_parallel_size": 2}
     call = trainer.generate.remote(folder, loader_options={"gpus": gpus[::-1]}, **placement, **OPTIONS)
     assert_matches_oracle(model, ray.get(call))
-    with pytest.raises(PlacementError, match=rf"does not exist: node \w+ has {len(list_gpus()) if ON_GPU else 2} GPUs"):
+    with pytest.raises(
+        PlacementError, match=rf"does not exist: node \w+ has {len(inventory()[0]) if ON_GPU else 2} GPUs"
+    ):
         ray.get(trainer.generate.remote(folder, devices=range(16), tensor_parallel_size=4))
 
 
