@@ -69,6 +69,7 @@ def test_a_client_that_the_workers_cannot_reach_is_dropped_once_it_has_been_sile
     wait_for(lambda: in_worker(pool, lambda worker: len(worker._outputs._queues)) == 1)
 
 
+@pytest.mark.slow
 def test_a_client_that_runs_no_python_for_a_while_loses_nothing(pool):
     with python("-c", CLIENT, pickle.dumps(pool).hex(), 8) as client:
         word_after("child", client)

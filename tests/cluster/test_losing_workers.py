@@ -19,6 +19,7 @@ from ..models import VOCAB, assert_matches_oracle, fixed, random_prompts, tiny_m
 from ..processes import family, python, wait_until_gone
 from ..waiting import wait_for
 
+pytestmark = pytest.mark.any_device
 ON_GPU = torch.cuda.is_available()
 DEVICE = 0 if ON_GPU else "cpu"
 PROMPTS = random_prompts(40, 7, 20, 33, 12, 25)
@@ -69,6 +70,7 @@ def test_a_killed_replica_loses_no_sample_and_is_back_at_once_if_there_has_been_
         assert_matches_oracle(model, restarted.generate(PROMPTS, fixed(4)))
 
 
+@pytest.mark.slow
 def test_a_silent_replica_loses_no_sample_and_never_serves_old_weights(pool, monkeypatch):
     new, sealed = tiny_model(seed=1), pickle.dumps(pool)
     with pickle.loads(sealed) as copy:
@@ -94,7 +96,9 @@ def test_a_silent_replica_loses_no_sample_and_never_serves_old_weights(pool, mon
         assert_matches_oracle(new, restarted.generate(PROMPTS, fixed(4)))
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
+@pytest.mark.parametrize(
+    "how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)], ids=["killed", "silent"]
+)
 def test_an_update_goes_on_without_a_replica_that_is_lost_in_the_middle_of_it(pool, small_buckets, monkeypatch, how):
     new, lost = tiny_model(seed=2).to("cuda" if ON_GPU else "cpu"), pids(pool)[0]
 
@@ -170,7 +174,7 @@ def test_a_replica_that_was_left_out_of_an_update_stops_serving(local_ray, model
         assert pool.stats()["serving_replicas"] == 2
 
 
-@pytest.mark.parametrize("running", ["wait", "keep"])
+@pytest.mark.parametrize("running", ["wait", pytest.param("keep", marks=pytest.mark.slow)])
 def test_the_requests_of_a_replica_that_dies_during_a_sleep_move_to_another(pool, model, running):
     pool.update_weights(model)
     expected, lost = pool.generate(PROMPTS, LONG), pids(pool)[0]
@@ -254,6 +258,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_ray", [True, False])
 def test_killing_the_owner_leaves_no_process_and_no_gpu_memory(local_ray, folder, own_ray):
     free = torch.cuda.mem_get_info()[0] if ON_GPU else None

@@ -13,6 +13,7 @@ from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from ..waiting import wait_for
 from . import senders
 
+pytestmark = pytest.mark.any_device
 PROMPTS = random_prompts(20, 7)
 TIMEOUT, GRACE = 3, 10
 OLD, NEW = tiny_model(seed=1), tiny_model(seed=2)
@@ -30,8 +31,15 @@ FAULTS = {
     ("receiver", "stream"): ("engine.worker.weight_receiver.WeightReceiver._write", 5),
     ("receiver", "commit"): ("engine.worker.offload.WeightOffloader.commit", 1),
 }
+QUICK = {(False, "stream", "raise"), (False, "stream", "kill"), (False, "commit", "raise"), (True, "commit", "raise")}
 CASES = [
-    pytest.param(staged, *place, how, id="-".join([("inplace", "staged")[staged], *place, how]))
+    pytest.param(
+        staged,
+        *place,
+        how,
+        id="-".join([("inplace", "staged")[staged], *place, how]),
+        marks=() if (staged, place[1], how) in QUICK else pytest.mark.slow,
+    )
     for staged in (False, True)
     for place in FAULTS
     for how in ("raise", "stop", "kill")

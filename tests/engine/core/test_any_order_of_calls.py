@@ -169,7 +169,7 @@ class Calls(RuleBasedStateMachine):
                 assert sample.logprobs == pytest.approx(expected, rel=0, abs=1e-4)
 
 
-@pytest.mark.parametrize("staged", [False, True], ids=["in-place", "staged"])
+@pytest.mark.parametrize("staged", [pytest.param(False, marks=pytest.mark.slow), True], ids=["in-place", "staged"])
 def test_no_page_leaks_and_every_request_ends_exactly_once(folder, model, several_steps, small_buckets, staged):
     models, totals = [model, tiny_model(seed=1)], Counter()
     chosen = settings(max_examples=40, stateful_step_count=30, deadline=None, derandomize=True, phases=[Phase.generate])

@@ -15,7 +15,7 @@ from rollout import ConfigError, Engine, LoadError
 from ...models import assert_matches_oracle, tiny_model
 from .checkpoints import generate
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning:peft"), pytest.mark.any_device]
 UNTIED = {"tie_word_embeddings": False}
 WEIGHTS = "adapter_model.safetensors"
 

@@ -12,9 +12,10 @@ from transformers import AutoTokenizer
 from rollout import ConfigError, Engine, LoadError
 
 from ...models import SMOL, assert_matches_oracle, tiny_model
-from ...processes import run_python
+from ...processes import run_fresh_python
 from .checkpoints import DOWN, NORM, POINTER, Payload, cut_short, generate
 
+pytestmark = pytest.mark.any_device
 EMBEDDING = "model.embed_tokens.weight"
 SHARD = "model-00002-of-00003.safetensors"
 
@@ -307,7 +308,7 @@ def test_a_hub_model_loads_offline_once_it_is_cached():
     script = f"import rollout; print(rollout.Engine({SMOL!r}, device='cpu').score([[5, 6, 7]]))"
     with Engine(SMOL, device="cpu") as engine:
         expected = engine.score([[5, 6, 7]])
-    assert json.loads(run_python("-c", script, HF_HUB_OFFLINE="1"))[0] == pytest.approx(expected[0], abs=1e-4)
+    assert json.loads(run_fresh_python("-c", script, HF_HUB_OFFLINE="1"))[0] == pytest.approx(expected[0], abs=1e-4)
 
 
 def test_a_hub_model_that_is_not_cached_is_named_offline(monkeypatch, tmp_path):

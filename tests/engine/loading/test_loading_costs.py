@@ -11,7 +11,7 @@ from rollout.engine.loading.formats import upload
 from rollout.weights.regions import Region, WeightSlice
 
 from ...models import tiny_model
-from ...processes import run_python
+from ...processes import run_fresh_python
 
 SIZES = {"vocab_size": 4096, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
 LARGEST = 4096 * 1024 * 2
@@ -68,7 +68,7 @@ def costs(tmp_path_factory):
     torch.save(model.state_dict(), folder / "policy.pt")
     with pytest.warns(UserWarning, match="single process"):
         dcp.save({"model": model.state_dict()}, checkpoint_id=folder / "dcp", no_dist=True)
-    return model, json.loads(run_python("-c", MEASURE, folder, MALLOC_MMAP_THRESHOLD_="131072"))
+    return model, json.loads(run_fresh_python("-c", MEASURE, folder, MALLOC_MMAP_THRESHOLD_="131072"))
 
 
 needs_counters = pytest.mark.skipif(

@@ -14,9 +14,10 @@ from rollout import ConfigError, LoadError
 from rollout.engine.loading.formats.zero import read_zero
 
 from ...models import assert_matches_oracle, tiny_model
-from ...processes import python, run_python
+from ...processes import python, run_fresh_python
 from .checkpoints import NORM, POINTER, Payload, cut_short, generate
 
+pytestmark = pytest.mark.any_device
 AS_FOUND = """
 import os, sys, torch
 from tests.engine.loading.checkpoints import generate
@@ -85,7 +86,7 @@ def test_zero2_loads_without_its_optimizer_files(saved, folder, tmp_path):
 
 
 def test_a_zero_checkpoint_needs_no_deepspeed_and_leaves_the_process_as_found(saved, folder):
-    run_python("-c", AS_FOUND, folder, saved / "zero3")
+    run_fresh_python("-c", AS_FOUND, folder, saved / "zero3")
 
 
 def test_a_model_that_zero3_saved_without_gathering_is_named(saved):
