@@ -9,6 +9,7 @@ import operator
 import threading
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -110,14 +111,9 @@ class Encoder:
         return self.check_ids(ids)
 
     def check_ids(self, ids: Any) -> array:
-        try:
-            tokens = array("i", ids)
-        except (TypeError, OverflowError):
-            pass
-        else:
-            if not tokens or (
-                np.frombuffer(tokens, np.uint32).max() < self._vocab_size and not isinstance(ids[0], bool)
-            ):
+        with suppress(TypeError, OverflowError):
+            highest = np.frombuffer(tokens := array("i", ids), np.uint32).max(initial=0)
+            if highest < self._vocab_size and not (tokens and isinstance(ids[0], bool)):
                 return tokens
         at, bad = next((at, token) for at, token in enumerate(ids) if not self._is_id(token))
         raise InvalidRequestError(

@@ -1,6 +1,7 @@
 """Builds one rank's model from the options: checks, sizes, loads, and captures its graphs."""
 
 import zlib
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,8 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
     limits = limits._replace(pages=pages, max_length=length)
 
     stream = Stream(device)
-    with stream.active():
+    with stream.active(), ExitStack() as stack:
+        stack.callback(stream.synchronize)  # an error frees the arenas, which queued work must not outlive
         weights = Weights(plan, dtype, device)
         staging = Weights(plan, dtype, device) if options.stage_updates else None
         if options.loader != "empty":

@@ -1,3 +1,4 @@
+import gc
 import sys
 from functools import partial
 
@@ -103,6 +104,22 @@ def test_an_empty_engine_waits_for_its_first_update(model, folder):
 def test_a_bad_choice_of_loader_is_named(folder, loader, options, error, message):
     with pytest.raises(error, match=message):
         generate(folder, loader=loader, loader_options=options)
+
+
+@pytest.mark.gpu
+def test_a_failed_load_leaves_the_gpu_usable_though_its_writes_were_still_queued(folder, model):
+    norm = model.state_dict()[NORM].cuda()
+
+    def loader(context):
+        torch.cuda._sleep(4 * 10**9)  # about two seconds, as on a GPU that others keep busy
+        yield NORM, norm
+        raise OSError("the disk is gone")
+
+    with pytest.raises(LoadError, match="the disk is gone"):
+        generate(folder, device="cuda", loader=loader)
+    gc.collect()
+    torch.cuda.synchronize()
+    assert_matches_oracle(model, generate(folder, device="cuda"))
 
 
 def test_only_a_long_load_shows_progress(folder, monkeypatch, capsys):
