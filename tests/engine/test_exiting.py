@@ -16,6 +16,8 @@ from ..waiting import wait_for
 IN_A_LONG_STEP = """
 import os, signal, sys, threading, time, torch, rollout
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
+
 def layer(steps, x):
     while len(x) > 20:
         stepping.set()
