@@ -102,7 +102,7 @@ def test_every_gpu_of_every_node_takes_part(cluster):
 
 @pytest.mark.slow
 def test_a_client_hears_of_each_bad_device_and_the_good_ones_are_still_tried(cluster):
-    devices = ["0", "7", f"GPU-b1@{cluster.b}", "GPU-a0,gpu", "0@nowhere", "cpu"]
+    devices = ["0", "7", f"GPU-b1@{cluster.b}", "GPU-a0", "gpu", "0@nowhere", "cpu"]
     visit = doctor("--address", cluster.client_address, "--devices", *devices)
     assert len(visit.failures) == 5, visit.output
     visit.failure(f"device 7 of node {cluster.a}", "device 7 does not exist", "has 2 GPUs")
