@@ -46,6 +46,13 @@ def test_two_engines_of_two_ranks_are_five_members_of_the_group(made, folder):
     assert tokens_of(outputs[0]) != tokens_of(outputs[1])
 
 
+@pytest.mark.slow
+def test_a_seed_of_minus_one_leaves_every_engine_unseeded(made, folder):
+    for _ in range(2):
+        made += create_vllm_engines(2, 1, str(folder), -1, max_model_len=64, **SMALL)
+    assert len({repr(tokens_of(generate(engine))) for engine in made}) == 4
+
+
 def test_engines_leave_most_of_a_shared_bundle_to_the_trainer(made, folder):
     group = placement_group([{"GPU": 1}] * 2, strategy="STRICT_SPREAD")
     made += create_vllm_engines(2, 1, str(folder), 42, True, False, 64, 2, group, 0.4, True, **SMALL)

@@ -67,7 +67,8 @@ def create_vllm_engines(
                 ray_options["num_gpus"] = share if group.bundle_specs[bundles[0]].get("GPU") else 0
                 ray_options["scheduling_strategy"] = in_bundle(group, bundles[0])
             starter = actor_class.options(**ray_options)
-            engines.append(starter.remote(pretrain, seed=seed + index, bundle_indices=bundles, **options))
+            own_seed = None if seed == -1 else seed + index
+            engines.append(starter.remote(pretrain, seed=own_seed, bundle_indices=bundles, **options))
         await_actors(engines, Deadline(START_SECONDS))
         for call in [as_future(engine.sleep.remote) for engine in engines if asleep]:
             call.result()  # the actor has the deadline
