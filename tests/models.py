@@ -5,9 +5,20 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import SamplingParams
+from rollout.engine.core.cache_layout import CacheLayout
+from rollout.engine.models.family import find_family
+from rollout.engine.models.spec import ModelSpec
+from rollout.kernels.kv_layout import PAGE
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB, EOS = 320, 2
+_QWEN3_5 = {
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 24,
+}
 FAMILIES = {
     "llama": {"model_type": "llama", "num_key_value_heads": 4},
     "llama_biased": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -46,15 +57,33 @@ FAMILIES = {
         "moe_intermediate_size": 40,
     },
     "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 64},
+    "qwen3_5": {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention", "full_attention"],
+        "tie_word_embeddings": True,
+        **_QWEN3_5,
+    },
+    "qwen3_5_moe": {
+        "model_type": "qwen3_5_moe_text",
+        "layer_types": ["full_attention", "linear_attention"],
+        "attention_bias": True,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "shared_expert_intermediate_size": 48,
+        **_QWEN3_5,
+    },
 }
 
 
 def random_model(config, seed, **options):
-    """Its norms and biases are not neutral, so that one that is left out shows."""
+    """Its norms and biases are not neutral, so that one that is left out shows. Some recurrent heads forget slowly."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(config, **options)
-        for weight in model.state_dict().values():
+        for name, weight in model.state_dict().items():
+            if name.endswith("A_log"):
+                weight.copy_(torch.linspace(-7, 1, len(weight)))
             if weight.ndim == 1:
                 weight += 0.2 * torch.randn_like(weight)
     return model.eval()
@@ -86,9 +115,11 @@ def fixed(tokens, **settings):
     return SamplingParams(**{"max_tokens": tokens, "ignore_eos": True, "seed": 0} | settings)
 
 
-def cache_bytes(config, tokens, element_size=4):
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return tokens * 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim * element_size
+def cache_bytes(config, tokens, element_size=4, states=0):
+    """What a native model's cache takes for so many tokens, with none behind a window freed, and recurrent states."""
+    dimensions = ModelSpec.of(config, find_family(config.model_type)(config)).dimensions(1)
+    layout = CacheLayout(dimensions, {4: torch.float32, 2: torch.bfloat16}[element_size])
+    return layout.page_bytes * (tokens * len(layout.needs.windows) + states * layout.needs.state_pages * PAGE) // PAGE
 
 
 @torch.no_grad()

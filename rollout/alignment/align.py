@@ -12,6 +12,7 @@ from ..engine.models.family import find_family
 from ..engine.models.spec import ModelSpec, unsupported_setting
 from ..errors import ConfigError
 from ..kernels.attention import AttentionOptions
+from ..kernels.kv_layout import KVSpec
 from . import forwards
 from .body import Body
 from .packing import Packer
@@ -69,7 +70,9 @@ def _replacements(causal_lm: Any) -> Iterator[tuple[nn.Module, Callable[..., Any
         yield norm, partial(forwards.norm, norm)
     projections = [causal_lm.get_output_embeddings()]
     for attention in parts(body, "Attention", spec.layers):
-        options = AttentionOptions(window=spec.windows[attention.layer_idx])
+        mixer = spec.mixers[attention.layer_idx]
+        assert isinstance(mixer, KVSpec)
+        options = AttentionOptions(window=mixer.window)
         yield attention, partial(forwards.attention, attention, spec, options)
         projections += [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
     for mlp in parts(body, "MLP", spec.layers):
@@ -86,9 +89,9 @@ def _spec(config: Any) -> ModelSpec:
         raise ConfigError(f"its model_type is {config.model_type!r}, and not one of {', '.join(_CLASS_PREFIXES)}")
     if config.attention_dropout:
         raise ConfigError(f"its config has attention_dropout={config.attention_dropout}, which the engine lacks")
-    if setting := unsupported_setting(config):
+    if setting := unsupported_setting(config, family := describe(config)):
         raise ConfigError(f"its config has {setting}, which the engine's own arithmetic lacks")
-    return ModelSpec.of(config, describe(config))
+    return ModelSpec.of(config, family)
 
 
 def _base_layers(projection: nn.Module) -> list[nn.Linear]:

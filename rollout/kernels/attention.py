@@ -6,6 +6,7 @@ Decode spreads the chunks over programs, each serving all the rows that share it
 second kernel. Keys that a row may not see add exact zeros, so every path gives the same bits.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from .kv_layout import LayerCache
 
 _REFERENCE_KEYS = 1 << 16
 """The most keys that the reference gathers at once."""
+_TILE_BYTES = 1 << 14
 
 
 class AttentionOptions(NamedTuple):
@@ -41,33 +43,41 @@ def attention(
     batch: AttentionMetadata,
     options: AttentionOptions = _PLAIN,
     log_totals: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attend from `queries`, `[rows, heads, head_dim]`, to the cached tokens up to each row's own.
 
     The prefill kernel fills `log_totals`, `[rows, heads]` in fp32, with each query's log-sum-exp of its scores.
+    `sinks` gives each head one more score, which has no value. Pages behind a row's window may hold anything.
     """
     if not backend.use_triton(queries):
-        return attention_reference(queries, cache, batch, options)
+        return attention_reference(queries, cache, batch, options, sinks)
     rows, heads, _ = queries.shape
     kv_heads = cache.keys.shape[1]
     out = torch.empty_like(queries)
     paged = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.positions, batch.work)
     meta = _constants(queries, cache, options)
     narrow, wide = query_tiles(heads // kv_heads)
+    chip, row_bytes = backend.chip(queries.device), meta["DIM_PADDED"] * queries.element_size()
+
+    def stages(most: int) -> int:
+        """Each holds a tile of keys and one of values in shared memory, beside the queries."""
+        return max(min(most, (chip.shared_memory // row_bytes - wide - 1) // (2 * meta["KEYS"])), 1)
+
     if batch.partials is None:
-        grid = (len(batch.work) * kv_heads,)
-        backend.launch(_prefill, grid, *paged, batch.slots, out, log_totals, **meta, QUERIES=wide, num_stages=2)
+        grid, results = (len(batch.work) * kv_heads,), (out, log_totals)
+        backend.launch(_prefill, grid, *paged, batch.slots, sinks, *results, **meta, QUERIES=wide, num_stages=stages(2))
         return out
 
     # A graph fixes the grid but not the amount of work, so the programs loop over the work items.
-    chip, partials = backend.chip(queries.device), (batch.partial_starts, batch.partials)
+    partials = (batch.partial_starts, batch.partials)
     if batch.wide:
-        grid, stages = (4 * chip.multiprocessors,), 5 if chip.hopper else 2
-        backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=wide, WIDE=True, num_stages=stages)
+        grid, deep = (4 * chip.multiprocessors,), stages(5 if chip.hopper else 2)
+        backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=wide, WIDE=True, num_stages=deep)
     grid = (min(max(4 * rows * kv_heads, 8 * chip.multiprocessors), 64 * rows * kv_heads),)
     backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=narrow, WIDE=False, num_stages=2)
     sizes = {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
-    backend.launch(_merge, (heads, rows), batch.positions, *partials, out, **sizes, num_warps=1)
+    backend.launch(_merge, (heads, rows), batch.positions, *partials, sinks, out, **sizes, num_warps=1)
     return out
 
 
@@ -83,16 +93,21 @@ def _constants(queries: torch.Tensor, cache: LayerCache, options: AttentionOptio
         "DIM": dim,
         "DIM_PADDED": padded,
         # The key tile is part of the arithmetic: it may depend on the model, but never on the batch.
-        "KEYS": STRIDE if padded * queries.element_size() <= 256 else 16,
+        "KEYS": max(min(_TILE_BYTES // (padded * queries.element_size()), STRIDE), 16),
         "PAGE": page,
+        "PAGE_STRIDE": cache.keys.stride(0),
         "CHUNK": CHUNK,
     }
 
 
 def attention_reference(
-    queries: torch.Tensor, cache: LayerCache, batch: AttentionMetadata, options: AttentionOptions = _PLAIN
+    queries: torch.Tensor,
+    cache: LayerCache,
+    batch: AttentionMetadata,
+    options: AttentionOptions = _PLAIN,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    out = torch.zeros_like(queries)
+    out, attend = torch.zeros_like(queries), functools.partial(_attend_reference, cache, batch, options, sinks)
     live = (batch.positions >= 0).nonzero()[:, 0]
     if batch.partials is None:
         runs = live.split(batch.slots[live].unique_consecutive(return_counts=True)[1].tolist())
@@ -101,35 +116,48 @@ def attention_reference(
         at_once = max(_REFERENCE_KEYS // (max(int(batch.positions.max()), 0) + 1), 1)
         groups = [rows[:, None] for rows in live.split(at_once) if len(rows)]
     for rows in groups:
-        out[rows] = result = _attend_reference(queries[rows], cache, batch, options, rows)
+        out[rows] = result = attend(queries[rows], rows)
         if rows.shape[1] > 1 and result.isnan().any():  # NaN passes through a mask, and must not reach earlier tokens
             for row in rows.view(-1, 1, 1):
-                out[row] = _attend_reference(queries[row], cache, batch, options, row)
+                out[row] = attend(queries[row], row)
     return out
 
 
 def _attend_reference(
-    queries: torch.Tensor, cache: LayerCache, batch: AttentionMetadata, options: AttentionOptions, rows: torch.Tensor
+    cache: LayerCache,
+    batch: AttentionMetadata,
+    options: AttentionOptions,
+    sinks: torch.Tensor | None,
+    queries: torch.Tensor,
+    rows: torch.Tensor,
 ) -> torch.Tensor:
     """Attention for `rows`, `[sequences, tokens]`, in which each line belongs to one sequence."""
     _, kv_heads, page, dim = cache.keys.shape
     sequences, tokens = rows.shape
     positions = batch.positions[rows]
-    span = torch.arange(int(positions.max()) + 1, device=queries.device)
+    oldest = (positions[:, :1] - (options.window or 2**31 - 1) + 1).clamp(min=0)
+    span = oldest + torch.arange(int((positions[:, -1:] - oldest).max()) + 1, device=queries.device)
     # Padding repeats a sequence's last key, since what lies beyond it may be NaN.
     at = torch.minimum(span, positions[:, -1:])
     pages = batch.page_table[batch.slots[rows[:, :1]], at // page].long()
     heads = torch.arange(kv_heads, device=queries.device)[:, None]
-    index = ((pages[:, None] * kv_heads + heads) * page + at[:, None] % page).flatten()
-    keys, values = (x.view(-1, dim).index_select(0, index).view(sequences, kv_heads, -1, dim).float() for x in cache)
+    apart = cache.keys.stride(0) // dim
+    index = (pages[:, None] * apart + heads * page + at[:, None] % page).flatten()
+    tables = (x.as_strided(((len(x) - 1) * apart + kv_heads * page, dim), (dim, 1)) for x in cache)
+    keys, values = (x.index_select(0, index).view(sequences, kv_heads, -1, dim).float() for x in tables)
 
     grouped = queries.view(sequences, tokens, kv_heads, -1, dim).transpose(1, 2).float()
-    last = positions[:, None, :, None]
+    last, span = positions[:, None, :, None], span[:, None, None]
     visible = (span <= last) & (span > last - options.window) if options.window else span <= last
     visible, flat = visible.repeat_interleave(grouped.shape[3], dim=2), grouped.flatten(2, 3)
-    if options.cap:
+    if options.cap or sinks is not None:
         scores = flat @ keys.mT * (dim**-0.5 if options.scale is None else options.scale)
-        out = ((scores / options.cap).tanh() * options.cap).masked_fill(~visible, -math.inf).softmax(dim=-1) @ values
+        scores = (scores / options.cap).tanh() * options.cap if options.cap else scores
+        scores = scores.masked_fill(~visible, -math.inf)
+        total = scores.logsumexp(dim=-1, keepdim=True)
+        if sinks is not None:
+            total = total.logaddexp(sinks.float().view(kv_heads, -1).repeat(1, tokens)[..., None])
+        out = (scores - total).exp() @ values
     else:
         out = functional.scaled_dot_product_attention(flat, keys, values, attn_mask=visible, scale=options.scale)
     return out.reshape(grouped.shape).transpose(1, 2).flatten(2, 3).to(queries.dtype)
@@ -140,6 +168,15 @@ def _nothing(ROWS: tl.constexpr, DIM_PADDED: tl.constexpr):
     """The partial result of no keys. Its top score is finite so that differences of tops are never NaN."""
     top = tl.full([ROWS], -1e30, tl.float32)
     return top, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, DIM_PADDED], tl.float32)
+
+
+@jit
+def _beginning(sinks, query_head, DIM_PADDED: tl.constexpr):
+    """The partial result that the chunks' are folded into."""
+    top, total, weighted = _nothing(query_head.shape[0], DIM_PADDED)
+    if sinks is not None:
+        top, total = load_hot(sinks + query_head).to(tl.float32) * 1.4426950408889634, total + 1.0
+    return top, total, weighted
 
 
 @jit
@@ -170,8 +207,8 @@ def _oldest_chunk(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 
 @jit
 def _attend(
-    so_far, query, position, keys, values, pages, head, start, stop, SCALE: tl.constexpr, CAP: tl.constexpr,
-    WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr,
+    so_far, query, position, earliest, keys, values, pages, head, start, stop, SCALE: tl.constexpr, CAP: tl.constexpr,
+    WINDOW: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     FULL: tl.constexpr,
 ):  # fmt: skip
     """Add to a chunk's partial result the keys from `start` to `stop`. If `FULL`, none comes after any query."""
@@ -180,8 +217,10 @@ def _attend(
     for first in range(start, stop, KEYS):
         at = first + tl.arange(0, KEYS)
         page = load_hot(pages + at // PAGE).to(tl.int64)
-        offsets = (((page * KV_HEADS + head) * PAGE + at % PAGE) * DIM)[:, None] + dims
+        offsets = (page * PAGE_STRIDE + (head * PAGE + at % PAGE) * DIM)[:, None] + dims
         present = dims < DIM if FULL else (at < stop)[:, None] & (dims < DIM)
+        if WINDOW:
+            present &= (at > earliest - WINDOW)[:, None]
         key = tl.load(keys + offsets, mask=present, other=0.0)
         value = tl.load(values + offsets, mask=present, other=0.0)
 
@@ -215,10 +254,11 @@ def _tile(positions, first, count, head, KV_HEADS: tl.constexpr, GROUP: tl.const
 
 @jit
 def _prefill(
-    queries, keys, values, page_table, table_width, positions, work, slots, out, log_totals,
+    queries, keys, values, page_table, table_width, positions, work, slots, sinks, out, log_totals,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, CHUNK: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     item, head = work + 2 * (tl.program_id(0) // KV_HEADS), tl.program_id(0) % KV_HEADS
@@ -232,15 +272,15 @@ def _prefill(
     length = tl.max(position) + 1
 
     nothing = _nothing(QUERIES, DIM_PADDED)
-    top, total, weighted = nothing
+    top, total, weighted = _beginning(sinks, query_head, DIM_PADDED)
     earliest = tl.maximum(load_hot(positions + first), 0)
     oldest, before_all = _oldest_chunk(earliest, WINDOW, CHUNK) * CHUNK, earliest // CHUNK * CHUNK
     for FULL in tl.static_range(1, -1, -1):  # the chunks that need no causal mask, then the others
         for start in range(oldest if FULL else before_all, before_all if FULL else length, CHUNK):
             stop = start + CHUNK if FULL else tl.minimum(start + CHUNK, length)
             a, b, c = _attend(
-                nothing, query, position, keys, values, pages, head, start, stop,
-                SCALE, CAP, WINDOW, KV_HEADS, DIM, KEYS, PAGE, FULL,
+                nothing, query, position, earliest, keys, values, pages, head, start, stop,
+                SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, FULL,
             )  # fmt: skip
             top, total, weighted = _fold(top, total, weighted, a, b, c)
     tl.store(out + at, _normalise(total, weighted), mask=used)
@@ -254,8 +294,8 @@ def _decode(
     queries, keys, values, page_table, table_width, positions, work, partial_starts, partials,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, CHUNK: tl.constexpr,
-    PDL: tl.constexpr,
+    QUERIES: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     begin = 0 if WIDE else load_hot(work)
@@ -278,12 +318,12 @@ def _decode(
             stop = tl.where(count > 1, stop, tl.minimum(stop, load_hot(positions + first) + 1))
             if start % CHUNK:
                 so_far = _load_partial(partial, real, DIM, DIM_PADDED)
-        if WINDOW:  # all layers share the plan, which so holds chunks that this one has left behind
-            earliest = tl.min(tl.where(position < 0, 1 << 30, position))
+        earliest = tl.min(tl.where(position < 0, 1 << 30, position)) if WINDOW else 0
+        if WINDOW:  # layers share the plan, which so holds chunks that this one has left behind
             stop = tl.where(start // CHUNK < _oldest_chunk(earliest, WINDOW, CHUNK), start, stop)
         top, total, weighted = _attend(
-            so_far, query, position, keys, values, pages, head, start, stop,
-            SCALE, CAP, WINDOW, KV_HEADS, DIM, KEYS, PAGE, WIDE,
+            so_far, query, position, earliest, keys, values, pages, head, start, stop,
+            SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, WIDE,
         )  # fmt: skip
         # With an `if` in place of these masks, Triton 3.6 cannot compile the wide kernel for sm_100 or sm_103.
         has_keys = tl.full([QUERIES], start, tl.int32) < stop
@@ -294,7 +334,7 @@ def _decode(
 
 @jit
 def _merge(
-    positions, partial_starts, partials, out,
+    positions, partial_starts, partials, sinks, out,
     WINDOW: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
@@ -302,7 +342,7 @@ def _merge(
     position = load_hot(positions + row)
     chunks = (position + CHUNK) // CHUNK
     first = load_hot(partial_starts + row).to(tl.int64)
-    top, total, weighted = _nothing(1, DIM_PADDED)
+    top, total, weighted = _beginning(sinks, head + tl.arange(0, 1), DIM_PADDED)
     for base in range(_oldest_chunk(position, WINDOW, CHUNK), chunks, 8):
         for offset in tl.static_range(8):  # unrolled, so that eight chunks' loads are in flight at once
             chunk = base + offset + tl.arange(0, 1)

@@ -81,13 +81,19 @@ WORK_WIDTH = 5
 
 
 def plan_decode(
-    slots: np.ndarray, stride_ends: np.ndarray, lengths: np.ndarray, group: int, kv_heads: int
+    slots: np.ndarray,
+    stride_ends: np.ndarray,
+    lengths: np.ndarray,
+    group: int,
+    kv_heads: int,
+    trimmed: np.ndarray | None = None,
 ) -> DecodePlan:
     """Give keys to the rows that share them, as many rows at once as fit in a tile.
 
-    `stride_ends[i, s]` is the last page of sequence `i`'s stride `s`, or negative if it has none yet. A page stands
+    `stride_ends[i, s]` is the last page of sequence `i`'s stride `s`, or negative if it has none. A page stands
     for the whole prefix that it ends, so equal pages mean equal keys. `lengths` are the most that the sequences can
-    reach while the plan is in use, and so cover all strides that they have.
+    reach while the plan is in use, and so cover all strides that they have. If sequences give up the pages behind a
+    window, `trimmed` says how far each has got with that, and an item reads the pages of the row that has kept most.
     """
     strides, counts = CHUNK // STRIDE, -(-lengths // CHUNK)
     ends = stride_ends[:, : counts.max() * strides]
@@ -105,7 +111,10 @@ def plan_decode(
         firsts = np.flatnonzero(_runs(joined[cells])[0] % most_rows == 0)
         sizes, at = np.diff(firsts, append=len(cells)), cells[firsts]
         bounds = (chunk[at] * CHUNK + edge[at] * STRIDE for edge in (start, stop))
-        found = np.stack([row[at], sizes, slots[order[row[at]]], *bounds], axis=1)
+        owners = row[at]
+        if trimmed is not None:
+            owners = np.minimum.reduceat(trimmed[order[row[cells]]] * len(slots) + row[cells], firsts) % len(slots)
+        found = np.stack([row[at], sizes, slots[order[owners]], *bounds], axis=1)
         # The longest go first, so that the short ones fill the gaps at the end of the launch.
         tiles = -(-(np.minimum(found[:, 4], lengths[row[at]]) - found[:, 3]) // STRIDE)
         return found[np.argsort(-tiles, kind="stable")]

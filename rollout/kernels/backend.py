@@ -90,6 +90,12 @@ def load_hot(pointer, mask=None, other=None):
     return tl.load(pointer, mask=mask, other=other, eviction_policy="evict_last")
 
 
+@jit
+def as_mask(condition):
+    """One condition for a whole tile. Triton's interpreter loses the type of a comparison that it has to broadcast."""
+    return tl.full([1, 1], condition.to(tl.int32), tl.int32) > 0
+
+
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 

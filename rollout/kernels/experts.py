@@ -27,30 +27,45 @@ _TILINGS = {
 
 
 def experts(
-    x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, choice: Choice, positions: torch.Tensor
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    choice: Choice,
+    positions: torch.Tensor,
+    shared: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The weights are `[experts, out, in]`, with gate and up rows alternating. A row at position -1 gets zeros."""
+    """The weights are `[experts, out, in]`, with gate and up rows alternating. A row at position -1 gets zeros.
+
+    `shared` is the output of an expert that all rows go to, which has the last of the choice's weights.
+    """
     if not backend.use_triton(x):
-        return experts_reference(x, gate_up, down, choice, positions)
-    tiling = choose_tiling(choice.topk_weights.numel() / len(down), x.element_size(), backend.chip(x.device))
+        return experts_reference(x, gate_up, down, choice, positions, shared)
+    tiling = choose_tiling(len(x) * choice.chosen / len(down), x.element_size(), backend.chip(x.device))
     outputs = grouped_linear(tiling, grouped_linear(tiling, x, gate_up, choice, gated=True), down, choice)
     (rows, width), out = x.shape, torch.empty_like(x)
-    sizes = {"WIDTH": width, "BLOCK": 1024, "CHOSEN": choice.topk_weights.shape[1]}
-    backend.launch(_combine, (rows, cdiv(width, 1024)), outputs, choice.topk_weights, positions, out, **sizes)
+    sizes = {"WIDTH": width, "BLOCK": 1024, "CHOSEN": choice.chosen}
+    backend.launch(_combine, (rows, cdiv(width, 1024)), outputs, shared, choice.topk_weights, positions, out, **sizes)
     return out
 
 
 def experts_reference(
-    x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, choice: Choice, positions: torch.Tensor
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    choice: Choice,
+    positions: torch.Tensor,
+    shared: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    rows, chosen = choice.topk_weights.shape
+    rows, chosen = len(x), choice.chosen
     outputs = x.new_empty(rows * chosen, x.shape[1])
     for expert, count in enumerate(choice.counts.tolist()):
         if count:
             pairs = choice.pairs[expert, :count]
             hidden = linear_reference(x[pairs // chosen], gate_up[expert], gated=True)
             outputs[pairs] = linear_reference(hidden, down[expert])
-    total = (outputs.view(rows, chosen, -1) * choice.topk_weights[:, :, None]).sum(dim=1)
+    outputs = outputs.view(rows, chosen, -1)
+    outputs = outputs if shared is None else torch.cat([outputs, shared[:, None]], dim=1)
+    total = (outputs * choice.topk_weights[:, :, None]).sum(dim=1)
     return total.masked_fill_(positions[:, None] < 0, 0).to(x.dtype)
 
 
@@ -58,7 +73,7 @@ def compile_experts(most_rows: int, chosen: int, gate_up: torch.Tensor, down: to
     """Compile every matmul that `experts` may pick for these weights."""
     count, chip = len(down), backend.chip(down.device)
     nobody = torch.zeros(count, 1, dtype=torch.int32, device=down.device)
-    choice = Choice(down.new_empty(1, chosen), nobody, nobody)
+    choice = Choice(down.new_empty(1, chosen), nobody, nobody, chosen)
     for tiling in {choose_tiling(rows * chosen / count, down.element_size(), chip) for rows in range(1, most_rows + 1)}:
         grouped_linear(tiling, grouped_linear(tiling, gate_up[0, :1], gate_up, choice, gated=True), down, choice)
 
@@ -73,7 +88,7 @@ def grouped_linear(
     tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, choice: Choice, gated: bool = False
 ) -> torch.Tensor:
     """A row for each pair, with its expert's weight. If `gated`, `x` has a row per token, and else one per pair."""
-    (rows, chosen), (count, columns, depth) = choice.topk_weights.shape, weight.shape
+    rows, chosen, (count, columns, depth) = len(choice.topk_weights), choice.chosen, weight.shape
     pairs = rows * chosen
     out = x.new_empty(pairs, columns >> gated)
     # A graph fixes the grid, so it is that of the worst routing, in which every expert leaves a tile nearly empty.
@@ -141,15 +156,14 @@ def _grouped_linear(
 
 @jit
 def _combine(
-    outputs, topk_weights, positions, out,
+    outputs, shared, topk_weights, positions, out,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHOSEN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
-    for rank in tl.static_range(CHOSEN):
-        pair = row * CHOSEN + rank
-        total += tl.load(topk_weights + pair) * tl.load(outputs + pair * WIDTH + columns, mask=columns < WIDTH).to(
-            tl.float32
-        )
+    terms: tl.constexpr = CHOSEN if shared is None else CHOSEN + 1
+    for rank in tl.static_range(terms):
+        output = outputs + (row * CHOSEN + rank) * WIDTH if rank < CHOSEN else shared + row * WIDTH
+        total += tl.load(topk_weights + row * terms + rank) * tl.load(output + columns, columns < WIDTH).to(tl.float32)
     tl.store(out + row * WIDTH + columns, tl.where(load_hot(positions + row) < 0, 0.0, total), mask=columns < WIDTH)

@@ -8,8 +8,21 @@ PAGE = 16
 """Tokens in a page: the unit of allocation and of the prefix cache."""
 
 
+class KVSpec(NamedTuple):
+    """The sizes of an attention layer."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+    """How many keys a token sees, its own included."""
+
+
 class LayerCache(NamedTuple):
-    """One layer's keys and values, each `[pages, kv_heads, tokens, head_dim]`. The engine's hold `PAGE` tokens."""
+    """One layer's keys and values, each `[pages, kv_heads, tokens, head_dim]`. The engine's hold `PAGE` tokens.
+
+    Pages may lie apart, by a multiple of `head_dim`.
+    """
 
     keys: torch.Tensor
     values: torch.Tensor

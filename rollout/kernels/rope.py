@@ -17,6 +17,8 @@ class HeadNorm(NamedTuple):
     query: torch.Tensor
     key: torch.Tensor
     eps: float
+    offset: float = 0.0
+    """What is added to the weights."""
 
 
 def rope_and_cache(
@@ -25,30 +27,35 @@ def rope_and_cache(
     cache: LayerCache,
     batch: AttentionMetadata,
     norm: HeadNorm | None = None,
+    gated: bool = False,
 ) -> torch.Tensor:
     """Store the rotated keys and the values, and return the rotated queries, `[rows, heads, head_dim]`.
 
-    A row of `qkv` holds the query, key and value heads, in that order. A row of `cos_sin` (fp32) holds one
-    position's cosines and then its sines. Without it, nothing is rotated.
+    A row of `qkv` holds the query, key and value heads, in that order. If `gated`, each query head is followed by its
+    gate. A row of `cos_sin` (fp32) holds one position's cosines and then its sines. As many of a head's first elements
+    are rotated as that row has, and none without it.
     """
     if not backend.use_triton(qkv):
-        return rope_and_cache_reference(qkv, cos_sin, cache, batch, norm)
+        return rope_and_cache_reference(qkv, cos_sin, cache, batch, norm, gated)
     _, kv_heads, page, dim = cache.keys.shape
-    rows, heads = len(qkv), qkv.shape[1] // dim - 2 * kv_heads
+    rows, heads = len(qkv), (qkv.shape[1] // dim - 2 * kv_heads) >> gated
     queries = qkv.new_empty(rows, heads, dim)
     backend.launch(
         _rope_and_cache,
         (rows, 2),
         *(qkv, cos_sin, queries, cache.keys, cache.values),
         *(batch.page_table, batch.page_table.stride(0), batch.slots, batch.positions),
-        *(norm or (None, None, 0.0)),
+        *(norm or (None, None, 0.0, 0.0)),
+        GATED=gated,
         HEADS=heads,
         HEADS_PADDED=power_of_two(heads),
         KV_HEADS=kv_heads,
         KV_HEADS_PADDED=power_of_two(kv_heads),
         DIM=dim,
         HALF_PADDED=power_of_two(dim // 2),
+        ROTATED=dim if cos_sin is None else cos_sin.shape[1],
         PAGE=page,
+        PAGE_STRIDE=cache.keys.stride(0),
     )
     return queries
 
@@ -59,17 +66,20 @@ def rope_and_cache_reference(
     cache: LayerCache,
     batch: AttentionMetadata,
     norm: HeadNorm | None = None,
+    gated: bool = False,
 ) -> torch.Tensor:
     _, kv_heads, page, dim = cache.keys.shape
     all_heads = qkv.view(len(qkv), -1, dim)
-    x, values = all_heads[:, :-kv_heads].float(), all_heads[:, -kv_heads:]
+    queries, keys, values = all_heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+    queries, keys = queries[:, :: 1 + gated].float(), keys.float()
     if norm:
-        queries, keys = x[:, :-kv_heads], x[:, -kv_heads:]
-        x = torch.cat([normalised(queries, norm.query, norm.eps), normalised(keys, norm.key, norm.eps)], dim=1)
+        queries = normalised(queries, norm.query.float() + norm.offset, norm.eps)
+        keys = normalised(keys, norm.key.float() + norm.offset, norm.eps)
+    x = torch.cat([queries, keys], dim=1)
     if cos_sin is not None:
         cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
-        low, high = x.chunk(2, dim=-1)
-        x = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        low, high, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+        x = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
     rotated = x.to(qkv.dtype)
 
     live = (batch.positions >= 0).nonzero()[:, 0]
@@ -81,29 +91,37 @@ def rope_and_cache_reference(
 
 
 @jit
-def _rotate(source, target, inside, sound, columns, cos_sin, position, weight, eps, DIM: tl.constexpr):
-    """Rotate a block of heads. `source` and `target` point at their first halves. NaN where not `sound`."""
-    half: tl.constexpr = DIM // 2
-    low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-    high = tl.load(source + half, mask=inside, other=0.0).to(tl.float32)
+def _rotate(
+    source, target, inside, sound, columns, cos_sin, position, weight, eps,
+    OFFSET: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
+):  # fmt: skip
+    """Rotate the heads at `source` into those at `target`, as pairs of elements. NaN where not `sound`."""
+    lows, highs = columns, columns + DIM // 2
+    if ROTATED < DIM:  # the other elements are paired too, and turn by no angle
+        turning = columns < ROTATED // 2
+        lows, highs = columns + tl.where(turning, 0, ROTATED // 2), columns + tl.where(turning, ROTATED // 2, DIM // 2)
+    low = tl.load(source + lows, mask=inside, other=0.0).to(tl.float32)
+    high = tl.load(source + highs, mask=inside, other=0.0).to(tl.float32)
     if cos_sin is not None:
-        cos = load_hot(cos_sin + position * DIM + columns, mask=columns < half)
-        sin = load_hot(cos_sin + position * DIM + half + columns, mask=columns < half)
+        angles = cos_sin + position * ROTATED + columns
+        cos = load_hot(angles, mask=columns < ROTATED // 2, other=1.0)
+        sin = load_hot(angles + ROTATED // 2, mask=columns < ROTATED // 2, other=0.0)
     if weight is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / DIM + eps)[:, None]
-        low = low * scale * load_hot(weight + columns, mask=columns < half).to(tl.float32)
-        high = high * scale * load_hot(weight + half + columns, mask=columns < half).to(tl.float32)
+        low = low * scale * (load_hot(weight + lows, mask=columns < DIM // 2).to(tl.float32) + OFFSET)
+        high = high * scale * (load_hot(weight + highs, mask=columns < DIM // 2).to(tl.float32) + OFFSET)
     if cos_sin is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
-    tl.store(target, tl.where(sound, low, float("nan")), mask=inside)
-    tl.store(target + half, high, mask=inside)
+    tl.store(target + lows, tl.where(sound, low, float("nan")), mask=inside)
+    tl.store(target + highs, high, mask=inside)
 
 
 @jit
 def _rope_and_cache(
     qkv, cos_sin, queries, keys, values, page_table, table_width, slots, positions, query_norm, key_norm, eps,
-    HEADS: tl.constexpr, HEADS_PADDED: tl.constexpr, KV_HEADS: tl.constexpr, KV_HEADS_PADDED: tl.constexpr,
-    DIM: tl.constexpr, HALF_PADDED: tl.constexpr, PAGE: tl.constexpr, PDL: tl.constexpr,
+    OFFSET: tl.constexpr, GATED: tl.constexpr, HEADS: tl.constexpr, HEADS_PADDED: tl.constexpr, KV_HEADS: tl.constexpr,
+    KV_HEADS_PADDED: tl.constexpr, DIM: tl.constexpr, HALF_PADDED: tl.constexpr, ROTATED: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
@@ -112,23 +130,24 @@ def _rope_and_cache(
     if position < 0:
         return
     columns = tl.arange(0, HALF_PADDED)[None, :]
-    source = qkv + row * (HEADS + 2 * KV_HEADS) * DIM + columns
+    step: tl.constexpr = 2 * DIM if GATED else DIM
+    source = qkv + row * (HEADS * step + 2 * KV_HEADS * DIM)
     if tl.program_id(1) == 0:
         heads = tl.arange(0, HEADS_PADDED)[:, None]
         is_query = (heads < HEADS) & (columns < DIM // 2)
-        target = queries + (row * HEADS + heads) * DIM + columns
-        _rotate(source + heads * DIM, target, is_query, True, columns, cos_sin, position, query_norm, eps, DIM)
+        query, target = source + heads * step, queries + (row * HEADS + heads) * DIM
+        _rotate(query, target, is_query, True, columns, cos_sin, position, query_norm, eps, OFFSET, DIM, ROTATED)
     else:
         kv_heads = tl.arange(0, KV_HEADS_PADDED)[:, None]
         inside = (kv_heads < KV_HEADS) & (columns < DIM // 2)
         page = load_hot(page_table + slot * table_width + position // PAGE).to(tl.int64)
-        at = ((page * KV_HEADS + kv_heads) * PAGE + position % PAGE) * DIM + columns
-        value = source + (HEADS + KV_HEADS + kv_heads) * DIM
+        at = page * PAGE_STRIDE + (kv_heads * PAGE + position % PAGE) * DIM
+        key = source + HEADS * step + kv_heads * DIM
+        value = key + KV_HEADS * DIM + columns
         low, high = tl.load(value, mask=inside), tl.load(value + DIM // 2, mask=inside)
         # Attention hides a key by selection, but a value only by a zero weight, through which NaN would reach
         # earlier tokens and their cached pages. So a value that is not finite hands its fault to the key.
         sound = (tl.abs(low) < float("inf")) & (tl.abs(high) < float("inf"))
-        key = source + (HEADS + kv_heads) * DIM
-        _rotate(key, keys + at, inside, sound, columns, cos_sin, position, key_norm, eps, DIM)
-        tl.store(values + at, tl.where(sound, low, 0.0), mask=inside)
-        tl.store(values + at + DIM // 2, tl.where(sound, high, 0.0), mask=inside)
+        _rotate(key, keys + at, inside, sound, columns, cos_sin, position, key_norm, eps, OFFSET, DIM, ROTATED)
+        tl.store(values + at + columns, tl.where(sound, low, 0.0), mask=inside)
+        tl.store(values + at + columns + DIM // 2, tl.where(sound, high, 0.0), mask=inside)

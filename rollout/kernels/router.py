@@ -14,11 +14,12 @@ class Choice(NamedTuple):
     """A pair is a row and one of its experts, and has the number `row * chosen + rank`."""
 
     topk_weights: torch.Tensor
-    """`[rows, chosen]`, fp32: what each pair's output is multiplied by."""
+    """`[rows, chosen]`, fp32: what each pair's output is multiplied by. A shared expert adds a column."""
     pairs: torch.Tensor
     """`[experts, rows]`: each expert's pairs, in no fixed order."""
     counts: torch.Tensor
     """How many each expert has."""
+    chosen: int
 
 
 def new_counts(layers: int, experts: int, device: torch.device) -> torch.Tensor:
@@ -27,25 +28,33 @@ def new_counts(layers: int, experts: int, device: torch.device) -> torch.Tensor:
 
 
 def route(
-    logits: torch.Tensor, renormalise: bool, batch: AttentionMetadata, routes: torch.Tensor, counts: torch.Tensor
+    logits: torch.Tensor,
+    renormalise: bool,
+    batch: AttentionMetadata,
+    routes: torch.Tensor,
+    counts: torch.Tensor,
+    shared: bool = False,
 ) -> Choice:
     """Give each live row its likeliest experts, the lowest index first among equals.
 
     They are also written to `routes`, `[pages * PAGE, chosen]`, at the place of the row's key. `counts` is a fresh
-    row of `new_counts`. If `renormalise`, a row's weights add up to 1.
+    row of `new_counts`. If `renormalise`, a row's weights add up to 1. If `shared`, the last logit is the gate of
+    a shared expert, whose weight is its sigmoid.
     """
     if not backend.use_triton(logits):
-        return route_reference(logits, renormalise, batch, routes, counts)
-    (rows, experts), chosen = logits.shape, routes.shape[1]
-    choice = Choice(logits.new_empty(rows, chosen, dtype=torch.float32), counts.new_empty(experts, rows), counts)
+        return route_reference(logits, renormalise, batch, routes, counts, shared)
+    rows, experts, chosen = len(logits), logits.shape[1] - shared, routes.shape[1]
+    weights = logits.new_empty(rows, chosen + shared, dtype=torch.float32)
+    choice = Choice(weights, counts.new_empty(experts, rows), counts, chosen)
     backend.launch(
         _route,
         (rows,),
-        *(logits, *choice, routes, batch.page_table, batch.page_table.stride(0), batch.slots, batch.positions),
+        *(logits, *choice[:3], routes, batch.page_table, batch.page_table.stride(0), batch.slots, batch.positions),
         EXPERTS=experts,
         EXPERTS_PADDED=len(counts),
         CHOSEN=chosen,
         RENORMALISE=renormalise,
+        SHARED=int(shared),
         PAGE=PAGE,
         num_warps=1,
     )
@@ -53,9 +62,15 @@ def route(
 
 
 def route_reference(
-    logits: torch.Tensor, renormalise: bool, batch: AttentionMetadata, routes: torch.Tensor, counts: torch.Tensor
+    logits: torch.Tensor,
+    renormalise: bool,
+    batch: AttentionMetadata,
+    routes: torch.Tensor,
+    counts: torch.Tensor,
+    shared: bool = False,
 ) -> Choice:
-    (rows, experts), chosen = logits.shape, routes.shape[1]
+    rows, experts, chosen = len(logits), logits.shape[1] - shared, routes.shape[1]
+    logits, gate = logits.tensor_split([experts], dim=1)
     ids = logits.argsort(dim=1, descending=True, stable=True)[:, :chosen]
     topk_weights = logits.float().softmax(dim=1).gather(1, ids)
     live = batch.positions >= 0
@@ -66,19 +81,21 @@ def route_reference(
     for expert in ids[live].unique().tolist():
         listed = ((ids == expert) & live[:, None]).flatten().nonzero()[:, 0]
         pairs[expert, : len(listed)], counts[expert] = listed, len(listed)
-    return Choice(topk_weights / topk_weights.sum(dim=1, keepdim=True) if renormalise else topk_weights, pairs, counts)
+    topk_weights = topk_weights / topk_weights.sum(dim=1, keepdim=True) if renormalise else topk_weights
+    return Choice(torch.cat([topk_weights, gate.float().sigmoid()], dim=1), pairs, counts, chosen)
 
 
 @jit
 def _route(
     logits, topk_weights, pairs, counts, routes, page_table, table_width, slots, positions,
     EXPERTS: tl.constexpr, EXPERTS_PADDED: tl.constexpr, CHOSEN: tl.constexpr, RENORMALISE: tl.constexpr,
-    PAGE: tl.constexpr, PDL: tl.constexpr,
+    SHARED: tl.constexpr, PAGE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     row, expert = tl.program_id(0), tl.arange(0, EXPERTS_PADDED)
     position, slot = load_hot(positions + row), load_hot(slots + row)
-    logit = tl.load(logits + row * EXPERTS + expert, mask=expert < EXPERTS, other=float("-inf")).to(tl.float32)
+    logits, topk_weights = logits + row * (EXPERTS + SHARED), topk_weights + row * (CHOSEN + SHARED)
+    logit = tl.load(logits + expert, mask=expert < EXPERTS, other=float("-inf")).to(tl.float32)
     if position < 0:
         return
     page = load_hot(page_table + slot * table_width + position // PAGE).to(tl.int64)
@@ -94,6 +111,8 @@ def _route(
     # The order of a list differs from run to run, and changes no row's result.
     place = tl.atomic_add(counts + expert, 1, mask=chosen, sem="relaxed")
     mass = tl.exp(logit - tl.max(score))
-    tl.store(topk_weights + pair, mass / tl.sum(tl.where(chosen, mass, 0.0) if RENORMALISE else mass), mask=chosen)
+    tl.store(topk_weights + rank, mass / tl.sum(tl.where(chosen, mass, 0.0) if RENORMALISE else mass), mask=chosen)
+    if SHARED:
+        tl.store(topk_weights + CHOSEN, 1.0 / (1.0 + tl.exp(-tl.load(logits + EXPERTS).to(tl.float32))))
     tl.store(routes + (page * PAGE + position % PAGE) * CHOSEN + rank, expert, mask=chosen)
     tl.store(pairs + expert * tl.num_programs(0) + place, pair, mask=chosen)

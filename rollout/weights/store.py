@@ -23,9 +23,9 @@ class ShardSpec(NamedTuple):
 
 class Layout(NamedTuple):
     stored: dict[str, list[ShardSpec]]
-    """Each stored tensor, as the parts that are stacked along its rows: the last dimension but one, or the only."""
+    """Each stored tensor, as the parts that are stacked along its first dimension."""
     interleaved: frozenset[str]
-    """The stored tensors whose parts alternate row by row instead."""
+    """The stored tensors whose parts alternate instead, row by row: along the last dimension but one, or the only."""
     tied: dict[str, str]
     renames: tuple[tuple[str, str], ...] = ()
     ignored: tuple[str, ...] = ()
@@ -48,7 +48,7 @@ class Weights:
         """For each weight, the regions of it that this rank holds, and where."""
         for (key, parts), memory in zip(layout.stored.items(), self.arena.bytes.split(sizes), strict=True):
             shape = list(parts[0].region.shape)
-            axis = max(len(shape) - 2, 0)
+            axis = max(len(shape) - 2, 0) if key in layout.interleaved else 0
             shape[axis] = sum(heights := [part.region.shape[axis] for part in parts])
             fused = self.stored[key] = memory.view(dtype)[: math.prod(shape)].view(shape)
             if key in layout.interleaved:

@@ -45,8 +45,8 @@ def test_a_rank_keeps_its_part_of_every_expert_however_they_come(checkpoint, ran
     for items in (model.named_parameters(), on_disk.items(), in_slices):
         stored = stored_by(rank, 2, model.config, items)
         for half, whole in enumerate(live.gate_up_proj.chunk(2, dim=1)):
-            assert torch.equal(stored["1.gate_up"][:, half::2], whole.chunk(2, dim=1)[rank])
-        assert torch.equal(stored["1.down"], live.down_proj.chunk(2, dim=2)[rank])
+            assert torch.equal(stored["1.experts.gate_up"][:, half::2], whole.chunk(2, dim=1)[rank])
+        assert torch.equal(stored["1.experts.down"], live.down_proj.chunk(2, dim=2)[rank])
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])

@@ -64,7 +64,7 @@ class ExtraOutputs:
             places = []
             for seq in (self._seqs[row] for row in rows):
                 first = max(seq.routes_read, seq.sequence.sample.routed_tokens)
-                pages, seq.routes_read = np.array(seq.table.pages[first // PAGE :]), seq.computed
+                pages, seq.routes_read = np.array(seq.allocation.tables[0][first // PAGE :]), seq.computed
                 positions = np.arange(first, seq.computed)
                 places.append(pages[positions // PAGE - first // PAGE] * PAGE + positions % PAGE)
             parts = self._stream.upload(np.concatenate(places)).split(_TOKENS_AT_ONCE)

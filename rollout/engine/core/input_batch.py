@@ -12,6 +12,7 @@ from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
 from ...kernels.slots import new_slot_state
 from ..params import penalises, truncates
+from .cache_manager import first_seen
 from .scheduler import RunningSequence, SchedulerConfig
 
 _NUMPY = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
@@ -25,10 +26,13 @@ class InputBatch:
         """Never holds a sequence, and so can pad a batch."""
         shape = (limits.slots + 1, cdiv(limits.max_length, CHUNK) * CHUNK // PAGE)
         self.state = new_slot_state(shape[0], limits.max_length, stream.device)
-        self.page_table = torch.zeros(shape, dtype=torch.int32, device=stream.device)
+        self._windows, state_pages = limits.needs
+        # A row's length is a multiple of 16, so all tables are aligned alike.
+        self.page_tables = self.state.tokens.new_zeros(len(self._windows), *shape).unbind()
+        self.state_table = self.state.tokens.new_zeros(shape[0], 2, state_pages)
         self._host_table = np.full(shape, -1, dtype=np.int32)
         self._seqs: list[RunningSequence | None] = [None] * limits.slots
-        self._known_pages = [0] * limits.slots
+        self._known_pages = [[0] * limits.slots for _ in self._windows]
         self._stream = stream
 
     def stride_ends(self, slots: np.ndarray) -> np.ndarray:
@@ -38,19 +42,28 @@ class InputBatch:
         """Upload what the device does not know yet about these running sequences."""
         if newcomers := [seq for seq in seqs if self._seqs[seq.slot] is not seq]:
             self._add_sequences(newcomers)
-        runs: list[_Run] = []
-        for seq in seqs:
-            known, pages = self._known_pages[seq.slot], seq.table.pages
-            if len(pages) > known:
-                runs.append((seq.slot, known, pages[known:]))
-                self._host_table[seq.slot, known : len(pages)] = pages[known:]
-                self._known_pages[seq.slot] = len(pages)
-        self._scatter(self.page_table, runs)
+        for table, known_pages in enumerate(self._known_pages):
+            runs: list[_Run] = []
+            for seq in seqs:
+                known, pages = known_pages[seq.slot], seq.allocation.tables[table]
+                if len(pages) > known:
+                    runs.append((seq.slot, known, pages[known:]))
+                    known_pages[seq.slot] = len(pages)
+            self._scatter(self.page_tables[table], runs)
+            for slot, first, values in () if table else runs:
+                self._host_table[slot, first : first + len(values)] = values
+        for seq in seqs if self._windows[0] else ():  # a page that has been given up stands for no prefix
+            self._host_table[seq.slot, : first_seen(self._windows[0], seq.allocation.trimmed)] = -1
 
     def _add_sequences(self, seqs: list[RunningSequence]) -> None:
         for seq in seqs:
-            self._seqs[seq.slot], self._known_pages[seq.slot], self._host_table[seq.slot] = seq, 0, -1
+            self._seqs[seq.slot], self._host_table[seq.slot] = seq, -1
+            for known_pages in self._known_pages:
+                known_pages[seq.slot] = 0
         slots = self._stream.upload([seq.slot for seq in seqs], np.int64)
+        if self.state_table.numel():
+            states = [(seq.allocation.states[0], seq.allocation.states[-1]) for seq in seqs]
+            self.state_table.index_copy_(0, slots, self._stream.upload(states))
         settings, runs = zip(*map(_describe, seqs), strict=True)
         for name in settings[0]:
             target = getattr(self.state, name)

@@ -88,7 +88,8 @@ class EngineCore:
         return self._tracker.loads.copy()
 
     def stats(self) -> dict[str, float]:
-        scheduler, pages = self.scheduler, self.scheduler.pages
+        scheduler, pages = self.scheduler, self.scheduler.cache.pool
+        tables = len(scheduler.limits.needs.windows)
         return {
             "generated_tokens": self._tracker.generated_tokens,
             "prefill_tokens": scheduler.prefilled_tokens,
@@ -97,8 +98,8 @@ class EngineCore:
             "running_sequences": len(scheduler.running),
             "waiting_sequences": len(scheduler.waiting) + self._tracker.held_sequences,
             "preemptions": scheduler.preemptions,
-            "kv_used_tokens": (pages.size - pages.available) * PAGE,
-            "kv_capacity_tokens": pages.size * PAGE,
+            "kv_used_tokens": (pages.size - pages.available) * PAGE // tables,
+            "kv_capacity_tokens": pages.size * PAGE // tables,
             "cuda_graphs": len(self.runner.graphs),
             "busy_seconds": self._busy_seconds,
         }

@@ -1,5 +1,6 @@
 """How much of everything an engine gets, worked out before anything is allocated."""
 
+import bisect
 import logging
 import sys
 
@@ -8,9 +9,10 @@ import torch
 from ...errors import ConfigError, PlacementError
 from ...kernels.attention_plan import CHUNK
 from ...kernels.backend import cdiv
-from ...kernels.kv_layout import PAGE
+from ...kernels.kv_layout import PAGE, KVSpec
 from ..models.base import Dimensions
 from ..options import Options
+from .cache_layout import CacheLayout
 from .scheduler import SchedulerConfig
 
 logger = logging.getLogger(__name__)
@@ -26,10 +28,10 @@ _RUNTIME_BYTES = GIB
 """The CUDA context, the graphs and two buckets of weights."""
 
 
-def page_bytes(model: Dimensions, dtype: torch.dtype) -> int:
-    """A token has its keys and values, and the ids of its experts."""
-    kv = 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
-    return PAGE * (kv + model.routed_layers * model.experts_per_token * torch.int16.itemsize)
+def largest_attention(model: Dimensions) -> KVSpec:
+    """The layer that has the largest partial results."""
+    layers = (layer for layer in model.layers if isinstance(layer, KVSpec))
+    return max(layers, key=lambda layer: layer.heads * (layer.head_dim + 4), default=KVSpec(1, 1, 0))
 
 
 def logit_rows(slots: int) -> int:
@@ -53,33 +55,39 @@ def plan_memory(
             f"max_model_len={length} is beyond the model's context of {model.context_limit} tokens, which its "
             "max_position_embeddings and RoPE settings give; config={...} can override those"
         )
-    chunks = cdiv(length, CHUNK)
+    chunks, layout = cdiv(length, CHUNK), CacheLayout(model, dtype)
+    needs = layout.needs
     limits = SchedulerConfig(
-        pages=options.max_num_seqs * cdiv(length, PAGE),
+        pages=options.max_num_seqs * (len(needs.windows) * cdiv(length, PAGE) + 3 * needs.state_pages),
         slots=options.max_num_seqs,
         max_length=length,
-        prefill_tokens=options.max_prefill_tokens or PREFILL_TOKENS[device.type],
+        # A recurrent state can only be taken up again where a page starts.
+        prefill_tokens=max(options.max_prefill_tokens or PREFILL_TOKENS[device.type], PAGE if needs.state_pages else 1),
         decode_steps=DECODE_STEPS[device.type],
         decode_chunks=min(options.max_num_seqs * chunks, max(_DECODE_CHUNKS * cdiv(options.max_num_seqs, 512), chunks)),
+        needs=needs,
     )
-    page, weights = page_bytes(model, dtype), sum(weight_bytes) * (2 if options.stage_updates else 1)
+    page, weights = layout.page_bytes, sum(weight_bytes) * (2 if options.stage_updates else 1)
+    shortest = options.max_model_len or min(PAGE, length)
     if device.type == "cuda":
         _spare_host_bytes(2 * max(weight_bytes), "to load its largest weight", host_bytes)
         room = _gpu_cache_bytes(weights + _working_bytes(model, dtype, limits, ranks), device, options)
     else:
-        least = options.kv_cache_bytes or cdiv(options.max_model_len or PAGE, PAGE) * page
+        least = options.kv_cache_bytes or needs.least(shortest) * page
         spare = _spare_host_bytes(weights + least, "for its weights and KV cache", host_bytes)
         room = options.kv_cache_bytes or max(min(_CPU_CACHE_BYTES, least + spare // 2), least)
     # Beyond what all slots can fill, pages only lengthen the prefix cache's memory.
     pages = room // page if options.kv_cache_bytes else min(room // page, 2 * limits.pages)
 
-    if pages * PAGE < (options.max_model_len or PAGE):
+    longest = bisect.bisect_right(range(1, length + 1), pages, key=needs.least)
+    if longest < shortest:
+        states = f" beside {3 * needs.state_pages * page} bytes of recurrent states" if needs.state_pages else ""
         raise ConfigError(
-            f"a KV cache of {room} bytes holds {pages * PAGE} tokens, but one sequence may need "
-            f"{options.max_model_len or PAGE}; raise kv_cache_bytes or gpu_memory_utilization, or lower max_model_len"
+            f"a KV cache of {room} bytes holds {longest} tokens{states}, but one sequence may need {shortest}; "
+            "raise kv_cache_bytes or gpu_memory_utilization, or lower max_model_len"
         )
-    logger.info("the KV cache holds %d tokens", pages * PAGE)
-    return limits._replace(pages=pages, max_length=min(length, pages * PAGE))
+    logger.info("the KV cache holds %d tokens", pages * PAGE // len(needs.windows))
+    return limits._replace(pages=pages, max_length=longest)
 
 
 def _spare_host_bytes(needed: int, purpose: str, share: int | None) -> int:
@@ -97,8 +105,9 @@ def _working_bytes(model: Dimensions, dtype: torch.dtype, limits: SchedulerConfi
     logits = logit_rows(limits.slots) * model.vocab_size * (dtype.itemsize + 4)
     if ranks > 1:  # they are gathered through temporaries, in the graphs and for scoring
         logits += 3 * logit_rows(limits.slots) * model.vocab_size * dtype.itemsize
-    partials = limits.decode_chunks * model.heads * (model.head_dim + 4) * 4
-    tables = limits.max_length * (5 * limits.slots + 4 * model.head_dim)
+    widest = largest_attention(model)
+    partials = limits.decode_chunks * widest.heads * (widest.head_dim + 4) * 4
+    tables = limits.max_length * ((4 + cdiv(len(limits.needs.windows), 4)) * limits.slots + 4 * widest.head_dim)
     return activations + logits + partials + tables + _RUNTIME_BYTES
 
 

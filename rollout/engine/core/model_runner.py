@@ -9,16 +9,17 @@ import torch
 
 from ...device.arena import Arena
 from ...device.stream import Stream
-from ...kernels.attention_plan import WORK_WIDTH, AttentionMetadata, new_partials, plan_decode, plan_prefill
+from ...kernels.attention_plan import new_partials
 from ...kernels.backend import compile_ahead
 from ...kernels.logits_processing import ProcessedLogits, new_processed_logits
 from ...kernels.logprobs import logprobs
 from ...kernels.sampling import sample
 from ...kernels.slots import advance, new_sampler_output
-from ..models.base import Cache, Model
+from ..models.base import Model
+from .batch_planner import BatchPlanner
+from .cache_layout import CacheLayout
 from .extra_outputs import ExtraOutput, ExtraOutputs
-from .input_batch import InputBatch
-from .memory_plan import logit_rows, page_bytes
+from .memory_plan import largest_attention, logit_rows
 from .scheduler import Decode, Prefill, PrefillChunk, RunningSequence, SchedulerConfig
 
 
@@ -43,18 +44,16 @@ class ModelRunner:
     def __init__(self, model: Model, dtype: torch.dtype, limits: SchedulerConfig, stream: Stream) -> None:
         sizes, device = model.dimensions, stream.device
         self._model, self.limits, self.stream = model, limits, stream
-        self._group, self._kv_heads = sizes.heads // sizes.kv_heads, sizes.kv_heads
-        self.kv_arena = Arena(limits.pages * page_bytes(sizes, dtype), device)
-        self._cache = Cache.within(self.kv_arena.bytes, sizes, limits.pages, dtype)
-        self._input_batch = InputBatch(limits, stream)
+        layout = CacheLayout(sizes, dtype)
+        self.kv_arena = Arena(limits.pages * layout.page_bytes, device)
+        self._cache = layout.cache(self.kv_arena.bytes)
+        self._planner = BatchPlanner(sizes, layout, limits, stream)
 
-        # A decode step reads and writes nothing else, so that a graph of it can be replayed.
-        self._slots = torch.full((limits.slots,), self._input_batch.empty_slot, dtype=torch.int32, device=device)
-        self._partial_starts, self._counts = torch.zeros_like(self._slots), torch.zeros_like(self._slots)
-        self._work = self._slots.new_zeros(2 * limits.decode_chunks + 1, WORK_WIDTH)
-        meta = torch.device("meta")
+        # A decode step writes nothing else, so that a graph of it can be replayed.
+        self._counts = torch.zeros_like(self._planner.slots)
+        meta, widest = torch.device("meta"), largest_attention(sizes)
         scratch = [
-            new_partials(limits.decode_chunks, sizes.heads, sizes.head_dim, meta),
+            new_partials(limits.decode_chunks, widest.heads, widest.head_dim, meta),
             torch.empty(logit_rows(limits.slots), sizes.vocab_size, dtype=dtype, device=meta),
             *new_processed_logits(limits.slots, sizes.vocab_size, meta),
         ]
@@ -75,15 +74,10 @@ class ModelRunner:
         return self._prefill(step.chunks) if isinstance(step, Prefill) else self._decode(step.seqs, step.steps)
 
     def _prefill(self, chunks: list[PrefillChunk]) -> Callable[[], PrefillOutput]:
-        self._input_batch.sync([chunk.seq for chunk in chunks])
-        lengths = [stop - start for _, start, stop in chunks]
-        hidden = self._forward(
-            np.concatenate([seq.sequence.tokens[start:stop] for seq, start, stop in chunks]),
-            np.repeat([chunk.seq.slot for chunk in chunks], lengths),
-            np.concatenate([np.arange(start, stop) for _, start, stop in chunks]),
-            lengths,
-            cache_only=not any(chunk.seq.sequence.request.scoring for chunk in chunks),
-        )
+        chunks, tokens, batch = self._planner.prefill(chunks)
+        cache_only = not any(chunk.seq.sequence.request.scoring for chunk in chunks)
+        hidden = self._model.forward(tokens, self._cache, batch, cache_only)
+        lengths = [chunk.stop - chunk.start for chunk in chunks]
         placed = zip(chunks, itertools.accumulate(lengths, initial=0), strict=False)
         scored = [(chunk, first) for chunk, first in placed if chunk.seq.sequence.request.scoring]
         wait = self.stream.download(*([self._score(hidden, scored)] if scored else []))
@@ -95,17 +89,10 @@ class ModelRunner:
 
         return result
 
-    def _forward(
-        self, tokens: np.ndarray, slots: np.ndarray, positions: np.ndarray, lengths: list[int], cache_only: bool
-    ) -> torch.Tensor:
-        upload, work = self.stream.upload, plan_prefill(lengths, self._group)
-        batch = AttentionMetadata(self._input_batch.page_table, upload(slots), upload(positions), upload(work))
-        return self._model.forward(upload(tokens), self._cache, batch, cache_only)
-
     def _score(self, hidden: torch.Tensor, scored: list[tuple[PrefillChunk, int]]) -> torch.Tensor:
         """Logprobs of the given chunks' next tokens, with only as many logits at once as the decode buffer holds."""
-        rows = np.concatenate([first + np.arange(stop - start) for (_, start, stop), first in scored])
-        targets = np.concatenate([seq.sequence.tokens[start + 1 : stop + 1] for (seq, start, stop), _ in scored])
+        rows = np.concatenate([first + np.arange(stop - start) for (_, start, stop, _), first in scored])
+        targets = np.concatenate([seq.sequence.tokens[start + 1 : stop + 1] for (seq, start, stop, _), _ in scored])
         temperatures = np.repeat(
             [chunk.seq.sequence.request.params.temperature or 1.0 for chunk, _ in scored],
             [chunk.stop - chunk.start for chunk, _ in scored],
@@ -118,37 +105,26 @@ class ModelRunner:
         return torch.cat(parts)[:, 0]
 
     def _decode(self, seqs: list[RunningSequence], steps: int) -> Callable[[], DecodeOutput]:
-        self._input_batch.sync(seqs)
-        slots = np.array([seq.slot for seq in seqs], dtype=np.int32)
-        lengths = np.array([seq.computed for seq in seqs])
-        plan = plan_decode(slots, self._input_batch.stride_ends(slots), lengths, self._group, self._kv_heads)
-        seqs = [seqs[i] for i in plan.order.tolist()]
         rows = next((size for size in self._sizes if size >= len(seqs)), len(seqs))
-        padded = np.full(rows, self._input_batch.empty_slot, dtype=np.int32)
-        padded[: len(seqs)] = slots[plan.order]
-        self.stream.upload_into(self._slots, padded)
-        self.stream.upload_into(self._work, plan.work)
-        self.stream.upload_into(self._partial_starts, plan.partial_starts)
+        seqs, wide = self._planner.plan_decode(seqs, rows)
         self._counts.zero_()
 
         extras = ExtraOutputs(seqs, self.stream)
         for _ in range(steps):
             if self.graphs:
-                self.graphs[rows, plan.wide].replay()
+                self.graphs[rows, wide].replay()
             else:
-                self._decode_step(rows, plan.wide)
+                self._decode_step(rows, wide)
             extras.read_step(self._logits, self._scores)
         extras.read_routes(self._cache.routes)
         wait = self.stream.download(*(tensor[: len(seqs)] for tensor in (self._counts, *self._record)))
         return lambda: DecodeOutput(seqs, *wait(), extras.result())  # type: ignore[call-arg, arg-type]
 
     def _decode_step(self, rows: int, wide: bool) -> None:
-        state, slots = self._input_batch.state, self._slots[:rows]
-        positions = state.position.index_select(0, slots)
+        state, batch = self._planner.inputs.state, self._planner.decode(rows, wide, self._partials)
+        slots = batch.rows.slots
         # A row that has ended reads some token or other, and writes nothing.
-        tokens = state.tokens[slots, positions].clamp_(min=0)
-        planned = (self._work, self._partial_starts, self._partials, wide)
-        batch = AttentionMetadata(self._input_batch.page_table, slots, positions, *planned)
+        tokens = state.tokens[slots, batch.positions].clamp_(min=0)
         logits = self._model.logits(self._model.forward(tokens, self._cache, batch), self._logits[:rows])
         draws = sample(logits, state, slots, self._scores)
         self._model.tp_group.broadcast(draws.tokens)  # ranks on unlike chips must not drift apart
@@ -157,7 +133,8 @@ class ModelRunner:
     def _launch_every_kernel(self) -> None:
         """Launch, on rows that take no part, all that a request can, so that none waits for the compiler."""
         self._decode_step(self.limits.slots, wide=True)
-        self._forward(np.zeros(1), np.array([self._input_batch.empty_slot]), np.array([-1]), [1], cache_only=False)
+        tokens, batch = self._planner.idle_prefill()
+        self._model.forward(tokens, self._cache, batch)
         logprobs(self._logits[:1], self._counts[:1, None], self._scores.cutoffs[:1])
         self._model.compile_matmuls(max(self.limits.prefill_tokens, self.limits.slots), len(self._logits))
 

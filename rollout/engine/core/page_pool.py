@@ -1,102 +1,73 @@
-"""The allocator of KV pages, and the prefix cache. Plain Python: a page is a number."""
+"""The allocator of pages, which keeps those that nobody uses as a cache. Plain Python: a page is a number."""
 
-import itertools
-from array import array
 from collections import OrderedDict
-from dataclasses import dataclass, field
-
-from ...kernels.backend import cdiv
-from ...kernels.kv_layout import PAGE
-
-
-@dataclass(slots=True)
-class PageTable:
-    """One sequence's pages. The first `published` of them are full, and spell the prefix that `node` names."""
-
-    node: int
-    pages: list[int] = field(default_factory=list)
-    published: int = 0
+from collections.abc import Hashable, Iterable
 
 
 class PagePool:
-    """A page is free, used by sequences, or idle: unused, but cached until its room is needed.
+    """A block is one or more pages that are taken and given back together. It goes by the number of its first page.
 
-    The cache is a trie. A page is filed under the node of the prefix before it and its own tokens, so a hit
-    is exact. Node numbers are never reused, and each set of weights starts from a root of its own.
+    A block is used by sequences, or idle: unused, but kept under its key until its room is needed.
     """
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self.size = self.available = size
+        """Free pages and those of idle blocks are available."""
+        self.cached: dict[Hashable, int] = {}
+        self._keys: dict[int, Hashable] = {}
         self._users = [0] * size
         self._free = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._trie: dict[tuple[int, bytes], tuple[int, int]] = {}
-        self._keys: dict[int, tuple[int, bytes]] = {}
-        self._nodes = itertools.count()
-        self._root = next(self._nodes)
+        self._large: dict[int, list[int]] = {}
 
-    @property
-    def available(self) -> int:
-        return len(self._free) + len(self._idle)
+    def pages(self, block: int) -> list[int]:
+        return self._large.get(block) or [block]
 
-    def acquire(self, tokens: array, reusable: int, spare: int) -> PageTable | None:
-        """Pages for `tokens`, the first `reusable` from the cache if it has them; None unless `spare` would remain."""
-        table = PageTable(self._root)
-        for start in range(0, reusable - PAGE + 1, PAGE):
-            if (hit := self._trie.get((table.node, tokens[start : start + PAGE].tobytes()))) is None:
-                break
-            table.pages.append(hit[0])
-            table.node = hit[1]
-        table.published = len(table.pages)
-        revived = [page for page in table.pages if not self._users[page]]
-        if cdiv(len(tokens), PAGE) - table.published + len(revived) + spare > self.available:
-            return None
-        for page in revived:
-            del self._idle[page]
-        for page in table.pages:
-            self._users[page] += 1
-        self.grow(table, len(tokens))
-        return table
+    def take(self, count: int = 1) -> int:
+        """A block of `count` pages, which must be available. The blocks that have been idle longest make room."""
+        while len(self._free) < count:
+            evicted, _ = self._idle.popitem(last=False)
+            del self.cached[self._keys.pop(evicted)]
+            self._dissolve(evicted)
+        block = self._free.pop()
+        if count > 1:
+            self._large[block] = [block, *(self._free.pop() for _ in range(count - 1))]
+        self._users[block] = 1
+        self.available -= count
+        return block
 
-    def grow(self, table: PageTable, length: int) -> bool:
-        """Make room for `length` tokens, if there is any."""
-        lacking = cdiv(length, PAGE) - len(table.pages)
-        if lacking > self.available:
-            return False
-        for _ in range(lacking):
-            if self._free:
-                page = self._free.pop()
-            else:
-                page, _ = self._idle.popitem(last=False)
-                del self._trie[self._keys.pop(page)]
-            self._users[page] = 1
-            table.pages.append(page)
-        return True
+    def idle_among(self, blocks: Iterable[int]) -> int:
+        return sum(map(self._idle.__contains__, blocks))
 
-    def publish(self, table: PageTable, tokens: array, computed: int) -> None:
-        """Offer the full pages among the first `computed` tokens to later sequences."""
-        while (table.published + 1) * PAGE <= computed:
-            start = table.published * PAGE
-            key = (table.node, tokens[start : start + PAGE].tobytes())
-            if key not in self._trie:
-                page = table.pages[table.published]
-                self._trie[key], self._keys[page] = (page, next(self._nodes)), key
-            table.node = self._trie[key][1]
-            table.published += 1
+    def share(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if not self._users[block]:
+                del self._idle[block]
+                self.available -= len(self.pages(block))
+            self._users[block] += 1
 
-    def release(self, table: PageTable) -> None:
-        for page in reversed(table.pages):  # so that the end of a prefix is evicted before its start
-            self._users[page] -= 1
-            if not self._users[page]:
-                if page in self._keys:
-                    self._idle[page] = None
+    def publish(self, key: Hashable, block: int) -> None:
+        """Offer a block under a key, unless another has that key."""
+        if key not in self.cached:
+            self.cached[key], self._keys[block] = block, key
+
+    def release(self, blocks: Iterable[int]) -> None:
+        """Of those that become idle, the first is evicted first."""
+        for block in blocks:
+            self._users[block] -= 1
+            if not self._users[block]:
+                self.available += len(self.pages(block))
+                if block in self._keys:
+                    self._idle[block] = None
                 else:
-                    self._free.append(page)
+                    self._dissolve(block)
 
     def forget(self) -> None:
-        """Start anew after a change of weights. What running sequences go on to publish hangs off the old root."""
-        self._free += self._idle
+        for block in self._idle:
+            self._dissolve(block)
         self._idle.clear()
-        self._trie.clear()
         self._keys.clear()
-        self._root = next(self._nodes)
+        self.cached.clear()
+
+    def _dissolve(self, block: int) -> None:
+        self._free += self._large.pop(block, [block])

@@ -89,7 +89,7 @@ class RequestTracker:
                 self.end(largest, limits.too_many_candidates("a replica's requests, of which this is the largest,"))
 
     def _record_scores(self, result: PrefillOutput) -> None:
-        for (seq, start, stop), values in result.chunks:
+        for (seq, start, stop, _), values in result.chunks:
             sequence = seq.sequence
             if sequence.running is not seq:
                 continue
@@ -127,6 +127,7 @@ class RequestTracker:
                 cause = f"{_NOT_FINITE} at position {len(sequence.tokens) - 1}, or every token was excluded"
                 self.end(request.id, RolloutError(cause))
             elif tokens[count - 1] in sequence.stop_ids:
+                seq.computed = len(sequence.tokens) - 1  # the device has stopped there too
                 self._finish(sequence, "stop", tokens[count - 1])
             elif stop_string is not None:
                 self._finish(sequence, "stop", stop_string)

@@ -13,7 +13,7 @@ from ...kernels.attention_plan import CHUNK
 from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
 from ..protocol import Request, Sample
-from .page_pool import PagePool, PageTable
+from .cache_manager import Allocation, CacheManager, PageNeeds, StateMove
 from .stop_checker import StopChecker
 
 
@@ -35,9 +35,9 @@ class RunningSequence:
 
     sequence: Sequence
     slot: int
-    table: PageTable
+    allocation: Allocation
     computed: int
-    """Tokens whose keys and values are in the cache, or will be once the scheduled steps have run."""
+    """Tokens that are in the cache, or will be once the scheduled steps have run."""
     routes_read: int = 0
     """Tokens whose experts have been read off, if the request asks for them."""
 
@@ -46,6 +46,8 @@ class PrefillChunk(NamedTuple):
     seq: RunningSequence
     start: int
     stop: int
+    move: StateMove | None = None
+    """If the model has recurrent layers. A chunk may then be empty, and only copy a state."""
 
 
 class Prefill(NamedTuple):
@@ -67,18 +69,20 @@ class SchedulerConfig(NamedTuple):
     decode_steps: int
     decode_chunks: int
     """The most attention chunks, summed over its rows, that a decode step has room for."""
+    needs: PageNeeds = PageNeeds()
 
 
 class Scheduler:
     def __init__(self, limits: SchedulerConfig) -> None:
         self.limits = limits
-        self.pages = PagePool(limits.pages)
+        self.cache = CacheManager(limits.pages, limits.needs)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[RunningSequence, None] = {}
         """Oldest first."""
         self.prefilled_tokens = self.cached_tokens = self.preemptions = 0
         self._slots = list(reversed(range(limits.slots)))
         self._prefilling: RunningSequence | None = None
+        self._trims = any(limits.needs.windows)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -88,57 +92,66 @@ class Scheduler:
         self.waiting.pop(sequence, None)
         if seq := sequence.running:
             del self.running[seq]
-            self.pages.release(seq.table)
+            self.cache.release(seq.allocation, seq.computed)
             self._slots.append(seq.slot)
             sequence.running = None
             if seq is self._prefilling:
                 self._prefilling = None
 
     def schedule(self) -> Prefill | Decode | None:
+        for seq in self.running if self._trims else ():
+            self.cache.trim(seq.allocation)
         return self._schedule_prefill() or self._schedule_decode()
 
     def recorded(self, seq: RunningSequence) -> None:
         """Note that the sequence has new tokens, whose pages follow-up prompts can reuse."""
-        self.pages.publish(seq.table, seq.sequence.tokens, len(seq.sequence.tokens) - 1)
+        self.cache.publish(seq.allocation, seq.sequence.tokens, len(seq.sequence.tokens) - 1)
 
     def weights_changed(self) -> None:
         """Sequences with nothing to show yet start over, so that they owe nothing to the old weights."""
         for seq in reversed(list(self.running)):
             if not seq.sequence.sample.tokens:
                 self._requeue(seq.sequence)
-        self.pages.forget()
+        self.cache.forget()
 
     def cache_lost(self) -> None:
-        """Every sequence has its keys and values computed again."""
+        """Every sequence is computed again."""
         for seq in reversed(list(self.running)):
             self._requeue(seq.sequence)
-        self.pages.forget()
+        self.cache.forget()
 
     def _schedule_prefill(self) -> Prefill | None:
         chunks, budget = [], self.limits.prefill_tokens
         while budget and (seq := self._prefilling or self._admit()):
-            tokens = seq.sequence.tokens
-            start, stop = seq.computed, min(len(tokens) - 1, seq.computed + budget)
-            if stop > start:
-                chunks.append(PrefillChunk(seq, start, stop))
+            self._prefilling, allocation, tokens = seq, seq.allocation, seq.sequence.tokens
+            start, last = seq.computed, len(tokens) - 1
+            stop = self.cache.reach(allocation, start + budget, last)
+            if start == stop < last:
+                break
             budget -= stop - start
             self.prefilled_tokens += stop - start
             seq.computed = stop
             # A layer writes all keys before it reads any, so even the rest of this batch can share these pages.
-            self.pages.publish(seq.table, tokens, stop)
-            self._prefilling = seq if stop < len(tokens) - 1 else None
+            self.cache.publish(allocation, tokens, stop)
+            move = self.cache.move_state(allocation, stop) if allocation.states else None
+            if stop > start or move:
+                chunks.append(PrefillChunk(seq, start, stop, move))
+            if stop == last and not allocation.borrowed:
+                self._prefilling = None
+        self.cache.step_scheduled()
         return Prefill(chunks) if chunks else None
 
     def _admit(self) -> RunningSequence | None:
         if not (self.waiting and self._slots):
             return None
         sequence = next(iter(self.waiting))
-        reusable = 0 if sequence.request.scoring else len(sequence.tokens) - 1
-        # A spare page per running sequence keeps the newcomer from being preempted at once.
-        if (table := self.pages.acquire(sequence.tokens, reusable, spare=len(self.running))) is None:
+        # Only the host sees stop strings. A spare page for each running sequence keeps the newcomer from being
+        # preempted at once.
+        reuse, overruns = not sequence.request.scoring, bool(sequence.request.params.stop)
+        if (allocation := self.cache.acquire(sequence.tokens, reuse, overruns, spare=len(self.running))) is None:
             return None
         del self.waiting[sequence]
-        seq = sequence.running = RunningSequence(sequence, self._slots.pop(), table, table.published * PAGE)
+        seq = sequence.running = RunningSequence(sequence, self._slots.pop(), allocation, allocation.published * PAGE)
         self.running[seq] = None
         self.cached_tokens += seq.computed
         return seq
@@ -159,7 +172,7 @@ class Scheduler:
 
     def _make_room(self, seq: RunningSequence, length: int) -> bool:
         """Preempt the youngest sequences until `seq` can grow, or has been preempted itself."""
-        while not self.pages.grow(seq.table, length):
+        while not self.cache.grow(seq.allocation, length):
             youngest = next(reversed(self.running))
             self._requeue(youngest.sequence)
             self.preemptions += 1

@@ -1,14 +1,14 @@
 """What the rest of the engine knows of a model."""
 
-import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ...distributed.tensor_parallel import TPGroup
 from ...kernels.attention_plan import AttentionMetadata
-from ...kernels.kv_layout import PAGE, LayerCache
+from ...kernels.kv_layout import KVSpec
+from ...kernels.state_layout import StateSpec
 from ...weights.store import Layout
 
 
@@ -17,10 +17,8 @@ class Dimensions(NamedTuple):
 
     vocab_size: int
     context_limit: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+    layers: tuple[KVSpec | StateSpec, ...]
+    """Those that keep something in the cache. Each declares its kind: full attention, a window, or a state."""
     activations: int
     """The most elements per token that a forward pass holds at once."""
     routed_layers: int = 0
@@ -28,16 +26,23 @@ class Dimensions(NamedTuple):
 
 
 class Cache(NamedTuple):
-    layers: list[LayerCache]
+    layers: list[Any]
+    """A `LayerCache` or a `StateCache` for each of `Dimensions.layers`."""
     routes: torch.Tensor
     """`[routed_layers, pages * PAGE, experts_per_token]`, int16: the experts that each cached token went to."""
 
-    @classmethod
-    def within(cls, memory: torch.Tensor, model: Dimensions, pages: int, dtype: torch.dtype) -> "Cache":
-        shape = (model.layers, 2, pages, model.kv_heads, PAGE, model.head_dim)
-        kv, routes = memory.tensor_split([math.prod(shape) * dtype.itemsize])
-        layers = [LayerCache(*layer) for layer in kv.view(dtype).view(shape)]
-        return cls(layers, routes.view(torch.int16).view(model.routed_layers, pages * PAGE, model.experts_per_token))
+
+class Batch(NamedTuple):
+    """Where the rows of a forward pass stand."""
+
+    rows: AttentionMetadata
+    """With the page table by which routes are kept."""
+    layers: list[Any]
+    """An `AttentionMetadata` or a `StateMetadata` for each of `Cache.layers`."""
+
+    @property
+    def positions(self) -> torch.Tensor:
+        return self.rows.positions
 
 
 class Model(ABC):
@@ -56,9 +61,7 @@ class Model(ABC):
         """Take the tensors of `layout.stored`. Their values may come later, and change in place."""
 
     @abstractmethod
-    def forward(
-        self, tokens: torch.Tensor, cache: Cache, batch: AttentionMetadata, cache_only: bool = False
-    ) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, cache: Cache, batch: Batch, cache_only: bool = False) -> torch.Tensor:
         """Cache the tokens, and return their final hidden states, which nobody reads if `cache_only`."""
 
     @abstractmethod

@@ -7,18 +7,23 @@ import torch
 from torch.nn import functional
 
 from ...distributed.tensor_parallel import TPGroup, shard_range
+from ...kernels.activation import sigmoid_gated
 from ...kernels.attention import AttentionOptions, attention
-from ...kernels.attention_plan import AttentionMetadata
+from ...kernels.convolution import convolve
+from ...kernels.delta_rule import Gates, delta_rule
 from ...kernels.experts import compile_experts, experts
 from ...kernels.linear import compile_linear, linear
-from ...kernels.norm import rms_norm
+from ...kernels.norm import gated_norm, rms_norm
 from ...kernels.rope import HeadNorm, rope_and_cache
 from ...kernels.router import new_counts, route
-from .base import Cache, Model
+from ...kernels.state_layout import StateSpec
+from .base import Batch, Cache, Model
 from .family import Family
 from .rotary import rotary_table
 from .sharding import layout
 from .spec import ModelSpec
+
+_PROJECTIONS = {"qkv", "output", "in_proj", "out_proj", "gate_up", "down", "router", "shared.gate_up", "shared.down"}
 
 
 class Decoder(Model):
@@ -37,9 +42,7 @@ class Decoder(Model):
         self._head = weights["embedding" if self.spec.tied_head else "head"]
         self.cos_sin = rotary_table(self._config, self.spec.head_dim, max_length).to(self._head.device)
 
-    def forward(
-        self, tokens: torch.Tensor, cache: Cache, batch: AttentionMetadata, cache_only: bool = False
-    ) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, cache: Cache, batch: Batch, cache_only: bool = False) -> torch.Tensor:
         spec, residual, update = self.spec, self._embed(tokens), None
         counts = new_counts(len(spec.routed), spec.family.experts, tokens.device)
         for i in range(spec.layers):
@@ -49,9 +52,10 @@ class Decoder(Model):
                 continue
             x = layer.norm("input_layernorm", residual, add=update)
             if cache_only and i == spec.layers - 1 and i not in spec.routed:
-                return layer.queries(x)[:0]
+                layer.fill_cache(x)
+                return x[:0]
             update = layer.mlp(layer.norm("post_attention_layernorm", residual, add=layer.attention(x)))
-        return rms_norm(residual, self.weights["norm"], spec.eps, add=update)
+        return rms_norm(residual, self.weights["norm"], spec.eps, update, spec.family.norm_offset)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         if self.tp_group.size == 1:
@@ -59,15 +63,12 @@ class Decoder(Model):
         return self.tp_group.all_gather(linear(hidden, self._head), out)
 
     def compile_matmuls(self, most_tokens: int, most_logits: int) -> None:
-        spec, keys = self.spec, ["0.qkv", "0.output"]
-        for i in [i for i in range(spec.layers) if i not in spec.routed][:1]:
-            keys += [f"{i}.gate_up", f"{i}.down"]
-        for i in spec.routed[:1]:
-            keys.append(f"{i}.router")
-            weights = (self.weights[f"{i}.gate_up"], self.weights[f"{i}.down"])
-            compile_experts(most_tokens, spec.family.experts_per_token, *weights)
-        for key in keys:
-            compile_linear(most_tokens, *self.projection(key))
+        keys = {key.partition(".")[2]: key for key in self.weights}
+        for name in _PROJECTIONS & keys.keys():
+            compile_linear(most_tokens, *self.projection(keys[name]))
+        if self.spec.routed:
+            weights = (self.weights[keys["experts.gate_up"]], self.weights[keys["experts.down"]])
+            compile_experts(most_tokens, self.spec.family.experts_per_token, *weights)
         compile_linear(most_logits, self._head)
 
     def projection(self, key: str) -> tuple[torch.Tensor, torch.Tensor | None, bool]:
@@ -89,35 +90,59 @@ class Layer:
     A family's own `layer` may use `index`, `norm`, `attention` and `mlp`.
     """
 
-    def __init__(
-        self, model: Decoder, index: int, cache: Cache, batch: AttentionMetadata, counts: torch.Tensor
-    ) -> None:
-        self.index, self._model, self._spec = index, model, model.spec
-        self._cache, self._batch, self._counts = cache, batch, counts
+    def __init__(self, model: Decoder, index: int, cache: Cache, batch: Batch, counts: torch.Tensor) -> None:
+        self.index, self._model, self._spec, self._family = index, model, model.spec, model.spec.family
+        self._cache, self._batch = cache.layers[index], batch.layers[index]
+        self._routes, self._rows, self._counts = cache.routes, batch.rows, counts
 
     def norm(self, name: str, x: torch.Tensor, add: torch.Tensor | None = None) -> torch.Tensor:
-        return rms_norm(x.contiguous(), self._weight(name), self._spec.eps, add)
+        return rms_norm(x.contiguous(), self._weight(name), self._spec.eps, add, self._family.norm_offset)
 
     def attention(self, x: torch.Tensor) -> torch.Tensor:
-        options = AttentionOptions(self._spec.family.attention_scale, self._spec.windows[self.index])
-        mixed = attention(self.queries(x), self._cache.layers[self.index], self._batch, options)
+        """The layer's mixer, of whichever kind it is."""
+        mixer = self._spec.mixers[self.index]
+        if isinstance(mixer, StateSpec):
+            return self._model.tp_group.all_reduce(self._project(self._delta_net(x), "out_proj"))
+        qkv, options = self._project(x, "qkv"), AttentionOptions(self._family.attention_scale, mixer.window)
+        mixed = attention(self._queries(qkv), self._cache, self._batch, options)
+        if self._family.attention_gate:
+            mixed = sigmoid_gated(mixed, qkv.view(len(x), -1, mixer.head_dim)[:, 1 : 2 * mixed.shape[1] : 2])
         return self._model.tp_group.all_reduce(self._project(mixed.flatten(1), "output"))
 
-    def queries(self, x: torch.Tensor) -> torch.Tensor:
-        """Also caches the keys and values."""
-        spec = self._spec
-        norm = HeadNorm(self._weight("q_norm"), self._weight("k_norm"), spec.eps) if spec.family.head_norm else None
-        cos_sin = self._model.cos_sin if spec.rotary[self.index] else None
-        return rope_and_cache(self._project(x, "qkv"), cos_sin, self._cache.layers[self.index], self._batch, norm)
+    def fill_cache(self, x: torch.Tensor) -> None:
+        """As much of the mixer as later tokens need."""
+        if isinstance(self._spec.mixers[self.index], StateSpec):
+            self._delta_net(x)
+        else:
+            self._queries(self._project(x, "qkv"))
 
     def mlp(self, x: torch.Tensor) -> torch.Tensor:
         if self.index not in self._spec.routed:
             return self._model.tp_group.all_reduce(self._project(self._project(x, "gate_up"), "down"))
-        nth, batch = self._spec.routed.index(self.index), self._batch
-        logits = self._project(x, "router")
-        choice = route(logits, self._spec.family.renormalise, batch, self._cache.routes[nth], self._counts[nth])
-        mixed = experts(x.contiguous(), self._weight("gate_up"), self._weight("down"), choice, batch.positions)
-        return self._model.tp_group.all_reduce(mixed)
+        nth, has_shared = self._spec.routed.index(self.index), bool(self._family.shared_expert_size)
+        logits, kept = self._project(x, "router"), (self._routes[nth], self._counts[nth])
+        choice = route(logits, self._family.renormalise, self._rows, *kept, has_shared)
+        shared = self._project(self._project(x, "shared.gate_up"), "shared.down") if has_shared else None
+        weights = self._weight("experts.gate_up"), self._weight("experts.down")
+        return self._model.tp_group.all_reduce(experts(x.contiguous(), *weights, choice, self._rows.positions, shared))
+
+    def _queries(self, qkv: torch.Tensor) -> torch.Tensor:
+        """Also caches the keys and values."""
+        spec, family, norm = self._spec, self._family, None
+        if family.head_norm:
+            norm = HeadNorm(self._weight("q_norm"), self._weight("k_norm"), spec.eps, family.norm_offset)
+        cos_sin = self._model.cos_sin if spec.rotary[self.index] else None
+        return rope_and_cache(qkv, cos_sin, self._cache, self._batch, norm, family.attention_gate)
+
+    def _delta_net(self, x: torch.Tensor) -> torch.Tensor:
+        projected, spec = self._project(x, "in_proj"), self._cache.spec
+        output_gate, inputs = projected[:, spec.channels :].tensor_split([-2 * spec.value_heads], dim=1)
+        gates = Gates(inputs, self._weight("A_log"), self._weight("dt_bias"))
+        qkv, mixed = (projected.new_empty(len(x), heads, spec.width) for heads in (spec.heads, spec.value_heads))
+        for wave in self._batch.waves or [None]:
+            convolve(projected, self._weight("conv"), self._cache, self._batch, wave, qkv)
+            delta_rule(qkv, gates, self._cache, self._batch, wave, mixed)
+        return gated_norm(mixed, output_gate, self._weight("output_norm"), self._spec.eps)
 
     def _weight(self, key: str) -> torch.Tensor:
         return self._model.weights[f"{self.index}.{key}"]

@@ -34,6 +34,11 @@ class Family:
     dense_layers: Collection[int] = ()
     renames: Mapping[str, str] = field(default_factory=dict)
     norms: Sequence[str] = ("input_layernorm", "post_attention_layernorm")
+    norm_offset: float = 0.0
+    partial_rotary: bool = False
+    attention_gate: bool = False
+    linear_attention: bool | Sequence[bool] = False
+    shared_expert_size: int = 0
     layer: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
 
 
@@ -87,7 +92,32 @@ def _mixtral(config: Any) -> Family:
     )
 
 
-_BUILT_IN = {each.__name__[1:]: each for each in (_llama, _mistral, _qwen2, _qwen3, _qwen3_moe, _mixtral)}
+def _qwen3_5_text(config: Any) -> Family:
+    return Family(
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        head_norm=True,
+        norm_offset=1.0,
+        partial_rotary=True,
+        attention_gate=True,
+        linear_attention=[kind == "linear_attention" for kind in config.layer_types],
+    )
+
+
+def _qwen3_5_moe_text(config: Any) -> Family:
+    return replace(
+        _qwen3_5_text(config),
+        experts=config.num_experts,
+        experts_per_token=config.num_experts_per_tok,
+        expert_size=config.moe_intermediate_size,
+        shared_expert_size=config.shared_expert_intermediate_size,
+    )
+
+
+_BUILT_IN = {
+    each.__name__[1:]: each
+    for each in (_llama, _mistral, _qwen2, _qwen3, _qwen3_moe, _mixtral, _qwen3_5_text, _qwen3_5_moe_text)
+}
 
 
 def find_family(name: str) -> Describe | None:

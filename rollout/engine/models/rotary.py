@@ -18,10 +18,14 @@ def context_limit(config: Any) -> int:
 
 
 def rotary_table(config: Any, head_dim: int, length: int) -> torch.Tensor:
-    """Each position's cosines and then its sines, in fp32 on the CPU, so that all devices get the same bits."""
+    """Each position's cosines and then its sines, in fp32 on the CPU, so that all devices get the same bits.
+
+    A row is as long as the part of a head that is rotated.
+    """
     cpu, rope = torch.device("cpu"), config.rope_parameters
     if rope["rope_type"] == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device=cpu) / head_dim
+        rotated = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+        exponents = torch.arange(0, rotated, 2, dtype=torch.float32, device=cpu) / rotated
         frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
     else:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS

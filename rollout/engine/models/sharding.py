@@ -1,64 +1,114 @@
 """Where a native model's weights lie on one tensor-parallel rank."""
 
 from ...distributed.tensor_parallel import shard_range
+from ...kernels.kv_layout import KVSpec
+from ...kernels.state_layout import StateSpec
 from ...weights.regions import Region
 from ...weights.store import Layout, ShardSpec
 from .spec import ModelSpec, mlp_unit
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_Stored = dict[str, list[ShardSpec]]
 
 
 def layout(spec: ModelSpec, rank: int = 0, size: int = 1) -> Layout:
     """Heads, MLPs and the vocabulary are split. So is each expert, which keeps the ranks' work equal."""
-
-    def whole(name: str, *shape: int) -> ShardSpec:
-        return ShardSpec(name, shape, Region.whole(shape))
-
-    def split(name: str, shape: tuple[int, ...], dim: int, unit: int = 1, within: range | None = None) -> ShardSpec:
-        span = within or range(shape[dim])
-        units = shard_range(len(span) // unit, rank, size)
-        offsets = tuple(span.start + units.start * unit if d == dim else 0 for d in range(len(shape)))
-        lengths = tuple(len(units) * unit if d == dim else n for d, n in enumerate(shape))
-        return ShardSpec(name, shape, Region(offsets, lengths))
-
-    def matmul_pair(keys: tuple[str, str], inner: dict[str, int], outer: str, unit: int, *biased: bool) -> None:
-        """The first is split by its outputs, and the second by its inputs."""
-        stored[keys[0]] = [split(f"{name}.weight", (n, hidden), 0, unit) for name, n in inner.items()]
-        stored[keys[1]] = [split(f"{outer}.weight", (hidden, next(iter(inner.values()))), 1, unit)]
-        if biased[0]:
-            stored[f"{keys[0]}_bias"] = [split(f"{name}.bias", (n,), 0, unit) for name, n in inner.items()]
-        if biased[1]:
-            stored[f"{keys[1]}_bias"] = [whole(f"{outer}.bias", hidden)]
-
-    family, hidden, dim = spec.family, spec.hidden_size, spec.head_dim
+    shards, family, hidden = _Shards(spec, rank, size), spec.family, spec.hidden_size
     stored = {
-        "embedding": [split(_EMBEDDING, (spec.vocab_size, hidden), 0)],
-        "norm": [whole("model.norm.weight", hidden)],
+        "embedding": [shards.split(_EMBEDDING, (spec.vocab_size, hidden), 0)],
+        "norm": [_whole("model.norm.weight", hidden)],
     }
     if not spec.tied_head:
-        stored["head"] = [split(_HEAD, (spec.vocab_size, hidden), 0)]
-    for i in range(spec.layers):
-        attention, mlp = f"model.layers.{i}.self_attn", f"model.layers.{i}.mlp"
-        for norm in family.norms:
-            stored[f"{i}.{norm}"] = [whole(f"model.layers.{i}.{norm}.weight", hidden)]
-        for x in "qk" if family.head_norm else "":
-            stored[f"{i}.{x}_norm"] = [whole(f"{attention}.{x}_norm.weight", dim)]
-        qkv = {f"{attention}.{x}_proj": (spec.heads if x == "q" else spec.kv_heads) * dim for x in "qkv"}
-        keys = (f"{i}.qkv", f"{i}.output")
-        matmul_pair(keys, qkv, f"{attention}.o_proj", dim, family.qkv_bias, family.output_bias)
-        keys = (f"{i}.gate_up", f"{i}.down")
-        if i in spec.routed:
-            count, width, unit = family.experts, family.expert_size, mlp_unit(family.expert_size)
-            stored[f"{i}.router"] = [whole(f"{mlp}.gate.weight", count, hidden)]
-            stored[keys[0]] = [
-                split(f"{mlp}.experts.gate_up_proj", (count, 2 * width, hidden), 1, unit, half)
-                for half in (range(width), range(width, 2 * width))
-            ]
-            stored[keys[1]] = [split(f"{mlp}.experts.down_proj", (count, hidden, width), 2, unit)]
+        stored["head"] = [shards.split(_HEAD, (spec.vocab_size, hidden), 0)]
+    for i, mixer in enumerate(spec.mixers):
+        path = f"model.layers.{i}"
+        layer = {norm: [_whole(f"{path}.{norm}.weight", hidden)] for norm in family.norms}
+        if isinstance(mixer, KVSpec):
+            layer |= shards.attention(f"{path}.self_attn", mixer)
         else:
-            gate_up, unit = {f"{mlp}.{x}_proj": spec.mlp_size for x in ("gate", "up")}, mlp_unit(spec.mlp_size)
-            matmul_pair(keys, gate_up, f"{mlp}.down_proj", unit, family.mlp_bias, family.mlp_bias)
+            layer |= shards.delta_net(f"{path}.linear_attn", mixer)
+        if i in spec.routed:
+            layer |= shards.experts(f"{path}.mlp")
+        else:
+            layer |= shards.mlp(f"{path}.mlp", spec.mlp_size, family.mlp_bias)
+        stored |= {f"{i}.{key}": parts for key, parts in layer.items()}
     interleaved = frozenset(key for key in stored if "gate_up" in key)
     tied = {_HEAD: _EMBEDDING} if spec.tied_head else {}
     # A checkpoint of the model without its head lacks the prefix.
     return Layout(stored, interleaved, tied, renames=(*family.renames.items(), ("^", "model.")))
+
+
+def _whole(name: str, *shape: int) -> ShardSpec:
+    return ShardSpec(name, shape, Region.whole(shape))
+
+
+class _Shards:
+    """One rank's part of each kind of module. Of two matmuls, the first is split by outputs, the second by inputs."""
+
+    def __init__(self, spec: ModelSpec, rank: int, size: int) -> None:
+        self._family, self._hidden, self._rank, self._size = spec.family, spec.hidden_size, rank, size
+
+    def split(
+        self, name: str, shape: tuple[int, ...], dim: int, unit: int = 1, within: range | None = None
+    ) -> ShardSpec:
+        span = within or range(shape[dim])
+        units = shard_range(len(span) // unit, self._rank, self._size)
+        offsets = tuple(span.start + units.start * unit if d == dim else 0 for d in range(len(shape)))
+        lengths = tuple(len(units) * unit if d == dim else n for d, n in enumerate(shape))
+        return ShardSpec(name, shape, Region(offsets, lengths))
+
+    def attention(self, path: str, mixer: KVSpec) -> _Stored:
+        family, dim = self._family, mixer.head_dim
+        stored = {f"{x}_norm": [_whole(f"{path}.{x}_norm.weight", dim)] for x in ("qk" if family.head_norm else "")}
+        heads = {f"{path}.q_proj": (mixer.heads, dim << family.attention_gate)}
+        heads |= {f"{path}.{x}_proj": (mixer.kv_heads, dim) for x in "kv"}
+        stored |= self._widening("qkv", heads, family.qkv_bias)
+        return stored | self._narrowing("output", f"{path}.o_proj", mixer.heads, dim, family.output_bias)
+
+    def delta_net(self, path: str, mixer: StateSpec) -> _Stored:
+        keys, heads, dim = mixer.key_heads * mixer.key_dim, mixer.value_heads, mixer.value_dim
+
+        def qkv(name: str, *rest: int) -> list[ShardSpec]:
+            spans = (range(keys), range(keys, 2 * keys), range(2 * keys, mixer.channels))
+            parts = zip((mixer.key_dim, mixer.key_dim, dim), spans, strict=True)
+            return [self.split(f"{path}.{name}.weight", (mixer.channels, *rest), 0, *part) for part in parts]
+
+        gates = {f"{path}.in_proj_{x}": (heads, dim if x == "z" else 1) for x in "zba"}
+        return {
+            "in_proj": qkv("in_proj_qkv", self._hidden) + self._widening("gates", gates)["gates"],
+            "conv": qkv("conv1d", 1, mixer.taps),
+            **{name: [self.split(f"{path}.{name}", (heads,), 0)] for name in ("A_log", "dt_bias")},
+            "output_norm": [_whole(f"{path}.norm.weight", dim)],
+            **self._narrowing("out_proj", f"{path}.out_proj", heads, dim),
+        }
+
+    def mlp(self, path: str, width: int, biased: bool = False) -> _Stored:
+        units = (width // mlp_unit(width), mlp_unit(width))
+        gate_up = self._widening("gate_up", {f"{path}.{x}_proj": units for x in ("gate", "up")}, biased)
+        return gate_up | self._narrowing("down", f"{path}.down_proj", *units, biased)
+
+    def experts(self, path: str) -> _Stored:
+        count, width, hidden = self._family.experts, self._family.expert_size, self._hidden
+        stored = {
+            "router": [_whole(f"{path}.gate.weight", count, hidden)],
+            "experts.gate_up": [
+                self.split(f"{path}.experts.gate_up_proj", (count, 2 * width, hidden), 1, mlp_unit(width), half)
+                for half in (range(width), range(width, 2 * width))
+            ],
+            "experts.down": [self.split(f"{path}.experts.down_proj", (count, hidden, width), 2, mlp_unit(width))],
+        }
+        if shared := self._family.shared_expert_size:
+            stored["router"].append(_whole(f"{path}.shared_expert_gate.weight", 1, hidden))
+            stored |= {f"shared.{key}": parts for key, parts in self.mlp(f"{path}.shared_expert", shared).items()}
+        return stored
+
+    def _widening(self, key: str, units: dict[str, tuple[int, int]], biased: bool = False) -> _Stored:
+        """Projections as one matmul. Each gives the number and the size of the units that it may be split in."""
+        stored = {key: [self.split(f"{x}.weight", (n * unit, self._hidden), 0, unit) for x, (n, unit) in units.items()]}
+        if biased:
+            stored[f"{key}_bias"] = [self.split(f"{x}.bias", (n * unit,), 0, unit) for x, (n, unit) in units.items()]
+        return stored
+
+    def _narrowing(self, key: str, path: str, count: int, unit: int, biased: bool = False) -> _Stored:
+        stored = {key: [self.split(f"{path}.weight", (self._hidden, count * unit), 1, unit)]}
+        return stored | ({f"{key}_bias": [_whole(f"{path}.bias", self._hidden)]} if biased else {})

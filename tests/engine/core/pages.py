@@ -1,10 +1,18 @@
 from collections import Counter
 
+from rollout.engine.core.cache_manager import first_seen
 
-def audit(pool, tables):
-    """Assert that, given all live `tables`, every page is in exactly one state."""
-    users = Counter(page for table in tables for page in table.pages)
+
+def audit(cache, allocations):
+    """Assert that, given all live `allocations`, every page is in exactly one state."""
+    pool, users = cache.pool, Counter()
+    for allocation in allocations:
+        users.update(allocation.borrowed + [state[0] for state in allocation.states])
+        for pages, window in zip(allocation.tables, cache.needs.windows, strict=True):
+            users.update(pages[first_seen(window, allocation.trimmed) :])
+    used, idle = ([page for block in blocks for page in pool.pages(block)] for blocks in (users, pool._idle))
     assert pool._users == [users[page] for page in range(pool.size)]
-    assert sorted([*users, *pool._free, *pool._idle]) == list(range(pool.size))
-    assert {page: key for key, (page, _) in pool._trie.items()} == pool._keys
-    assert pool._idle.keys() <= pool._keys.keys() and pool._keys.keys().isdisjoint(pool._free)
+    assert sorted([*used, *pool._free, *idle]) == list(range(pool.size))
+    assert pool.available == pool.size - len(used)
+    assert {block: key for key, block in pool.cached.items()} == pool._keys
+    assert pool._idle.keys() <= pool._keys.keys() <= {*users, *pool._idle}

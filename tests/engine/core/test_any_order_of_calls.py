@@ -140,7 +140,7 @@ class Calls(RuleBasedStateMachine):
             assert self.engine.stats()["finished_requests"] == len(self.answers)
             assert set(self.answers.values()) <= {1}
             assert not self.core._tracker.open
-            audit(self.core.scheduler.pages, [])
+            audit(self.core.scheduler.cache, [])
             self.totals["preemptions"] += self.engine.stats()["preemptions"]
         finally:
             self.engine.close()

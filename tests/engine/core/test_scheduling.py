@@ -7,13 +7,22 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from rollout import SamplingParams
+from rollout.engine.core.batch_planner import in_waves
+from rollout.engine.core.cache_manager import PageNeeds
 from rollout.engine.core.scheduler import Prefill, Scheduler, SchedulerConfig, Sequence
 from rollout.engine.protocol import Request
 from rollout.kernels.kv_layout import PAGE
 
 from .pages import audit
 
-MAX_LENGTH = 5 * PAGE
+MAX_LENGTH = 8 * PAGE
+NEEDS = [
+    PageNeeds(),
+    PageNeeds((20,)),
+    PageNeeds((None, 33, 1)),
+    PageNeeds((None,), state_pages=3),
+    PageNeeds((None, 17), state_pages=1),
+]
 
 
 def next_token(key, tokens):
@@ -21,23 +30,31 @@ def next_token(key, tokens):
 
 
 class Scheduling(RuleBasedStateMachine):
-    @initialize(pages=st.integers(5, 12), slots=st.integers(1, 6), budget=st.integers(1, 90), steps=st.integers(1, 5))
-    def start(self, pages, slots, budget, steps):
-        self.scheduler = Scheduler(SchedulerConfig(pages, slots, MAX_LENGTH, budget, steps, decode_chunks=4))
-        self.cells = {}  # (page, offset) -> the prefix whose last key is there, and the weights that computed it
+    @initialize(
+        needs=st.sampled_from(NEEDS),
+        spare=st.integers(0, 7) | st.integers(8, 40),
+        slots=st.integers(1, 6),
+        budget=st.integers(1, 150),
+        steps=st.integers(1, 5),
+    )
+    def start(self, needs, spare, slots, budget, steps):
+        pages, budget = needs.least(MAX_LENGTH) + spare, max(budget, PAGE if needs.state_pages else 1)
+        self.scheduler = Scheduler(SchedulerConfig(pages, slots, MAX_LENGTH, budget, steps, 4, needs))
+        self.cells = {}  # (page, offset) -> what is there, the prefix that it stands for, and the weights behind it
         self.epoch, self.epochs, self.on_device = 0, {}, {}
         self.live, self.in_flight = [], None
 
     @rule(
         stem=st.integers(0, 1),
-        length=st.integers(1, 60),
-        new=st.integers(1, 20),
+        length=st.integers(1, 90) | st.sampled_from([16, 17, 33]),
+        new=st.integers(1, 38),
+        stop=st.sampled_from([(), ("x",)]),
         keys=st.lists(st.integers(0, 1), max_size=3),
     )
-    def add(self, stem, length, new, keys):
+    def add(self, stem, length, new, stop, keys):
         prompt = array("i", [stem] * length)
         for key in keys:
-            request = Request(("", 0), prompt, SamplingParams(), length + new, [])
+            request = Request(("", 0), prompt, SamplingParams(stop=stop), length + new, [])
             self.live.append(Sequence(request, key, prompt[:], frozenset()))
             self.scheduler.add(self.live[-1])
 
@@ -45,6 +62,15 @@ class Scheduling(RuleBasedStateMachine):
     @rule(pick=st.integers(0, 99))
     def abort(self, pick):
         self.scheduler.remove(self.live.pop(pick % len(self.live)))
+
+    @precondition(lambda self: self.live)
+    @rule(pick=st.integers(0, 99), new=st.integers(1, 20))
+    def abort_and_follow_up(self, pick, new):
+        ended = self.live.pop(pick % len(self.live))
+        self.scheduler.remove(ended)
+        request = Request(("", 0), ended.tokens[:], SamplingParams(), min(len(ended.tokens) + new, MAX_LENGTH), [])
+        self.live.append(Sequence(request, 0, ended.tokens[:], frozenset()))
+        self.scheduler.add(self.live[-1])
 
     @rule()
     def change_weights(self):
@@ -63,30 +89,66 @@ class Scheduling(RuleBasedStateMachine):
 
     def run(self, step):
         if isinstance(step, Prefill):
-            assert sum(stop - start for _, start, stop in step.chunks) <= self.scheduler.limits.prefill_tokens
-            for seq, start, stop in step.chunks:
-                self.compute(seq, start, stop)
+            assert sum(stop - start for _, start, stop, _ in step.chunks) <= self.scheduler.limits.prefill_tokens
+            for seq, start, stop, _ in step.chunks:
+                self.write_keys(seq, start, stop)
+            for seq, start, stop, _ in step.chunks:
+                self.read_keys(seq, start, stop)
+            for wave in in_waves(step.chunks):
+                moves = [chunk for chunk in wave if chunk.move]
+                for seq, start, stop, move in moves:  # they run at once, so any write may come before any read
+                    assert start % PAGE == 0
+                    if move.source != move.target:
+                        self.write_state(seq, move.target, stop)
+                for seq, start, stop, move in moves:
+                    assert move.source or not start
+                    self.read_state(seq, move.source or [], start)
+                    self.write_state(seq, move.target, stop)
             return []
         assert len({seq.slot for seq in step.seqs}) == len(step.seqs) <= 4
         results = []
         for seq in step.seqs:
-            tokens = self.on_device.setdefault(seq, list(seq.sequence.tokens))
+            tokens = self.tokens(seq)
             before = len(tokens)
             while len(tokens) < min(before + step.steps, seq.sequence.request.max_length):
-                self.compute(seq, len(tokens) - 1, len(tokens))
+                at = len(tokens) - 1
+                self.write_keys(seq, at, at + 1)
+                self.read_keys(seq, at, at + 1)
+                if states := seq.allocation.states:
+                    self.read_state(seq, states[at // PAGE % len(states)], at)
+                    self.write_state(seq, states[(at + 1) // PAGE % len(states)], at + 1)
                 tokens.append(next_token(seq.sequence.key, tokens))
             results.append((seq, tokens[before:]))
         return results
 
-    def compute(self, seq, start, stop):
-        tokens, pages = self.on_device.setdefault(seq, list(seq.sequence.tokens)), seq.table.pages
-        for at in range(start, stop):
-            self.cells[pages[at // PAGE], at % PAGE] = (tokens[: at + 1], self.epoch)
-        oldest = self.epochs.setdefault(seq, self.epoch)
-        for at in range(stop):
-            prefix, epoch = self.cells[pages[at // PAGE], at % PAGE]
-            assert prefix == tokens[: at + 1]
-            assert epoch >= oldest
+    def tokens(self, seq):
+        return self.on_device.setdefault(seq, list(seq.sequence.tokens))
+
+    def write_keys(self, seq, start, stop):
+        for table, pages in enumerate(seq.allocation.tables):
+            for at in range(start, stop):
+                self.cells[pages[at // PAGE], at % PAGE] = (table, self.tokens(seq)[: at + 1], self.epoch)
+
+    def read_keys(self, seq, start, stop):
+        for table, window in enumerate(self.scheduler.limits.needs.windows):
+            for at in range(max(start - window + 1, 0) if window else 0, stop if stop > start else 0):
+                self.read(seq, (seq.allocation.tables[table][at // PAGE], at % PAGE), table, at + 1)
+
+    def write_state(self, seq, pages, length):
+        """Offset 0 stands for the matrices, and each later one for a token of the present block."""
+        for part, page in enumerate(pages):
+            for offset in range(PAGE):
+                held = length - length % PAGE + offset
+                self.cells[page, offset] = (("state", part), self.tokens(seq)[:held] * (held <= length), self.epoch)
+
+    def read_state(self, seq, pages, length):
+        for part, page in enumerate(pages):
+            for offset in range(length % PAGE + 1):
+                self.read(seq, (page, offset), ("state", part), length - length % PAGE + offset)
+
+    def read(self, seq, cell, kind, length):
+        assert self.cells[cell][:2] == (kind, self.tokens(seq)[:length])
+        assert self.cells[cell][2] >= self.epochs.setdefault(seq, self.epoch)
 
     def record(self, results):
         for seq, tokens in results or ():
@@ -100,14 +162,14 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def pages_and_sequences_are_accounted_for(self):
-        audit(self.scheduler.pages, (seq.table for seq in self.scheduler.running))
+        audit(self.scheduler.cache, [seq.allocation for seq in self.scheduler.running])
         assert {*self.scheduler.waiting, *(seq.sequence for seq in self.scheduler.running)} == set(self.live)
 
     def teardown(self):
         if hasattr(self, "scheduler"):
-            self.step(100 * len(self.live) + 1)
+            self.step(200 * len(self.live) + 1)
             assert not self.live
-            assert self.scheduler.pages.available == self.scheduler.pages.size
+            assert self.scheduler.cache.pool.available == self.scheduler.cache.pool.size
 
 
 TestScheduling = Scheduling.TestCase

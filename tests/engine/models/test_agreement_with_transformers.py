@@ -15,7 +15,8 @@ def test_logprobs_match_through_chunking_preemption_and_cache_hits(checkpoint, f
     model, folder = checkpoint(family)
     prompts = random_prompts(1, 16, 17, 40, 290)
     params = [fixed(45, n=3, temperature=temperature) for temperature in (1.0, 0.0, 0.7, 1.0, 1.3)]
-    with Engine(folder, device=device, max_prefill_tokens=37, kv_cache_bytes=cache_bytes(model.config, 480)) as engine:
+    size = cache_bytes(model.config, 480, states=4)
+    with Engine(folder, device=device, max_prefill_tokens=37, kv_cache_bytes=size) as engine:
         first = engine.generate(prompts, params)
         assert engine.stats()["preemptions"] > 0
         before = engine.stats()["cached_tokens"]
@@ -39,7 +40,9 @@ def test_logprobs_match_those_of_a_live_trainer(checkpoint, family, device):
             assert_matches_oracle(model, engine.generate(prompts, fixed(6)))
 
 
-@pytest.mark.parametrize(("family", "length"), [pytest.param("qwen3", 260, marks=pytest.mark.slow), ("mixtral", 10)])
+@pytest.mark.parametrize(
+    ("family", "length"), [pytest.param("qwen3", 260, marks=pytest.mark.slow), ("mixtral", 10), ("qwen3_5_moe", 30)]
+)
 def test_the_engine_runs_on_the_triton_kernels(checkpoint, triton_device, several_steps, family, length):
     model, folder = checkpoint(family)
     prompts = random_prompts(3, length)

@@ -13,7 +13,7 @@ from ....kernels.attention import AttentionOptions, attention
 from ....kernels.attention_plan import AttentionMetadata
 from ....kernels.kv_layout import LayerCache
 from ....kernels.rope import rope_and_cache
-from ..base import Cache, Model
+from ..base import Batch, Cache, Model
 from .meta_model import MetaModel, UnsupportedError
 from .probe import StandIn, probe
 from .weight_names import unsplit_layout
@@ -41,10 +41,8 @@ class TransformersModel(Model):
             self._meta_model.logits(self._meta_model.hidden(rows, rows, StandIn()))
         self.capturable = not watch.needs_host
 
-    def forward(
-        self, tokens: torch.Tensor, cache: Cache, batch: AttentionMetadata, cache_only: bool = False
-    ) -> torch.Tensor:
-        paged = _Paged(zip(cache.layers, self._options, strict=True), batch)
+    def forward(self, tokens: torch.Tensor, cache: Cache, batch: Batch, cache_only: bool = False) -> torch.Tensor:
+        paged = _Paged(zip(cache.layers, batch.layers, self._options, strict=True))
         return self._meta_model.hidden(tokens.long(), batch.positions.clamp(min=0).long(), paged)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -63,16 +61,16 @@ class TransformersModel(Model):
 class _Paged:
     """The attention of one pass."""
 
-    def __init__(self, layers: Iterator[tuple[LayerCache, AttentionOptions]], batch: AttentionMetadata) -> None:
-        self._layers, self._batch = layers, batch
+    def __init__(self, layers: Iterator[tuple[LayerCache, AttentionMetadata, AttentionOptions]]) -> None:
+        self._layers = layers
 
     def mask(self, **settings: Any) -> None:
         return None
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **settings: Any) -> Any:
-        cache, options = next(self._layers)
+        cache, batch, options = next(self._layers)
         qkv = torch.cat([x.flatten(1) for x in (query, key, value)], dim=1).to(cache.keys.dtype)
-        mixed = attention(rope_and_cache(qkv, None, cache, self._batch), cache, self._batch, options)
+        mixed = attention(rope_and_cache(qkv, None, cache, batch), cache, batch, options)
         return mixed[:, None].to(value.dtype)
 
 

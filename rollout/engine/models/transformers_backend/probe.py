@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ....kernels.attention import AttentionOptions
+from ....kernels.kv_layout import KVSpec
 from ..base import Dimensions
 from .meta_model import MetaModel, UnsupportedError
 
@@ -42,8 +43,9 @@ def probe(config: Any) -> tuple[Dimensions, list[AttentionOptions]]:
     # Norms and activation functions make several copies, some in fp32. The logits have temporaries too.
     per_layer = max(matmuls.elements // len(tokens) - vocab_size, 0) // layers
     activations = 4 * per_layer + 8 * hidden.shape[1] + vocab_size // 4
-    heads, kv_heads, head_dim = shapes.pop()
-    return Dimensions(vocab_size, limit, layers, heads, kv_heads, head_dim, activations), together.options
+    (sizes,) = shapes
+    specs = tuple(KVSpec(*sizes, options.window) for options in together.options)
+    return Dimensions(vocab_size, limit, specs, activations), together.options
 
 
 class StandIn:

@@ -1,0 +1,209 @@
+"""Gives each sequence its pages, and finds those of a prefix that has been computed before. Plain Python.
+
+Attention layers need a page for every `PAGE` tokens, in each of the model's page tables. A table whose layers have a
+window gives up the pages behind it. Recurrent layers need a state, which is one large block of pages. A cached state is
+called a snapshot. All of these come from one pool, and are evicted from it alike.
+"""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...kernels.backend import cdiv
+from ...kernels.kv_layout import PAGE
+from .page_pool import PagePool
+
+_STATE = -1
+"""Stands for the state where a table's number would."""
+_FORK_PAGES = 4
+"""A prompt that recomputes this many cached pages, for want of a snapshot, leaves one where it parts from them."""
+_OPEN_ENDING = 8
+"""The next turn may differ in this many of a prompt's last tokens, as when a chat template drops `<think>`."""
+
+
+class PageNeeds(NamedTuple):
+    windows: tuple[int | None, ...] = (None,)
+    """For each page table, how many tokens its layers look back. The furthest comes first."""
+    state_pages: int = 0
+
+    def least(self, length: int) -> int:
+        """With so many pages, one sequence can reach `length`. It may have two states, and start from a third."""
+        return sum(_span(window, cdiv(length, PAGE)) for window in self.windows) + 3 * self.state_pages
+
+
+def _span(window: int | None, pages: int) -> int:
+    """How many of a sequence's `pages` must be held at once. The margin is for tokens that the host has yet to see."""
+    return pages if window is None else min(pages, cdiv(window, PAGE) + 3)
+
+
+def first_seen(window: int | None, page: int) -> int:
+    """The first page that the tokens from `page` on attend to."""
+    return 0 if window is None else max((page * PAGE - window + 1) // PAGE, 0)
+
+
+@dataclass(slots=True)
+class Allocation:
+    """What one sequence holds."""
+
+    tables: list[list[int]]
+    prefix: bytes
+    """The hash of the tokens in its first `published` pages, which are full."""
+    published: int
+    trimmed: int
+    """It holds only the pages that tokens from this page on attend to. Earlier entries of `tables` mean nothing."""
+    states: list[list[int]] = field(default_factory=list)
+    """The pages of its own. If it has two, they serve its even and its odd pages."""
+    latest: list[int] | None = None
+    """The state that its prefill goes on from: a snapshot, one of its own, or none for zeros."""
+    stops: list[int] = field(default_factory=list)
+    """The lengths at which its prefill is to leave snapshots, the nearest last."""
+
+    @property
+    def borrowed(self) -> list[int]:
+        """The block of `latest`, if that is a snapshot."""
+        return [] if self.latest is None or self.latest in self.states else self.latest[:1]
+
+
+class StateMove(NamedTuple):
+    """The pages of the state that a chunk starts from, unless that is zeros, and of the one that it ends with."""
+
+    source: list[int] | None
+    target: list[int]
+
+
+class CacheManager:
+    """A block's key is its table and a hash of all tokens up to its end, which each set of weights seeds anew."""
+
+    def __init__(self, pages: int, needs: PageNeeds) -> None:
+        self.pool, self.needs = PagePool(pages), needs
+        self._windowed = [(table, window) for table, window in enumerate(needs.windows) if window]
+        self._root = bytes(32)
+        self._hashed: tuple[bytes, list[bytes]] = b"", []
+        self._read: list[int] = []
+        """Snapshots that the step under way reads, and which so cannot be evicted for another of its chunks."""
+
+    def acquire(self, tokens: array, reuse: bool, overruns: bool, spare: int) -> Allocation | None:
+        """Room for `tokens`, unless `spare` sequences would be left with no page to grow into.
+
+        If `reuse`, it starts from the longest cached prefix. If the device `overruns` the sequence's end, it gets two
+        states, so that the one from before that end survives.
+        """
+        pool, needs, pages = self.pool, self.needs, cdiv(len(tokens), PAGE)
+        prefixes = self._prefixes(tokens) if reuse else [self._root]
+        found = [[pool.cached.get((table, each), -1) for each in prefixes[1:]] for table in range(len(needs.windows))]
+        known, hit = self._longest_hit(prefixes, found)
+        held = [row[first_seen(window, hit) : hit] for row, window in zip(found, needs.windows, strict=True)]
+        snapshot = [pool.cached[_STATE, prefixes[hit]]] if hit and needs.state_pages else []
+        own = (1 + overruns) * bool(needs.state_pages)
+        wanted = (own + pool.idle_among(snapshot)) * needs.state_pages + spare * len(needs.windows)
+        for row, window in zip(held, needs.windows, strict=True):
+            wanted += _span(window, pool.idle_among(row) + pages - hit)
+        if wanted > pool.available:
+            return None
+
+        for row in (*held, snapshot):
+            pool.share(row)
+        allocation = Allocation([row[:hit] for row in found], prefixes[hit], hit, hit)
+        allocation.latest = pool.pages(*snapshot) if snapshot else None
+        for row, window in zip(allocation.tables, needs.windows, strict=True):
+            row += [pool.take() for _ in range(0 if window else pages - hit)]
+        allocation.states = [pool.pages(pool.take(needs.state_pages)) for _ in range(own)]
+        if own and reuse:
+            ends = {(len(tokens) - 1 - back) // PAGE for back in (0, _OPEN_ENDING)}
+            stops = ends | {known} if known - hit >= _FORK_PAGES else ends
+            allocation.stops = sorted((page * PAGE for page in stops if page > hit), reverse=True)
+        return allocation
+
+    def reach(self, allocation: Allocation, wanted: int, last: int) -> int:
+        """How far a chunk of prefill can go, of those that end at `last`. It gets the pages that this takes."""
+        stop = min(wanted, last, *allocation.stops[-1:])
+        if self._windowed:
+            stop = min(stop, (len(allocation.tables[-1]) + self.pool.available // len(self._windowed)) * PAGE)
+        if allocation.states and stop < last:
+            stop -= stop % PAGE
+        self.grow(allocation, stop)
+        return stop
+
+    def move_state(self, allocation: Allocation, stop: int) -> StateMove:
+        """For a chunk that ends at `stop`, up to which the sequence has been published."""
+        pool, source, key = self.pool, allocation.latest, (_STATE, allocation.prefix)
+        self._read += allocation.borrowed
+        allocation.latest = allocation.states[stop // PAGE % len(allocation.states)]
+        if allocation.stops and allocation.stops[-1] == stop:
+            has_room = pool.available >= len(allocation.stops) * self.needs.state_pages  # the last matters most
+            allocation.stops.pop()
+            if has_room and key not in pool.cached:
+                allocation.latest = pool.pages(pool.take(self.needs.state_pages))
+                pool.publish(key, allocation.latest[0])
+        return StateMove(source, allocation.latest)
+
+    def step_scheduled(self) -> None:
+        self.pool.release(self._read)
+        self._read.clear()
+
+    def grow(self, allocation: Allocation, length: int) -> bool:
+        """Make room for `length` tokens, if there is any."""
+        pages = cdiv(length, PAGE)
+        if pages <= len(allocation.tables[-1]):  # the last table is the shortest
+            return True
+        lacking = [max(pages - len(row), 0) for row in allocation.tables]
+        if sum(lacking) > self.pool.available:
+            return False
+        for row, count in zip(allocation.tables, lacking, strict=True):
+            row += [self.pool.take() for _ in range(count)]
+        return True
+
+    def trim(self, allocation: Allocation) -> None:
+        """Give up the pages that only published tokens attend to. No step that is being scheduled may read them."""
+        if allocation.trimmed < allocation.published:
+            for table, window in self._windowed:
+                behind = slice(first_seen(window, allocation.trimmed), first_seen(window, allocation.published))
+                self.pool.release(allocation.tables[table][behind])
+            allocation.trimmed = allocation.published
+
+    def publish(self, allocation: Allocation, tokens: array, computed: int) -> None:
+        """Offer the full pages among the first `computed` tokens to later sequences."""
+        while (allocation.published + 1) * PAGE <= computed:
+            allocation.prefix = _extended(allocation.prefix, tokens, allocation.published)
+            for table, row in enumerate(allocation.tables):
+                self.pool.publish((table, allocation.prefix), row[allocation.published])
+            allocation.published += 1
+
+    def release(self, allocation: Allocation, computed: int) -> None:
+        """`computed` is the furthest that the device may get. Unless it overwrites it, a state stays as a snapshot."""
+        published, states = allocation.published, allocation.states
+        if published and allocation.latest in states and computed < (published + len(states)) * PAGE:
+            self.pool.publish((_STATE, allocation.prefix), states[published % len(states)][0])
+        self.pool.release(allocation.borrowed + [state[0] for state in states])
+        for row, window in zip(allocation.tables[::-1], self.needs.windows[::-1], strict=True):
+            # The end of a prefix is to be evicted before its start.
+            self.pool.release(reversed(row[first_seen(window, allocation.trimmed) :]))
+
+    def forget(self) -> None:
+        """Start anew after a change of weights. What running sequences go on to publish hangs off the old root."""
+        self.pool.forget()
+        self._root, self._hashed = hashlib.sha256(self._root).digest(), (b"", [])
+
+    def _prefixes(self, tokens: array) -> list[bytes]:
+        """The hashes of no page, of one, and so on, short of the last token. A group's samples come in a row."""
+        if (text := tokens.tobytes()) != self._hashed[0]:
+            prefixes = [self._root]
+            for page in range((len(tokens) - 1) // PAGE):
+                prefixes.append(_extended(prefixes[-1], tokens, page))
+            self._hashed = text, prefixes
+        return self._hashed[1]
+
+    def _longest_hit(self, prefixes: list[bytes], found: list[list[int]]) -> tuple[int, int]:
+        """In pages: how far full attention is cached, and how far all that it takes to go on from there is."""
+        full = found[: len(found) - len(self._windowed)]
+        known = min(([*row, -1].index(-1) for row in full), default=len(prefixes) - 1)
+        for hit in range(known, 0, -1):
+            has_state = not self.needs.state_pages or (_STATE, prefixes[hit]) in self.pool.cached
+            if has_state and all(-1 not in found[t][first_seen(window, hit) : hit] for t, window in self._windowed):
+                return known, hit
+        return known, 0
+
+
+def _extended(prefix: bytes, tokens: array, page: int) -> bytes:
+    return hashlib.sha256(prefix + tokens[page * PAGE : (page + 1) * PAGE].tobytes()).digest()
