@@ -1,5 +1,6 @@
 """The two engines behind one interface, set up alike: bf16, random weights, logprobs returned."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,8 @@ from typing import Any
 
 import torch
 
-SETTINGS = {"max_model_len": 8192, "max_num_seqs": 512, "gpu_memory_utilization": 0.92}
+SETTINGS = {"max_model_len": 9216, "max_num_seqs": 512, "gpu_memory_utilization": 0.92}
+QWEN3_5_IN_VLLM = {"language_model_only": True, "gdn_prefill_backend": "triton"}
 
 
 class Rollout:
@@ -45,12 +47,15 @@ class Vllm:
 
     @contextmanager
     def serving(self, folder: Path) -> Iterator[None]:
+        is_qwen3_5 = "qwen3_5" in json.loads((folder / "config.json").read_text())["model_type"]
         self.llm = self.vllm.LLM(
             str(folder),
             load_format="dummy",
             skip_tokenizer_init=True,
             worker_extension_cls="engines.RedrawWeights",
+            enable_prefix_caching=True,
             **SETTINGS,
+            **(QWEN3_5_IN_VLLM if is_qwen3_5 else {}),
         )
         self.llm.collective_rpc("redraw_weights")
         yield

@@ -5,8 +5,13 @@ from typing import Any
 
 import torch
 
-_ATTENTION = {"_prefill": "prefill", "_decode": "decode", "_merge": "decode"}
-_KINDS = {"_linear": "matmul", "_grouped_linear": "experts", **dict.fromkeys(_ATTENTION, "attention")}
+_PHASES = {"_prefill": "prefill", "_scan": "prefill", "_decode": "decode", "_step": "decode"}
+_KINDS = {
+    "_linear": "matmul",
+    "_grouped_linear": "experts",
+    **dict.fromkeys(("_prefill", "_decode", "_merge"), "attention"),
+    **dict.fromkeys(("_convolve", "_keep_inputs", "_scan", "_step", "_gated_norm"), "delta_net"),
+}
 _SAMPLING = ("_process_logits", "_summarise_blocks", "_draw", "_advance")
 _IDLE_NS = 20_000
 """A shorter gap is the cost of a launch, and counts towards the kernel after it."""
@@ -31,7 +36,7 @@ def summarise(kernels: list[tuple[int, int, str]]) -> dict[str, float]:
         if begin - clock > _IDLE_NS:
             times["idle"] += begin - clock
             clock = begin
-        phase = _ATTENTION.get(name, phase)
+        phase = _PHASES.get(name, phase)
         times["sampling" if name in _SAMPLING else f"{phase}_{_KINDS.get(name, 'other')}"] += end - clock
         clock = end
     return {label: nanoseconds / 1e9 for label, nanoseconds in sorted(times.items())}

@@ -34,6 +34,30 @@ def timed(
     return seconds, outputs
 
 
+def timed_episodes(engine: Any, groups: list[dict]) -> float:
+    """Each round of turns is one call. An episode's next prompt is its last, its sample and random ids from a tool."""
+    rng, episodes = np.random.default_rng(), []
+    for group in groups:
+        prompt = rng.integers(100_000, size=group["prompt_len"]).tolist()
+        for turns in group["turns"]:
+            episodes.append((prompt, [(length, rng.integers(100_000, size=tool).tolist()) for length, tool in turns]))
+    gc.collect()
+    start = time.perf_counter()
+    while episodes:
+        params = [engine.params(max_tokens=turns[0][0], ignore_eos=True) for _, turns in episodes]
+        outputs = engine.generate([prompt for prompt, _ in episodes], params)
+        episodes = [
+            ([*prompt, *output.outputs[0].token_ids, *turns[0][1]], turns[1:])
+            for (prompt, turns), output in zip(episodes, outputs, strict=True)
+            if turns[1:]
+        ]
+    return time.perf_counter() - start
+
+
+def seconds_for(engine: Any, groups: list[dict]) -> float:
+    return timed_episodes(engine, groups) if "turns" in groups[0] else timed(engine, groups)[0]
+
+
 def submit(engine: Rollout) -> dict[str, float]:
     """grpo through one `submit` per sample."""
 
@@ -72,7 +96,7 @@ def profile(engine: Rollout, groups: list[dict]) -> dict[str, float]:
     ray.cloudpickle.register_pickle_by_value(kernel_times)
     in_worker = engine.pool._actors[0].__ray_call__.remote
     ray.get(in_worker(kernel_times.start))
-    return {"seconds": timed(engine, groups)[0], **ray.get(in_worker(kernel_times.stop))}
+    return {"seconds": seconds_for(engine, groups), **ray.get(in_worker(kernel_times.stop))}
 
 
 VARIANTS = {variant.__name__: variant for variant in (submit, truncated, unknown_lengths, tenfold)}
@@ -107,7 +131,7 @@ def main() -> None:
         report("start", seconds=time.perf_counter() - start, **cache)
         timed(engine, [{"prompt_len": 64, "output_lens": [8] * 4}])
         for name in args.workloads * args.runs:
-            report(name, seconds=timed(engine, WORKLOADS[name])[0])
+            report(name, seconds=seconds_for(engine, WORKLOADS[name]))
         for name in args.variants:
             report(name, **VARIANTS[name](engine))
         for name in args.profile:  # last, since the profiler slows all that follows it

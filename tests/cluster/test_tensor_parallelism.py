@@ -101,8 +101,16 @@ def test_an_update_reaches_every_rank_and_one_that_fails_stops_them_all(tp_group
     assert pool.stats()["cuda_graphs"] == graphs
 
 
-@pytest.mark.parametrize(("name", "settings"), [("qwen3_moe", {}), ("mixtral", {"sliding_window": 30})])
-def test_experts_and_windows_match_the_oracle_from_disk_and_from_a_trainer(local_ray, tmp_path, name, settings):
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        pytest.param("qwen3_moe", {}, marks=pytest.mark.slow),
+        ("mixtral", {"sliding_window": 30}),
+        ("qwen3_5_moe", {}),
+        pytest.param("qwen3_5_moe", {"linear_num_key_heads": 1, "num_key_value_heads": 1}, marks=pytest.mark.slow),
+    ],
+)
+def test_experts_windows_and_states_match_the_oracle_from_disk_and_from_a_trainer(local_ray, tmp_path, name, settings):
     model, new = (tiny_model(name, seed, **settings) for seed in (0, 1))
     model.save_pretrained(tmp_path)
     params = fixed(8, n=2, return_routed_experts=True)
@@ -132,8 +140,9 @@ def test_heads_that_do_not_divide_are_refused_with_the_sizes_that_do(local_ray, 
 
 
 @pytest.mark.gpu
-def test_two_ranks_give_the_same_bits_whatever_the_batch(local_ray, tmp_path):
-    variant(2, 0).save_pretrained(tmp_path)
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_two_ranks_give_the_same_bits_whatever_the_batch(local_ray, tmp_path, recurrent):
+    (tiny_model("qwen3_5") if recurrent else variant(2, 0)).save_pretrained(tmp_path)
     with start(tmp_path, 2, dtype="bfloat16", max_num_seqs=64, kv_cache_bytes=1 << 24) as pool:
         (alone,) = pool.generate(PROMPTS[2:3], fixed(16))
         among_others = pool.generate([*random_prompts(*range(20, 80), seed=1), PROMPTS[2]], fixed(16))[-1]

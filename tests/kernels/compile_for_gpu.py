@@ -8,19 +8,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rollout.kernels import backend
-from rollout.kernels.activation import gated
+from rollout.kernels.activation import gated, sigmoid_gated
 from rollout.kernels.attention import AttentionOptions, attention
 from rollout.kernels.experts import compile_experts, experts
 from rollout.kernels.kv_layout import PAGE, LayerCache
 from rollout.kernels.linear import linear
 from rollout.kernels.logits_processing import new_processed_logits
 from rollout.kernels.logprobs import logprobs
-from rollout.kernels.norm import rms_norm
+from rollout.kernels.norm import gated_norm, rms_norm
 from rollout.kernels.rope import HeadNorm, rope_and_cache
 from rollout.kernels.router import new_counts, route
 from rollout.kernels.sampling import sample
 from rollout.kernels.slots import advance, new_sampler_output
+from rollout.kernels.state_layout import StateSpec
 
+from .delta_net import DeltaNet
 from .helpers import decode_batch, ints, prefill_batch, slot_state
 
 CHIPS = {
@@ -83,6 +85,14 @@ def call_every_op(dtype):
     attention(
         rope_and_cache(empty(1, 48 * 128), torch.empty(16, 128), unpaged, batch), unpaged, batch, log_totals=totals
     )
+    for dim in (256, 512):  # as Qwen3.5 and Gemma 4 have them
+        cache, norm = LayerCache(*empty(2, 32, 8, PAGE, dim)), HeadNorm(empty(dim), empty(dim), 1e-6, 1.0)
+        for each in (batch, decoding):
+            queries = rope_and_cache(empty(len(each.slots), 80 * dim), torch.empty(16, 64), cache, each, norm, True)
+            sigmoid_gated(attention(queries, cache, each, sinks=empty(32)), queries)
+    net = DeltaNet("cpu", dtype, StateSpec(16, 32, 128, 128, 4), sequences=1, length=4, states=1)
+    gated_norm(net.prefill((0, 0, 3, -1, 0))[0], empty(3, 4096), empty(128), 1e-6)
+    net.decode((0, 3, 0, 0))
     gated(empty(4, 8960), empty(4, 8960))
     weights, routes = (empty(128, 1536, 2048), empty(128, 2048, 768)), torch.empty(16, 8, dtype=torch.int16)
     choice = route(empty(16, 128), renormalise=True, batch=decoding, routes=routes, counts=new_counts(1, 128, "cpu")[0])

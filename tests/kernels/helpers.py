@@ -24,13 +24,13 @@ def prefill_batch(table, spans, group):
     return AttentionMetadata(table, *(ints(x, table.device) for x in (slots, positions, work)))
 
 
-def decode_batch(table, slots, positions, heads, group, dim):
+def decode_batch(table, slots, positions, heads, group, dim, trimmed=None):
     """A decode batch, and the order in which it puts the sequences. A row at -1 has ended since it was planned."""
     slots, positions = np.array(slots), np.array(positions)
     ends = table.cpu().numpy()[slots, STRIDE // PAGE - 1 :: STRIDE // PAGE]
     lengths = np.where(positions < 0, positions.max(), positions) + 1
     ends[np.arange(1, ends.shape[1] + 1) * STRIDE > lengths[:, None]] = -1
-    plan = plan_decode(slots, ends, lengths, group, heads // group)
+    plan = plan_decode(slots, ends, lengths, group, heads // group, trimmed)
     partials = new_partials(ends.size * STRIDE // CHUNK, heads, dim, table.device).fill_(torch.nan)
     arrays = (slots[plan.order], positions[plan.order], plan.work, plan.partial_starts)
     return AttentionMetadata(table, *(ints(x, table.device) for x in arrays), partials, plan.wide), plan.order

@@ -47,12 +47,13 @@ class Group:
         self.keys_read = int((batch.work[1:, 4] - batch.work[1:, 3]).sum())
         return op(self.queries[batch.slots % self.size, batch.positions], self.cache, batch)[np.argsort(order)]
 
-    def exact(self, i, position, scale=None, window=None, cap=None):
+    def exact(self, i, position, scale=None, window=None, cap=None, sinks=None):
         first = max(position + 1 - window, 0) if window else 0
         keys, values = self.kv[:, i, first : position + 1].double().repeat_interleave(self.group, dim=2)
         scores = torch.einsum("hd,thd->ht", self.queries[i, position].double(), keys) * (scale or self.dim**-0.5)
         scores = cap * (scores / cap).tanh() if cap else scores
-        return torch.einsum("ht,thd->hd", scores.softmax(dim=1), values)
+        scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], dim=1)
+        return torch.einsum("ht,thd->hd", scores.softmax(dim=1)[:, : len(values)], values)
 
 
 @pytest.mark.parametrize("op", [attention, attention_reference])
@@ -86,6 +87,29 @@ def test_a_window_a_scale_and_a_cap_match_the_definition(triton_device, op, opti
     assert_close(group.decode(range(9, 18), [length - 1 for length in lengths], op), expected)
 
 
+@pytest.mark.parametrize("op", [attention, attention_reference])
+@pytest.mark.parametrize("lengths", [[600, 300], [600, 330, 300, 420, 421, 422]], ids=["narrow", "wide"])
+def test_pages_behind_a_window_are_never_read(triton_device, op, lengths):
+    """The rows share a chunk, of which the first row has given up more than the others may."""
+    group, window = Group(triton_device, torch.float32, 8, 1, 16, 290, lengths), 100
+    op, last = partial(op, options=AttentionOptions(window=window)), [length - 1 for length in lengths]
+    expected = torch.stack([group.exact(i, at, window=window) for i, at in enumerate(last)])
+    batch, order = decode_batch(group.table, range(len(last)), last, 8, 8, 16, trimmed=np.array(last))
+    for i, at in enumerate(last):
+        group.table[i, : (at - window + 1) // PAGE] = group.table[i, -1]  # which holds NaN
+    assert_close(op(group.queries[batch.slots, batch.positions], group.cache, batch)[np.argsort(order)], expected)
+    assert_close(group.prefill([(i, at, at + 1) for i, at in enumerate(last)], op), expected)
+
+
+@pytest.mark.parametrize("op", [attention, attention_reference])
+def test_a_sink_takes_its_share_of_each_head(triton_device, dtype, op):
+    group = Group(triton_device, dtype, 6, 2, 16, prefix=0, lengths=[300])
+    sinks = torch.linspace(-3, 9, 6, device=triton_device).to(dtype)
+    expected = torch.stack([group.exact(0, at, sinks=sinks) for at in (0, 1, 299)])
+    assert_close(group.prefill([(0, 0, 2), (1, 299, 300)], partial(op, sinks=sinks)), expected)
+    assert_close(group.decode([0, 1], [0, 299], partial(op, sinks=sinks)), expected[::2])
+
+
 @pytest.mark.parametrize(
     ("size", "ended"), [(2, 0), (2, 1), *(pytest.param(9, ended, marks=pytest.mark.slow) for ended in (0, 4, 8))]
 )
@@ -98,7 +122,8 @@ def test_an_ended_row_does_not_disturb_those_that_share_with_it(triton_device, s
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim"), [(12, 2, 128), (32, 8, 128), (9, 3, 64), (4, 4, 96), (14, 2, 64), (16, 1, 256)]
+    ("heads", "kv_heads", "dim"),
+    [(12, 2, 128), (32, 8, 128), (9, 3, 64), (4, 4, 96), (14, 2, 64), (16, 4, 256), (16, 1, 256), (8, 1, 512)],
 )
 def test_prefill_decode_and_shared_decode_give_the_same_bits(dtype, heads, kv_heads, dim):
     lengths = [1101, 1152, 1153, 1280, 1281, 1500, 2047, 2600] + [1200 + 7 * i for i in range(16)]

@@ -1,23 +1,32 @@
 import pytest
 import torch
 
-from rollout.kernels.activation import gated, gated_reference, swiglu_reference
+from rollout.kernels.activation import gated, gated_reference, sigmoid_gated, sigmoid_gated_reference, swiglu_reference
 from rollout.kernels.kv_layout import PAGE, LayerCache
 from rollout.kernels.linear import linear, linear_reference
 from rollout.kernels.logprobs import logprobs, logprobs_reference
-from rollout.kernels.norm import rms_norm, rms_norm_reference
+from rollout.kernels.norm import gated_norm, gated_norm_reference, rms_norm, rms_norm_reference
 from rollout.kernels.rope import HeadNorm, rope_and_cache, rope_and_cache_reference
 
 from .helpers import assert_close, ints, prefill_batch
 
 
-@pytest.mark.parametrize("with_residual", [False, True])
-def test_norm_matches_reference(triton_device, dtype, with_residual):
+@pytest.mark.parametrize(("with_residual", "offset"), [(False, 0.0), (True, 1.0)])
+def test_norm_matches_reference(triton_device, dtype, with_residual, offset):
     x, add = torch.randn(2, 5, 200, device=triton_device).to(dtype)
     weight = torch.randn(200, device=triton_device).to(dtype)
     add, expected_x = add if with_residual else None, x.clone()
-    assert_close(rms_norm(x, weight, 1e-5, add), rms_norm_reference(expected_x, weight, 1e-5, add))
+    assert_close(rms_norm(x, weight, 1e-5, add, offset), rms_norm_reference(expected_x, weight, 1e-5, add, offset))
     assert torch.equal(x, expected_x)
+
+
+def test_the_gates_of_both_mixers_match_their_references(triton_device, dtype):
+    x, gate = (3 * torch.randn(2, 3, 70, 32, device=triton_device)).to(dtype)
+    half = x[:, :35].contiguous()
+    assert_close(sigmoid_gated(half, gate[:, 1::2]), sigmoid_gated_reference(half, gate[:, 1::2]))
+    x[..., 24:] = 0
+    arguments = (x, gate.flatten(1)[:, 8 : 8 + 70 * 24], gate[0, 0, :24], 1e-6)
+    assert_close(gated_norm(*arguments), gated_norm_reference(*arguments))
 
 
 @pytest.mark.parametrize("shape", [(1, 7), (3, 1365)])
@@ -52,16 +61,21 @@ def test_linear_gives_a_row_the_same_bits_in_any_batch(dtype, columns, depth, fu
         assert torch.equal(linear(x[-rows:] / 32, weight, gated=fused), whole[-rows:]), rows
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(6, 2, 32, False), (3, 3, 80, True)])
-def test_rope_and_cache_matches_reference(triton_device, dtype, heads, kv_heads, dim, normed):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotated", "offset", "with_gates"),
+    [(6, 2, 32, 32, None, False), (3, 3, 80, 80, 0.0, False), (3, 1, 48, 12, 1.0, True), (4, 2, 256, 64, 1.0, True)],
+)
+def test_rope_and_cache_matches_reference(triton_device, dtype, heads, kv_heads, dim, rotated, offset, with_gates):
     batch = prefill_batch(ints([[3, 1], [0, 2]], triton_device), [(0, 12, 20), (1, 0, 3)], heads // kv_heads)
     batch.positions[-1] = -1
-    qkv = torch.randn(11, (heads + 2 * kv_heads) * dim, device=triton_device).to(dtype)
-    cos_sin = torch.randn(32, dim, device=triton_device)
-    norm = HeadNorm(*torch.randn(2, dim, device=triton_device).to(dtype), 1e-6) if normed else None
+    qkv = torch.randn(11, ((heads << with_gates) + 2 * kv_heads) * dim, device=triton_device).to(dtype)
+    cos_sin = torch.randn(32, rotated, device=triton_device)
+    norm = None if offset is None else HeadNorm(*torch.randn(2, dim, device=triton_device).to(dtype), 1e-6, offset)
     actual, expected = torch.zeros(2, 2, 4, kv_heads, PAGE, dim, device=triton_device, dtype=dtype)
-    queries = rope_and_cache(qkv, cos_sin, LayerCache(*actual), batch, norm)
-    assert_close(queries[:-1], rope_and_cache_reference(qkv, cos_sin, LayerCache(*expected), batch, norm)[:-1])
+    queries = rope_and_cache(qkv, cos_sin, LayerCache(*actual), batch, norm, with_gates)
+    assert_close(
+        queries[:-1], rope_and_cache_reference(qkv, cos_sin, LayerCache(*expected), batch, norm, with_gates)[:-1]
+    )
     assert_close(actual, expected)
     assert actual.any(dim=-1).sum() == 2 * 10 * kv_heads
 

@@ -1,6 +1,8 @@
 """On a GPU a seeded request gives the same bits whatever else happens. Every comparison here is `==`."""
 
 import json
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,6 +23,8 @@ SHAPES = {
     "mistral": {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "sliding_window": 300},
     "qwen3_moe": {"hidden_size": 2048, "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768},
     "mixtral": {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "num_local_experts": 8},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_5_moe_text": {"layer_types": ["full_attention", "linear_attention"]},
 }
 (PROMPT,) = random_prompts(700, vocab=VOCAB)
 REQUESTS = [
@@ -37,8 +41,8 @@ def start(request, tmp_path_factory):
     config = {"model_type": family, "num_hidden_layers": 2, "vocab_size": VOCAB, "tie_word_embeddings": True}
     (folder / "config.json").write_text(json.dumps(config | SHAPES[family]))
 
-    def start(cache_tokens=20_000, **options):
-        size = cache_bytes(AutoConfig.from_pretrained(folder), cache_tokens, element_size=2)
+    def start(cache_tokens=20_000, states=70, **options):
+        size = cache_bytes(AutoConfig.from_pretrained(folder), cache_tokens, element_size=2, states=states)
         return Engine(folder, loader="dummy", dtype=dtype, max_model_len=1024, kv_cache_bytes=size, **options)
 
     return start
@@ -63,7 +67,7 @@ def test_among_511_others_that_end_one_by_one(start, alone):
     others = random_prompts(*range(20, 531), seed=1, vocab=VOCAB)
     params = [fixed(1 + i * 140 // 511, seed=i, top_k=i % 3) for i in range(511)]
     for request, expected in zip(REQUESTS, alone, strict=True):
-        with start(cache_tokens=200_000) as engine:
+        with start(cache_tokens=200_000, states=600) as engine:
             assert engine.generate([*others, PROMPT], [*params, request])[-1].outputs[0] == expected
 
 
@@ -84,9 +88,18 @@ def test_with_its_prompt_shared_or_cached(start, alone, monkeypatch, wide_launch
 
 
 def test_when_preempted(start, alone):
-    with start(cache_tokens=1200, max_num_seqs=8) as engine:
+    with start(cache_tokens=1200, states=4, max_num_seqs=8) as engine:
         assert among(engine, [[5], [6], [7]], [fixed(300)] * 3) == alone
         assert engine.stats()["preemptions"] >= 3
+
+
+def test_a_later_turn_goes_on_from_what_sampling_left(start, alone):
+    with start(max_num_seqs=4) as engine:
+        (first,) = engine.generate([PROMPT], replace(REQUESTS[0], max_tokens=100))
+        before = engine.stats()["prefill_tokens"]
+        first.params, first.outputs[0].finish_reason = REQUESTS[0], "abort"
+        assert engine.resume(first).result().outputs[0] == alone[0]
+        assert engine.stats()["prefill_tokens"] - before < 16
 
 
 def test_prefill_gives_a_token_the_logprob_that_decode_gave(start, alone):
@@ -98,20 +111,7 @@ def test_prefill_gives_a_token_the_logprob_that_decode_gave(start, alone):
 def test_nothing_is_compiled_after_the_start(start, monkeypatch):
     import triton
 
-    from rollout.kernels import (
-        attention,
-        experts,
-        linear,
-        logits_processing,
-        logprobs,
-        norm,
-        rope,
-        router,
-        sampling,
-        slots,
-    )
-
-    for module in (attention, experts, linear, logprobs, norm, rope, router, sampling, logits_processing, slots):
+    for module in [module for name, module in sys.modules.items() if name.startswith("rollout.kernels.")]:
         for kernel in vars(module).values():
             getattr(kernel, "device_caches", {}).clear()
     with start() as engine:

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from rollout import Engine
 
-from ...models import SMOL, fixed, oracle_logits, random_prompts, tiny_model
+from ...models import SMOL, fixed, oracle_logits, oracle_logprobs, random_prompts, tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)]
 TOKENS = 128
@@ -67,13 +67,13 @@ def on_routes(model, ids, routes):
         return logprobs(model, ids)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", SMOL])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "qwen3_5", SMOL])
 def test_a_dense_model_is_about_as_close_as_transformers(family, dtype, tmp_path):
     source = AutoModelForCausalLM.from_pretrained(SMOL) if family == SMOL else tiny_model(family)
     assert max(ratios(f"{family} {dtype}", *errors(*sampled(source, dtype, tmp_path)))) <= 1.5
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "qwen3_5_moe"])
 def test_so_are_experts(family, dtype, tmp_path):
     """A rounding can tip a router, by chance and on either side, so the errors are also compared on equal routes."""
     exact, stock, samples = sampled(tiny_model(family), dtype, tmp_path, return_routed_experts=True)
@@ -90,3 +90,22 @@ def test_so_are_experts(family, dtype, tmp_path):
             rounded = logprobs(stock, ids)
         theirs.append(rounded - on_routes(exact, ids, routes))
     assert max(ratios(f"{family} {dtype}, routes replayed", torch.cat(ours).abs(), torch.cat(theirs).abs())) <= 1.5
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_over_8000_tokens_a_recurrent_state_is_no_further_off_than_transformers(family, dtype, tmp_path):
+    sizes = {"hidden_size": 512, "head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+    source = tiny_model(family, **sizes, **layers, max_position_embeddings=8192, initializer_range=0.05)
+    source.to(dtype).save_pretrained(tmp_path)
+    exact, stock = (AutoModelForCausalLM.from_pretrained(tmp_path, dtype=own).cuda() for own in (torch.float32, dtype))
+    with Engine(tmp_path, max_num_seqs=4, kv_cache_bytes=1 << 28) as engine:
+        (output,) = engine.generate([[5]], fixed(8000, n=2))
+    truth, theirs = (
+        torch.stack([oracle_logprobs(model, [5, *sample.token_ids]) for sample in output.outputs])
+        for model in (exact, stock)
+    )
+    ours = torch.tensor([sample.logprobs for sample in output.outputs])
+    for first in (0, 6000):
+        errors = ((each - truth)[:, first:].abs() for each in (ours, theirs))
+        assert ratios(f"{family} {dtype}, tokens {first} to 8000", *errors)[0] <= 1

@@ -15,11 +15,12 @@ def routed(tokens, **settings):
     return fixed(tokens, return_routed_experts=True, **settings)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "qwen3_5_moe"])
 def test_routes_are_the_trainer_s_through_chunking_preemption_and_cache_hits(checkpoint, family, device, several_steps):
     model, folder = checkpoint(family)
     prompts = random_prompts(1, 16, 17, 150)
-    with Engine(folder, device=device, max_prefill_tokens=37, kv_cache_bytes=cache_bytes(model.config, 280)) as engine:
+    size = cache_bytes(model.config, 280, states=4)
+    with Engine(folder, device=device, max_prefill_tokens=37, kv_cache_bytes=size) as engine:
         (unasked,) = engine.generate(prompts[-1:], fixed(1))
         cached = engine.generate(prompts[-1:], routed(1))
         assert engine.stats()["cached_tokens"] == 144
