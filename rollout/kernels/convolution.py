@@ -17,7 +17,7 @@ def convolve(
 ) -> None:
     """Fill `out`, `[rows, heads, width]`, for a wave's rows or else for a decode step, and keep the last inputs.
 
-    A row of `x` starts with the query, key and value heads, in that order. `weight` is `[channels, 1, taps]`.
+    A row of `x` starts with the query, key and value heads, in that order. `weight` is `[taps, channels]`.
     """
     if not backend.use_triton(x):
         return convolve_reference(x, weight, cache, batch, wave, out)
@@ -47,7 +47,7 @@ def convolve_reference(
     x: torch.Tensor, weight: torch.Tensor, cache: StateCache, batch: StateMetadata, wave: Wave | None, out: torch.Tensor
 ) -> None:
     spec, past = cache.spec, cache.spec.taps - 1
-    inputs, taps = _padded(x, cache), _padded(weight[:, 0].T, cache).float()
+    inputs, taps = _padded(x, cache), _padded(weight, cache).float()
     heads, back = (torch.arange(size, device=x.device) for size in (spec.heads, past))
 
     def index(pages: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -122,6 +122,7 @@ def _convolve(
     side = position // PAGE % 2 if bounds is None else 0
     pages = table + (2 * entry + side) * PAGES
 
+    channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + (HEADS - 2 * KEY_HEADS) * VALUE_DIM
     total = tl.zeros([AT_ONCE, WIDTH], tl.float32)
     following = table + (2 * entry + 1 - side) * PAGES
     for back in tl.static_range(PAST, -1, -1):
@@ -135,7 +136,7 @@ def _convolve(
         else:
             at = locate(cells, page_count, pages, kept, DEPTH, CELL, HEIGHT, WIDTH) + dims
             value = tl.load(at, mask=as_mask(position >= back), other=0.0)
-        tap = load_hot(weight + channel * (PAST + 1) + PAST - back, mask=real, other=0.0)
+        tap = load_hot(weight + (PAST - back) * channels + channel, mask=real, other=0.0)
         total += value.to(tl.float32) * tap.to(tl.float32)
         if bounds is None and back < PAST:
             at = locate(cells, page_count, following, rows + (PAST - 1 - back) * HEADS, DEPTH, CELL, HEIGHT, WIDTH)

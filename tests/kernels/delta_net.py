@@ -19,7 +19,7 @@ class DeltaNet:
         self.spec, self.ops, width = spec, (convolve, delta_rule), spec.width
         columns = spec.channels + 2 * spec.value_heads
         self.inputs = torch.randn(sequences, length, columns, device=device).to(dtype)
-        self.weight = (torch.randn(spec.channels, 1, spec.taps, device=device) / 2).to(dtype)
+        self.weight = (torch.randn(spec.taps, spec.channels, device=device) / 2).to(dtype)
         self.log_rate = torch.linspace(-8, 3, spec.value_heads, device=device).to(dtype)
         self.bias = torch.randn(spec.value_heads, device=device).to(dtype)
         pages = -(-(width + StateRows.of(spec, dtype).end) // (depth * 2 * width))
@@ -57,7 +57,7 @@ class DeltaNet:
         """Token by token in fp64, from the convolution's result as it is rounded."""
         spec, x = self.spec, self.inputs[sequence].double()
         padded = functional.pad(x[:, : spec.channels].T, (spec.taps - 1, 0))
-        qkv = functional.silu(functional.conv1d(padded, self.weight.double(), groups=spec.channels)).T
+        qkv = functional.silu(functional.conv1d(padded, self.weight.double().T[:, None], groups=spec.channels)).T
         q, k, v = (
             qkv.to(self.inputs.dtype).double().tensor_split([n * spec.key_heads * spec.key_dim for n in (1, 2)], 1)
         )

@@ -140,7 +140,7 @@ class Layer:
         gates = Gates(inputs, self._weight("A_log"), self._weight("dt_bias"))
         qkv, mixed = (projected.new_empty(len(x), heads, spec.width) for heads in (spec.heads, spec.value_heads))
         for wave in self._batch.waves or [None]:
-            convolve(projected, self._weight("conv"), self._cache, self._batch, wave, qkv)
+            convolve(projected, self._weight("conv").view(spec.taps, -1), self._cache, self._batch, wave, qkv)
             delta_rule(qkv, gates, self._cache, self._batch, wave, mixed)
         return gated_norm(mixed, output_gate, self._weight("output_norm"), self._spec.eps)
 

@@ -42,6 +42,11 @@ def _whole(name: str, *shape: int) -> ShardSpec:
     return ShardSpec(name, shape, Region.whole(shape))
 
 
+def _tap(part: ShardSpec, tap: int) -> ShardSpec:
+    """A convolution's weights are stored tap by tap, so that the kernel reads each as it does a token's channels."""
+    return part._replace(region=Region((part.region.offsets[0], 0, tap), (part.region.shape[0], 1, 1)))
+
+
 class _Shards:
     """One rank's part of each kind of module. Of two matmuls, the first is split by outputs, the second by inputs."""
 
@@ -76,7 +81,7 @@ class _Shards:
         gates = {f"{path}.in_proj_{x}": (heads, dim if x == "z" else 1) for x in "zba"}
         return {
             "in_proj": qkv("in_proj_qkv", self._hidden) + self._widening("gates", gates)["gates"],
-            "conv": qkv("conv1d", 1, mixer.taps),
+            "conv": [_tap(part, tap) for tap in range(mixer.taps) for part in qkv("conv1d", 1, mixer.taps)],
             **{name: [self.split(f"{path}.{name}", (heads,), 0)] for name in ("A_log", "dt_bias")},
             "output_norm": [_whole(f"{path}.norm.weight", dim)],
             **self._narrowing("out_proj", f"{path}.out_proj", heads, dim),
