@@ -10,7 +10,7 @@ _KINDS = {
     "_linear": "matmul",
     "_grouped_linear": "experts",
     **dict.fromkeys(("_prefill", "_decode", "_merge"), "attention"),
-    **dict.fromkeys(("_convolve", "_keep_inputs", "_scan", "_step", "_gated_norm"), "delta_net"),
+    **dict.fromkeys(("_convolve", "_keep_inputs", "_solve", "_scan", "_step", "_gated_norm"), "delta_net"),
 }
 _SAMPLING = ("_process_logits", "_summarise_blocks", "_draw", "_advance")
 _IDLE_NS = 20_000

@@ -4,10 +4,10 @@ Each value head has a matrix `S`. A token decays it, corrects what it holds for 
 
     S *= exp(-rate * softplus(a + bias));  S += sigmoid(b) * outer(v - S @ k, k);  out = S @ q / sqrt(key_dim)
 
-for `q` and `k` scaled to length 1. Tokens are cut into blocks at fixed positions. `_mix` gives a block's outputs from
-the matrix at its start, by matmuls, and `_advance` gives the next block's matrix. Prefill runs both for every block.
-Decode runs `_mix` on the block so far, and `_advance` when that is full, so it reads half of the state and seldom
-writes. Later tokens of a block add exact zeros, so both give the same bits.
+for `q` and `k` scaled to length 1. Tokens are cut into blocks at fixed positions. With what `solve_blocks` gives,
+`_mix` makes a block's outputs from the matrix at its start, and `_advance` the next block's matrix. Prefill does that
+for every block. Decode does the block so far over again, and advances when it is full, so it reads half of the state
+and seldom writes. Later tokens of a block add exact zeros, so both give the same bits.
 """
 
 from typing import Any, NamedTuple
@@ -17,27 +17,20 @@ from torch.nn import functional
 
 from . import backend
 from .backend import as_mask, jit, load_hot, pdl_wait, tl
+from .delta_blocks import EPS, Gates, dot, solve_blocks
 from .kv_layout import PAGE
 from .state_layout import StateCache, StateMetadata, Wave, locate
-
-_EPS = tl.constexpr(1e-6)
-"""Added to the squared lengths of queries and keys."""
-
-
-class Gates(NamedTuple):
-    inputs: torch.Tensor
-    """`[rows, 2 * value_heads]`: each token's `b` and then its `a`. The rows need not be adjacent."""
-    log_rate: torch.Tensor
-    bias: torch.Tensor
 
 
 class Tiling(NamedTuple):
     values: int
     """The rows of a matrix that one program takes."""
     warps: int
+    columns: int = 32
+    """Decode advances so many at a time, so that this rare branch does not raise the registers of every step."""
 
 
-STEP_TILING, SCAN_TILING = Tiling(128, 4), Tiling(64, 4)
+STEP_TILING, SCAN_TILING = Tiling(64, 4), Tiling(64, 4)
 _FP32_TILING = Tiling(32, 4)
 
 
@@ -50,24 +43,21 @@ def delta_rule(
     spec, rows = cache.spec, cache.rows
     tiling = _FP32_TILING if qkv.element_size() == 4 else SCAN_TILING if wave else STEP_TILING
     values = min(tiling.values, spec.width)
+    shared = (qkv, *solve_blocks(qkv, gates, cache, batch, wave), out, *cache.arguments(), batch.table)
     meta: dict[str, Any] = cache.geometry() | {
-        "STRIDE": gates.inputs.stride(0),
         "PAGES": batch.table.shape[2],
         "PLANES": rows.planes,
-        "KEYS_AT": rows.keys,
-        "VALUES_AT": rows.values,
-        "GATES_AT": rows.gates,
         "KEY_HEADS": spec.key_heads,
         "VALUE_HEADS": spec.value_heads,
-        "SCALE": spec.key_dim**-0.5,
         "VALUES": values,
         "PAGE": PAGE,
         "num_warps": tiling.warps,
     }
-    shared, programs = (qkv, *gates, out, *cache.arguments(), batch.table), spec.value_heads * spec.width // values
+    programs = spec.value_heads * spec.width // values
     if wave:
         backend.launch(_scan, (programs, len(wave.segments)), *shared, batch.bounds, wave.segments.start, **meta)
     else:
+        meta |= {"KEYS_AT": rows.keys, "VALUES_AT": rows.values, "COLUMNS": min(tiling.columns, spec.width)}
         backend.launch(_step, (programs, len(qkv)), *shared, batch.entries, batch.positions, **meta, num_stages=1)
 
 
@@ -109,7 +99,7 @@ def _block_reference(
     """For several sequences, the outputs of a block, and the matrices after it."""
     spec = cache.spec
     q, k, v = qkv.float().transpose(1, 2).split([spec.key_heads, spec.key_heads, spec.value_heads], dim=1)
-    q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + _EPS.value) for x in (q, k))
+    q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + EPS) for x in (q, k))
     q, k = (x.repeat_interleave(spec.value_heads // spec.key_heads, dim=1) for x in (q * spec.key_dim**-0.5, k))
     b, a = gates.inputs.float().mT[..., None].chunk(2, dim=1)
     logs = -gates.log_rate.float().exp()[:, None, None] * functional.softplus(a + gates.bias[:, None, None])
@@ -154,95 +144,47 @@ class _States:
 
 
 @jit
-def _dot(a, b, total=None):
-    return tl.dot(a, b, total, input_precision="ieee")
-
-
-@jit
-def _invert(upper, s, t, HALF: tl.constexpr):
-    """The inverse of `I + upper`, built from those of its diagonal blocks, whose size doubles.
-
-    No entry on the way is much above 1, so fp16 holds them, more exactly than bf16 would.
-    """
-    dtype: tl.constexpr = tl.float16 if HALF else tl.float32
-    inverse = tl.where(s == t, 1.0, tl.where((s ^ t) == 1, -upper, 0.0))
-    for level in tl.static_range(1, 4):
-        corner = tl.where((s ^ t) >> level == 1, -upper, 0.0).to(dtype)
-        rounded = inverse.to(dtype)
-        inverse = _dot(_dot(rounded, corner).to(dtype), rounded, inverse)
-    return inverse
-
-
-@jit
-def _mix(matrix, q, k, v, a, b, log_rate, bias, SCALE: tl.constexpr):
-    """A block's outputs and what it adds to the matrix, both `[values, tokens]` like `v`, and the matrix's decay.
-
-    Every sum of floats is a matmul or has one term that is not zero, so the compiler has no order to choose.
-    """
-    dtype: tl.constexpr = k.dtype
-    tokens: tl.constexpr = k.shape[0]
-    s, t = tl.arange(0, tokens)[:, None], tl.arange(0, tokens)[None, :]
-    x = a.to(tl.float32) + bias
-    grown = tl.exp(x)
-    series = grown * (1.0 - grown * (0.5 - grown * (1.0 / 3.0)))
-    softplus = tl.where(x > 20.0, x, tl.where(grown < 0.01, series, tl.log(1.0 + grown)))
-    # The logs of the decays are summed in fixed point, to base 2. After 31 halvings nothing is left.
-    halvings = tl.minimum(tl.exp(log_rate) * softplus * 1.4426950408889634, 31.0)
-    fixed = (halvings * 2.0**22 + 0.5).to(tl.int32)
-    logs, whole = tl.cumsum(fixed, 0), tl.sum(fixed)
-    since_start = tl.exp2(logs.to(tl.float32) * -(2.0**-22))
-    until_end = tl.exp2((whole - logs).to(tl.float32) * -(2.0**-22))
-    between = tl.where(s <= t, tl.exp2(tl.maximum(logs[None, :] - logs[:, None], 0).to(tl.float32) * -(2.0**-22)), 0.0)
-    beta = 1.0 / (1.0 + tl.exp(-b.to(tl.float32)))
-
-    # Queries and keys are never rounded again: the matmuls' results are divided by their lengths.
-    overlaps = _dot(k, k.T)
-    k_scale = tl.rsqrt(tl.sum(tl.where(s == t, overlaps, 0.0), axis=1) + _EPS)
-    q_scale = tl.rsqrt(tl.sum(tl.where(s == t, _dot(q, q.T), 0.0), axis=1) + _EPS) * SCALE
-    between *= k_scale[:, None]
-    upper = tl.where(s < t, overlaps * between * (k_scale * beta)[None, :], 0.0)
-    solver = (_invert(upper, s, t, dtype != tl.float32) * beta[:, None]).to(dtype)
-    scores = (_dot(k, q.T) * between * q_scale[None, :]).to(dtype)
-
-    errors = v.to(tl.float32) - _dot(matrix, k.T) * (k_scale * since_start)[None, :]
-    updates = _dot(errors.to(dtype), solver)
-    mixed = _dot(updates.to(dtype), scores, _dot(matrix, q.T) * (q_scale * since_start)[None, :])
-    added = (updates * (k_scale * until_end)[None, :]).to(dtype)
-    return mixed, added, tl.exp2(whole.to(tl.float32) * -(2.0**-22))
+def _mix(matrix, q, k, v, triangles, scales, index, PAGE: tl.constexpr):
+    """A block's outputs and what it adds to the matrix, both `[values, tokens]` like `v`, and the matrix's decay."""
+    tokens = tl.arange(0, PAGE)[None, :]
+    triangles, scales = triangles + (index * 2 * PAGE + tl.arange(0, PAGE)[:, None]) * PAGE, scales + index * 4 * PAGE
+    solver, scores = tl.load(triangles + tokens), tl.load(triangles + PAGE * PAGE + tokens)
+    for_keys, for_queries = tl.load(scales + tokens), tl.load(scales + PAGE + tokens)
+    until_end, decay = tl.load(scales + 2 * PAGE + tokens), tl.load(scales + 3 * PAGE)
+    errors = v.to(tl.float32) - dot(matrix, k.T) * for_keys
+    read = dot(matrix, q.T) * for_queries
+    updates = dot(errors.to(solver.dtype), solver)
+    return dot(updates.to(scores.dtype), scores, read), (updates * until_end).to(k.dtype), decay
 
 
 @jit
 def _advance(rounded, rest, decay, added, k, PLANES: tl.constexpr):
     """Both planes of the matrix after a block. Any of its columns can be done apart from the others."""
     matrix = rounded.to(tl.float32) + rest.to(tl.float32) if PLANES == 2 else rounded
-    matrix = _dot(added, k, matrix * decay)
+    matrix = dot(added, k, matrix * decay)
     rounded = matrix.to(k.dtype)
     return rounded, (matrix - rounded.to(tl.float32)).to(k.dtype)
 
 
 @jit
 def _heads(KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, VALUES: tl.constexpr, WIDTH: tl.constexpr):
-    """This program's value head, key head and rows of the matrix, and whether it is the first to use that key head."""
+    """This program's value head, its key head, and its rows of the matrix."""
     parts: tl.constexpr = WIDTH // VALUES
-    sharing: tl.constexpr = VALUE_HEADS // KEY_HEADS * parts
-    program = tl.program_id(0)
-    values = program % parts * VALUES + tl.arange(0, VALUES)
-    return program // parts, program // sharing, values[:, None], as_mask(program % sharing == 0)
+    head = tl.program_id(0) // parts
+    return head, head // (VALUE_HEADS // KEY_HEADS), tl.program_id(0) % parts * VALUES + tl.arange(0, VALUES)[:, None]
 
 
 @jit(do_not_specialize=["page_count", "first_row", "start"])
 def _scan(
-    qkv, gates, log_rates, biases, out, cells, page_count, first_row, table, bounds, start,
-    DEPTH: tl.constexpr, CELL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
-    PAGES: tl.constexpr, PLANES: tl.constexpr, KEYS_AT: tl.constexpr, VALUES_AT: tl.constexpr, GATES_AT: tl.constexpr,
-    KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, SCALE: tl.constexpr, VALUES: tl.constexpr, PAGE: tl.constexpr,
+    qkv, triangles, scales, out, cells, page_count, first_row, table, bounds, start,
+    DEPTH: tl.constexpr, CELL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PAGES: tl.constexpr,
+    PLANES: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, VALUES: tl.constexpr, PAGE: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     segment = start + tl.program_id(1)
     first, stop = load_hot(bounds + segment), load_hot(bounds + segment + 1)
-    head, key_head, values, keeps_keys = _heads(KEY_HEADS, VALUE_HEADS, VALUES, WIDTH)
-    log_rate, bias = load_hot(log_rates + head).to(tl.float32), load_hot(biases + head).to(tl.float32)
+    head, key_head, values = _heads(KEY_HEADS, VALUE_HEADS, VALUES, WIDTH)
     tokens, dims = tl.arange(0, PAGE), tl.arange(0, WIDTH)[None, :]
     source, target = table + 2 * segment * PAGES, table + (2 * segment + 1) * PAGES
     plane, within, known = first_row + head * PLANES * WIDTH, values * WIDTH + dims, as_mask(load_hot(source) >= 0)
@@ -253,90 +195,68 @@ def _scan(
     length: tl.constexpr = (2 * KEY_HEADS + VALUE_HEADS) * WIDTH
     q_at = qkv + tokens[:, None] * length + key_head * WIDTH + dims
     v_at = qkv + tokens[None, :] * length + (2 * KEY_HEADS + head) * WIDTH + values
-    b_at = gates + tokens * STRIDE + head
-    # The gates are too narrow for the compiler to load ahead, so each round loads those of the next.
-    b = tl.load(b_at + first.to(tl.int64) * STRIDE, first + tokens < stop, 0.0)
-    a = tl.load(b_at + first.to(tl.int64) * STRIDE + VALUE_HEADS, first + tokens < stop, 0.0)
-    for block in tl.range(first, stop, PAGE, num_stages=2):
-        row, present = tl.cast(block, tl.int64), block + tokens < stop
-        q = tl.load(q_at + row * length, present[:, None], 0.0)
-        k = tl.load(q_at + row * length + KEY_HEADS * WIDTH, present[:, None], 0.0)
-        v = tl.load(v_at + row * length, present[None, :], 0.0)
-        next_b = tl.load(b_at + (row + PAGE) * STRIDE, block + PAGE + tokens < stop, 0.0)
-        next_a = tl.load(b_at + (row + PAGE) * STRIDE + VALUE_HEADS, block + PAGE + tokens < stop, 0.0)
-        mixed, added, decay = _mix(rounded, q, k, v, a, b, log_rate, bias, SCALE)
-        tl.store(out + ((row + tokens[None, :]) * VALUE_HEADS + head) * WIDTH + values, mixed, present[None, :])
-        next_rounded, next_rest = _advance(rounded, rest, decay, added, k, PLANES)
-        full = block + PAGE <= stop
-        rounded, rest = tl.where(full, next_rounded, rounded), tl.where(full, next_rest, rest)
-        a, b = tl.where(full, next_a, a), tl.where(full, next_b, b)
-
+    out_at = out + (tokens[None, :] * VALUE_HEADS + head) * WIDTH + values
+    whole = stop - (stop - first) % PAGE
+    for block in tl.range(first, whole, PAGE, num_stages=3):
+        row = tl.cast(block, tl.int64)
+        q, k, v = (
+            tl.load(q_at + row * length),
+            tl.load(q_at + row * length + KEY_HEADS * WIDTH),
+            tl.load(v_at + row * length),
+        )
+        index = (row // PAGE + segment) * VALUE_HEADS + head
+        mixed, added, decay = _mix(rounded, q, k, v, triangles, scales, index, PAGE)
+        tl.store(out_at + row * VALUE_HEADS * WIDTH, mixed)
+        rounded, rest = _advance(rounded, rest, decay, added, k, PLANES)
     tl.store(locate(cells, page_count, target, plane, DEPTH, CELL, HEIGHT, WIDTH) + within, rounded)
     if PLANES == 2:
         tl.store(locate(cells, page_count, target, plane + WIDTH, DEPTH, CELL, HEIGHT, WIDTH) + within, rest)
-    left = (stop - first) % PAGE
-    last, pending = (stop - left).to(tl.int64) * length, tokens < left
-    kept = locate(cells, page_count, target, first_row + VALUES_AT + head * PAGE, DEPTH, CELL, HEIGHT, WIDTH)
-    tl.store(kept + tokens[None, :] * WIDTH + values, tl.load(v_at + last, pending[None, :]), pending[None, :])
-    kept = locate(cells, page_count, target, first_row + KEYS_AT + key_head * PAGE, DEPTH, CELL, HEIGHT, WIDTH)
-    keys = pending[:, None] & keeps_keys
-    tl.store(kept + tokens[:, None] * WIDTH + dims, tl.load(q_at + last + KEY_HEADS * WIDTH, keys), keys)
-    gate_row = first_row + GATES_AT + head
-    tl.store(locate(cells, page_count, target, gate_row, DEPTH, CELL, HEIGHT, WIDTH) + tokens, b)
-    tl.store(locate(cells, page_count, target, gate_row + VALUE_HEADS, DEPTH, CELL, HEIGHT, WIDTH) + tokens, a)
+
+    if whole < stop:
+        row, present = whole.to(tl.int64), whole + tokens < stop
+        q = tl.load(q_at + row * length, present[:, None], 0.0)
+        k = tl.load(q_at + row * length + KEY_HEADS * WIDTH, present[:, None], 0.0)
+        v = tl.load(v_at + row * length, present[None, :], 0.0)
+        mixed, _, _ = _mix(rounded, q, k, v, triangles, scales, (row // PAGE + segment) * VALUE_HEADS + head, PAGE)
+        tl.store(out_at + row * VALUE_HEADS * WIDTH, mixed, present[None, :])
 
 
 @jit(do_not_specialize=["page_count", "first_row"])
 def _step(
-    qkv, gates, log_rates, biases, out, cells, page_count, first_row, table, entries, positions,
-    DEPTH: tl.constexpr, CELL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
-    PAGES: tl.constexpr, PLANES: tl.constexpr, KEYS_AT: tl.constexpr, VALUES_AT: tl.constexpr, GATES_AT: tl.constexpr,
-    KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, SCALE: tl.constexpr, VALUES: tl.constexpr, PAGE: tl.constexpr,
-    PDL: tl.constexpr,
+    qkv, triangles, scales, out, cells, page_count, first_row, table, entries, positions,
+    DEPTH: tl.constexpr, CELL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PAGES: tl.constexpr,
+    PLANES: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, VALUES: tl.constexpr, PAGE: tl.constexpr,
+    KEYS_AT: tl.constexpr, VALUES_AT: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     row = tl.program_id(1).to(tl.int64)
     position, entry = load_hot(positions + row), load_hot(entries + row)
     if position < 0:
         return
-    head, key_head, values, keeps_keys = _heads(KEY_HEADS, VALUE_HEADS, VALUES, WIDTH)
-    log_rate, bias = load_hot(log_rates + head).to(tl.float32), load_hot(biases + head).to(tl.float32)
+    head, key_head, values = _heads(KEY_HEADS, VALUE_HEADS, VALUES, WIDTH)
     tokens, dims = tl.arange(0, PAGE), tl.arange(0, WIDTH)[None, :]
     offset, side = position % PAGE, position // PAGE % 2
-    pages, plane, gate_row = table + (2 * entry + side) * PAGES, first_row + head * PLANES * WIDTH, first_row + GATES_AT
+    pages, plane = table + (2 * entry + side) * PAGES, first_row + head * PLANES * WIDTH
     rounded_at = locate(cells, page_count, pages, plane, DEPTH, CELL, HEIGHT, WIDTH) + values * WIDTH
-    kept_k = locate(cells, page_count, pages, first_row + KEYS_AT + key_head * PAGE, DEPTH, CELL, HEIGHT, WIDTH)
-    kept_v = locate(cells, page_count, pages, first_row + VALUES_AT + head * PAGE, DEPTH, CELL, HEIGHT, WIDTH)
-    kept_b = locate(cells, page_count, pages, gate_row + head, DEPTH, CELL, HEIGHT, WIDTH) + tokens
-    kept_a = locate(cells, page_count, pages, gate_row + VALUE_HEADS + head, DEPTH, CELL, HEIGHT, WIDTH) + tokens
-    kept_k, kept_v = kept_k + tokens[:, None] * WIDTH, kept_v + tokens[None, :] * WIDTH
+    k_at = locate(cells, page_count, pages, first_row + KEYS_AT + key_head * PAGE, DEPTH, CELL, HEIGHT, WIDTH)
+    v_at = locate(cells, page_count, pages, first_row + VALUES_AT + head * PAGE, DEPTH, CELL, HEIGHT, WIDTH)
+    k_at, new, present = k_at + tokens[:, None] * WIDTH, tokens == offset, tokens <= offset
+    matrix = tl.load(rounded_at + dims)
+    q_at = qkv + (row * (2 * KEY_HEADS + VALUE_HEADS) + key_head + 0 * tokens[:, None]) * WIDTH
+    q, k = tl.load(q_at + dims, new[:, None], 0.0), tl.load(k_at + dims, present[:, None], 0.0)
+    v = tl.load(v_at + tokens[None, :] * WIDTH + values, present[None, :], 0.0)
+    mixed, added, decay = _mix(matrix, q, k, v, triangles, scales, row * VALUE_HEADS + head, PAGE)
+    tl.store(out + (row * VALUE_HEADS + head) * WIDTH + values, tl.sum(tl.where(new[None, :], mixed, 0.0), 1)[:, None])
 
-    own, new, present = qkv + row * (2 * KEY_HEADS + VALUE_HEADS) * WIDTH, tokens == offset, tokens <= offset
-    b = tl.load(tl.where(new, gates + row * STRIDE + head, kept_b), present, 0.0)
-    a = tl.load(tl.where(new, gates + row * STRIDE + VALUE_HEADS + head, kept_a), present, 0.0)
-    k_at = tl.where(new[:, None], own + (KEY_HEADS + key_head) * WIDTH, kept_k)
-    k = tl.load(k_at + dims, present[:, None], 0.0)
-    q = tl.load(own + key_head * WIDTH + 0 * tokens[:, None] + dims, new[:, None], 0.0)
-    v = tl.load(tl.where(new[None, :], own + (2 * KEY_HEADS + head) * WIDTH, kept_v) + values, present[None, :], 0.0)
-    mixed, added, decay = _mix(tl.load(rounded_at + dims), q, k, v, a, b, log_rate, bias, SCALE)
-    tl.store(out + (row * VALUE_HEADS + head) * WIDTH + values + 0 * tokens[None, :], mixed, new[None, :])
-
-    if offset < PAGE - 1:
-        tl.store(kept_k + dims, k, new[:, None] & keeps_keys)
-        tl.store(kept_v + values, v, new[None, :])
-        tl.store(kept_b, b, new)
-        tl.store(kept_a, a, new)
-    else:
+    if offset == PAGE - 1:
         following, last = table + (2 * entry + 1 - side) * PAGES, plane + (PLANES - 1) * WIDTH
         rest_at = locate(cells, page_count, pages, last, DEPTH, CELL, HEIGHT, WIDTH) + values * WIDTH
         rounded_to = locate(cells, page_count, following, plane, DEPTH, CELL, HEIGHT, WIDTH) + values * WIDTH
         rest_to = locate(cells, page_count, following, last, DEPTH, CELL, HEIGHT, WIDTH) + values * WIDTH
-        # A few columns at a time, so that this rare branch does not raise the registers that every step needs.
-        columns: tl.constexpr = 32 if WIDTH > 32 else WIDTH
-        for left in range(0, WIDTH, columns):
-            some = left + tl.arange(0, columns)[None, :]
-            planes = tl.load(rounded_at + some), tl.load(rest_at + some)
-            rounded, rest = _advance(planes[0], planes[1], decay, added, tl.load(k_at + some), PLANES)
+        for left in range(0, WIDTH, COLUMNS):
+            some = left + tl.arange(0, COLUMNS)[None, :]
+            rounded, rest = tl.load(rounded_at + some), tl.load(rest_at + some)
+            rounded, rest = _advance(rounded, rest, decay, added, tl.load(k_at + some), PLANES)
             tl.store(rounded_to + some, rounded)
             if PLANES == 2:
                 tl.store(rest_to + some, rest)

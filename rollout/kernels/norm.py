@@ -32,12 +32,12 @@ def rms_norm_reference(
 def gated_norm(x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     """Normalise each head, and multiply it by `silu(gate)`.
 
-    `x` is `[rows, heads, width]`, in which a head may be padded with zeros. `gate` and the result have no padding, and
-    are `[rows, heads * len(weight)]`. The rows of `gate` need not be adjacent.
+    `x` is `[rows, heads, width]` in fp32, and its heads may be padded with zeros. `gate` and the result have no
+    padding, and are `[rows, heads * len(weight)]`. The rows of `gate` need not be adjacent.
     """
     if not backend.use_triton(x):
         return gated_norm_reference(x, gate, weight, eps)
-    (rows, heads, width), out = x.shape, x.new_empty(gate.shape)
+    (rows, heads, width), out = x.shape, gate.new_empty(gate.shape)
     at_once = max(1024 // width, 1)
     sizes = {"STRIDE": gate.stride(0), "HEADS": heads, "DIM": len(weight), "WIDTH": width, "AT_ONCE": at_once}
     backend.launch(_gated_norm, (rows, cdiv(heads, at_once)), x, gate, weight, out, eps, **sizes)

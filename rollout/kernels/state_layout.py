@@ -95,6 +95,7 @@ class Wave(NamedTuple):
     """Segments that can run side by side, since none starts from a state that another of them ends with."""
 
     segments: range
+    blocks: range
     rows: range
 
 
@@ -113,6 +114,8 @@ class StateMetadata(NamedTuple):
     """`[rows]`: each row's position, or -1 for a row that takes no part."""
     bounds: torch.Tensor | None = None
     """Prefill only: each segment's first row, and the end of the last."""
+    block_rows: torch.Tensor | None = None
+    """Prefill only: the rows at which blocks start."""
     waves: tuple[Wave, ...] = ()
 
 

@@ -91,7 +91,7 @@ def call_every_op(dtype):
             queries = rope_and_cache(empty(len(each.slots), 80 * dim), torch.empty(16, 64), cache, each, norm, True)
             sigmoid_gated(attention(queries, cache, each, sinks=empty(32)), queries)
     net = DeltaNet("cpu", dtype, StateSpec(16, 32, 128, 128, 4), sequences=1, length=4, states=1)
-    gated_norm(net.prefill((0, 0, 3, -1, 0))[0], empty(3, 4096), empty(128), 1e-6)
+    gated_norm(net.prefill((0, 0, 3, -1, 0))[0].float(), empty(3, 4096), empty(128), 1e-6)
     net.decode((0, 3, 0, 0))
     gated(empty(4, 8960), empty(4, 8960))
     weights, routes = (empty(128, 1536, 2048), empty(128, 2048, 768)), torch.empty(16, 8, dtype=torch.int16)

@@ -6,7 +6,9 @@ import torch
 from torch.nn import functional
 
 from rollout.kernels.convolution import convolve
-from rollout.kernels.delta_rule import Gates, delta_rule
+from rollout.kernels.delta_blocks import Gates
+from rollout.kernels.delta_rule import delta_rule
+from rollout.kernels.kv_layout import PAGE
 from rollout.kernels.state_layout import StateCache, StateMetadata, StateRows, Wave
 
 from .helpers import ints
@@ -33,9 +35,10 @@ class DeltaNet:
         entries = [i for i, length in enumerate(lengths) for _ in range(length)]
         positions = [at for _, start, stop, _, _ in segments for at in range(start, stop)]
         table, bounds = self.pages[torch.tensor(segments)[:, 3:]], [0, *itertools.accumulate(lengths)]
-        wave = Wave(range(len(segments)), range(len(entries)))
+        blocks = [row for row, at in enumerate(positions) if at % PAGE == 0]
+        wave = Wave(range(len(segments)), range(len(blocks)), range(len(entries)))
         x = torch.cat([self.inputs[sequence, start:stop] for sequence, start, stop, _, _ in segments])
-        return self.run(x, self.metadata(table, entries, positions, bounds), wave).split(lengths)
+        return self.run(x, self.metadata(table, entries, positions, bounds, [*blocks, 0]), wave).split(lengths)
 
     def decode(self, *rows):
         """Each is a sequence, a position, and its states for even and odd blocks."""

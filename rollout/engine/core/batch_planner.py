@@ -8,7 +8,7 @@ import torch
 
 from ...device.stream import Stream
 from ...kernels.attention_plan import WORK_WIDTH, AttentionMetadata, plan_decode, plan_prefill
-from ...kernels.kv_layout import KVSpec
+from ...kernels.kv_layout import PAGE, KVSpec
 from ...kernels.state_layout import StateMetadata, Wave
 from ..models.base import Batch, Dimensions
 from .cache_layout import CacheLayout
@@ -57,7 +57,7 @@ class BatchPlanner:
     def idle_prefill(self) -> tuple[torch.Tensor, Batch]:
         """One that launches every kernel on a row that takes no part. It overwrites the first page."""
         moves = [StateMove(None, [0] * self._state_pages)] if self._state_pages else []
-        return self._prefill([[0]], [self.inputs.empty_slot], [np.array([-1])], moves, [1])
+        return self._prefill([[]], [self.inputs.empty_slot], [np.arange(0)], moves, [1])
 
     def plan_decode(self, seqs: list[RunningSequence], rows: int) -> tuple[list[RunningSequence], bool]:
         """Upload the plan. Gives the sequences in the order of their rows, and whether it has wide items."""
@@ -85,22 +85,22 @@ class BatchPlanner:
         self, tokens: list, slots: list[int], positions: list[np.ndarray], moves: list[StateMove], waves: list[int]
     ) -> tuple[torch.Tensor, Batch]:
         upload, lengths = self._stream.upload, list(map(len, positions))
-        if not sum(lengths):  # states are only copied, but a forward pass needs a row
-            tokens[-1], positions[-1], lengths[-1] = [0], np.array([-1]), 1
-        places, states = upload(np.concatenate(positions)), None
+        if idle := not sum(lengths):  # states are only copied, but a forward pass needs a row
+            tokens[-1], positions[-1] = [0], np.array([-1])
+        rows, places = [*lengths[:-1], lengths[-1] + idle], np.concatenate(positions)
+        on_device, states = upload(places), None
         if moves:
-            bounds = list(itertools.accumulate((int((each >= 0).sum()) for each in positions), initial=0))
-            rows = list(itertools.accumulate(lengths, initial=0))
-            spans = itertools.pairwise(itertools.accumulate(waves, initial=0))
+            bounds, block_rows = np.cumsum([0, *lengths]), np.flatnonzero(places % PAGE == 0)
+            segments = np.cumsum([0, *waves])
+            edges = (segments, np.searchsorted(block_rows, bounds[segments]), bounds[segments])
+            spans = (itertools.starmap(range, itertools.pairwise(each)) for each in edges)
+            table = upload([(source or [-1] * len(target), target) for source, target in moves])
+            entries = upload(np.repeat(np.arange(len(moves)), rows))
             states = StateMetadata(
-                upload([(source or [-1] * len(target), target) for source, target in moves]),
-                upload(np.repeat(np.arange(len(moves)), lengths)),
-                places,
-                upload(bounds),
-                tuple(Wave(range(first, stop), range(rows[first], rows[stop])) for first, stop in spans),
+                table, entries, on_device, upload(bounds), upload(np.append(block_rows, 0)), tuple(map(Wave, *spans))
             )
-        work = {heads: upload(plan_prefill(lengths, heads.group)) for heads in self._work}
-        return upload(np.concatenate(tokens)), self._batch(upload(np.repeat(slots, lengths)), places, work, states)
+        work = {heads: upload(plan_prefill(rows, heads.group)) for heads in self._work}
+        return upload(np.concatenate(tokens)), self._batch(upload(np.repeat(slots, rows)), on_device, work, states)
 
     def _batch(
         self,

@@ -10,7 +10,8 @@ from ...distributed.tensor_parallel import TPGroup, shard_range
 from ...kernels.activation import sigmoid_gated
 from ...kernels.attention import AttentionOptions, attention
 from ...kernels.convolution import convolve
-from ...kernels.delta_rule import Gates, delta_rule
+from ...kernels.delta_blocks import Gates
+from ...kernels.delta_rule import delta_rule
 from ...kernels.experts import compile_experts, experts
 from ...kernels.linear import compile_linear, linear
 from ...kernels.norm import gated_norm, rms_norm
@@ -138,7 +139,8 @@ class Layer:
         projected, spec = self._project(x, "in_proj"), self._cache.spec
         output_gate, inputs = projected[:, spec.channels :].tensor_split([-2 * spec.value_heads], dim=1)
         gates = Gates(inputs, self._weight("A_log"), self._weight("dt_bias"))
-        qkv, mixed = (projected.new_empty(len(x), heads, spec.width) for heads in (spec.heads, spec.value_heads))
+        qkv = projected.new_empty(len(x), spec.heads, spec.width)
+        mixed = projected.new_empty(len(x), spec.value_heads, spec.width, dtype=torch.float32)
         for wave in self._batch.waves or [None]:
             convolve(projected, self._weight("conv").view(spec.taps, -1), self._cache, self._batch, wave, qkv)
             delta_rule(qkv, gates, self._cache, self._batch, wave, mixed)

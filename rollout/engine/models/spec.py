@@ -112,7 +112,7 @@ class ModelSpec:
         mixing = max(
             ((3 + 2 * self.family.attention_gate) * mixer.heads + 2 * mixer.kv_heads) * mixer.head_dim
             if isinstance(mixer, KVSpec)
-            else (2 * mixer.heads + 3 * mixer.value_heads + 1) * mixer.width
+            else (2 * mixer.heads + 5 * mixer.value_heads + 1) * mixer.width
             for mixer in mixers
         )
         activations = max(self.mlp_size // size, experts) + 4 * self.hidden_size + mixing

@@ -88,8 +88,8 @@ def test_with_its_prompt_shared_or_cached(start, alone, monkeypatch, wide_launch
 
 
 def test_when_preempted(start, alone):
-    with start(cache_tokens=1200, states=4, max_num_seqs=8) as engine:
-        assert among(engine, [[5], [6], [7]], [fixed(300)] * 3) == alone
+    with start(cache_tokens=3000, states=64, max_num_seqs=64) as engine:
+        assert among(engine, [[5 + i] for i in range(60)], [fixed(300)] * 60) == alone
         assert engine.stats()["preemptions"] >= 3
 
 
