@@ -17,6 +17,7 @@ import numpy as np
 from ...common import validate
 from ...errors import InvalidRequestError
 from ..limits import MAX_QUEUED_SAMPLES, require_queue_room
+from .content_parts import for_template, refuse_media, refuse_multi_modal_data
 
 MAX_TEXT_LENGTH = 1 << 24
 """In characters. Tokenising takes about 200 bytes of memory for each."""
@@ -34,6 +35,7 @@ def as_batch(prompts: Any) -> list[Any]:
     if hasattr(prompts, "columns") or hasattr(prompts, "column_names"):
         raise InvalidRequestError(f"prompts is a {type(prompts).__name__}, a whole table; pass its column of prompts")
     if not is_sequence(prompts):
+        refuse_multi_modal_data(prompts)
         raise InvalidRequestError(f"prompts must be a list of prompts, but is a {type(prompts).__name__}")
     rest = iterate(prompts)
     batch = list(itertools.islice(rest, 1))
@@ -103,6 +105,7 @@ class Encoder:
         if isinstance(prompt := _scalar(prompt), str):
             ids = self._encode_text(prompt) if prompt else []
         elif not is_sequence(prompt):
+            refuse_multi_modal_data(prompt)
             raise InvalidRequestError(f"expected a string, token ids or chat messages, not a {type(prompt).__name__}")
         elif (ids := self._items(prompt)) and isinstance(ids[0], Mapping):
             ids = self._encode_chat(ids, template_kwargs)
@@ -165,6 +168,7 @@ class Encoder:
                 raise TooLongError(f"its {len(text)} characters make more than {self._max_length} tokens")
 
     def _encode_chat(self, messages: list[Any], template_kwargs: Mapping[str, Any] | None) -> list[int]:
+        refuse_media(messages)
         tokenizer = self._tokenizer
         if not isinstance(template_kwargs, Mapping | None):
             raise InvalidRequestError(f"chat_template_kwargs must be a mapping, not a {type(template_kwargs).__name__}")
@@ -176,6 +180,7 @@ class Encoder:
             arguments = {"add_generation_prompt": not given.get("continue_final_message"), **given}
             arguments |= {"tokenize": True, "return_dict": False, "return_tensors": None}
             _require_tokenisable(length := len(repr((messages, given))))
+            messages = for_template(messages, tokenizer, given)
             truncated = given.get("truncation") and (given.get("max_length") or math.inf) <= self._max_length
             if length > self._short_text and not truncated:  # the template may leave much of it out
                 self._check_text(tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False}))

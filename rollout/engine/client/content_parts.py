@@ -1,0 +1,60 @@
+"""Chat messages whose content is a list of parts. Text is taken, and images, video and audio are refused."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ...errors import InvalidRequestError
+
+_MEDIA = re.compile(r"(input_)?(image|video|audio)(_\w+)?")
+_TEXT_ONLY = "the engine takes text only, also with a multimodal model; leave it out, or generate with transformers"
+_MARK = "zqxj"
+
+
+def refuse_multi_modal_data(prompt: Any) -> None:
+    """That is how vLLM's prompts carry media."""
+    if isinstance(prompt, Mapping) and prompt.get("multi_modal_data"):
+        raise InvalidRequestError(f"multi_modal_data holds images, video or audio, but {_TEXT_ONLY}")
+
+
+def refuse_media(messages: Iterable[Any]) -> None:
+    """A template would put a placeholder token in their place, which the model would read as text."""
+    for at, message in enumerate(messages):
+        content = message.get("content") if isinstance(message, Mapping) else None
+        for part in content if isinstance(content, list | tuple | np.ndarray) else [content]:
+            if not isinstance(part, Mapping):
+                continue
+            kinds = [part["type"]] if part.get("type") else [key for key, value in part.items() if value is not None]
+            if kind := next((kind for kind in kinds if _MEDIA.fullmatch(str(kind))), None):
+                raise InvalidRequestError(f"chat message {at} has a part of type {kind!r}, but {_TEXT_ONLY}")
+
+
+def for_template(messages: list[dict[str, Any]], tokenizer: Any, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A template that knows only strings would drop text parts, or print the list. It gets them as lines."""
+    if not any(map(_has_text_parts, messages)) or _reads_parts(tokenizer, settings):
+        return messages
+    return [
+        message | {"content": "\n".join(part["text"] for part in message["content"])}
+        if _has_text_parts(message)
+        else message
+        for message in messages
+    ]
+
+
+def _has_text_parts(message: Mapping[str, Any]) -> bool:
+    content = message.get("content")
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.keys() == {"type", "text"} and part["type"] == "text" for part in content
+    )
+
+
+def _reads_parts(tokenizer: Any, settings: Mapping[str, Any]) -> bool:
+    """Whether the template renders a part's text, and nothing else of it."""
+    trial = [{"role": "user", "content": [{"type": "text", "text": _MARK}]}]
+    try:
+        text = tokenizer.apply_chat_template(trial, **{**settings, "tokenize": False, "continue_final_message": False})
+    except Exception:
+        return False
+    return _MARK in text and not re.search(rf"""["']text["']: ?["']{_MARK}""", text)
