@@ -1,5 +1,9 @@
-"""Packs a stream of weights into flat buckets, so that there is one message per bucket and not per tensor."""
+"""Packs a stream of weights into flat buckets, so that there is one message per bucket and not per tensor.
 
+A bucket has the model's dtype. A weight that is held in fp32 keeps its bits, and takes two elements for each value.
+"""
+
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -30,9 +34,18 @@ class Bucket(NamedTuple):
     def header(self) -> BucketHeader:
         return BucketHeader(self.number, self.pieces, len(self.data), self.checksum)
 
-    def tensors(self) -> Iterator[tuple[WeightSlice, torch.Tensor]]:
-        parts = self.data.split([piece.region.size for piece in self.pieces])
-        return ((piece, part.view(piece.region.shape)) for piece, part in zip(self.pieces, parts, strict=True))
+    def tensors(self, manifest: Manifest) -> Iterator[tuple[WeightSlice, torch.Tensor]]:
+        used = 0
+        for piece in self.pieces:
+            tensor, used = _place(self.data, used, piece.region, manifest.dtype_of(piece.name))
+            yield piece, tensor
+
+
+def _place(data: torch.Tensor, used: int, region: Region, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
+    """Where a piece lies that follows `used` elements, and how many are used with it."""
+    span = dtype.itemsize // data.itemsize
+    stop = (start := cdiv(used, span) * span) + region.size * span
+    return data[start:stop].view(dtype).view(region.shape), stop
 
 
 def checksum(data: torch.Tensor) -> int:
@@ -45,31 +58,36 @@ def checksum(data: torch.Tensor) -> int:
 
 def capacity(manifest: Manifest, wanted_bytes: int) -> int:
     """How many elements a bucket holds: no more than the model, at least its widest row, and a round number."""
-    regions = [Region.whole(shape) for shape in set(manifest.shapes.values())]
-    most = min(wanted_bytes // manifest.dtype.itemsize, manifest.size)
-    return cdiv(max(most, *(region.size // region.shape[0] for region in regions)), 64) * 64
+    rows = [
+        (shape[0], math.prod(shape[1:]) * manifest.dtype_of(name).itemsize) for name, shape in manifest.shapes.items()
+    ]
+    most = min(wanted_bytes, sum(count * size for count, size in rows))
+    return cdiv(max(most, *(size for _, size in rows)) // manifest.dtype.itemsize, 64) * 64
 
 
 class Packer:
     """Fills two `buffers` in turn. `send` takes each full one, and returns when the other is free again."""
 
-    def __init__(self, buffers: torch.Tensor, send: Callable[[Bucket], None], known_finite: bool) -> None:
-        self._buffers, self._send, self._known_finite = buffers.unbind(), send, known_finite
+    def __init__(
+        self, buffers: torch.Tensor, manifest: Manifest, send: Callable[[Bucket], None], known_finite: bool
+    ) -> None:
+        self._buffers, self._manifest, self._send, self._known_finite = buffers.unbind(), manifest, send, known_finite
         self._pieces: list[WeightSlice] = []
         self._number = self._used = self.sent_bytes = 0
 
     def add(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
-        height, row = piece.region.shape[0], 0
+        height, row, dtype = piece.region.shape[0], 0, self._manifest.dtype_of(piece.name)
         width = piece.region.size // height
         while row < height:
             buffer = self._buffers[self._number % 2]
-            if rows := min((len(buffer) - self._used) // width, height - row):
+            if rows := min(buffer[self._used :].nbytes // (width * dtype.itemsize), height - row):
                 region, part = (
                     (piece.region, tensor) if rows == height else (piece.region.rows(row, rows), tensor[row:][:rows])
                 )
-                buffer[self._used : self._used + rows * width].view(region.shape).copy_(part)
+                target, self._used = _place(buffer, self._used, region, dtype)
+                target.copy_(part)
                 self._pieces.append(WeightSlice(piece.name, region))
-                row, self._used = row + rows, self._used + rows * width
+                row += rows
             else:
                 self.flush()
 
@@ -79,8 +97,9 @@ class Packer:
         data = self._buffers[self._number % 2][: self._used]
         finite = self._known_finite or torch.stack(data.aminmax()).isfinite().all()
         bucket = Bucket(self._number, self._pieces, data, checksum(data))
-        if not finite:
-            require_finite(((piece.name, tensor) for piece, tensor in bucket.tensors()), data.dtype)
+        if not finite:  # or half of an fp32 value only looks so
+            named = ((piece.name, tensor) for piece, tensor in bucket.tensors(self._manifest))
+            require_finite(named, self._manifest.dtype_of)
         self._number, self._pieces, self._used = self._number + 1, [], 0
         self.sent_bytes += data.nbytes
         self._send(bucket)

@@ -155,7 +155,7 @@ class _Update:
     def connect_to_leaders(self, listeners: list[Any]) -> None:
         for leader, contributors in self._contributors.items():
             if self._rank in contributors and self._rank != leader:
-                sender = ShardSender(Address(*listeners[leader]), self._rank, self._manifest.dtype, self._deadline)
+                sender = ShardSender(Address(*listeners[leader]), self._rank, self._manifest, self._deadline)
                 self._shard_senders.append(self._held.enter_context(closing(sender)))
 
     def stream(self) -> None:
@@ -227,7 +227,7 @@ class _Update:
             sinks: list[Callable[..., None]] = [stack.enter_context(sender).add for sender in self._shard_senders]
             if leads:
                 others, buffers = [other for other in self._contributors[rank] if other != rank], self._transfer.buffers
-                self._packer = Packer(buffers, self._transfer.send, source.known_finite and not others)
+                self._packer = Packer(buffers, self._manifest, self._transfer.send, source.known_finite and not others)
                 if others:
                     merger = ShardMerger(self._packer, buffers.device, self._manifest, self._promised)
                     coverage = merger.coverage

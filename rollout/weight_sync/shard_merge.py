@@ -31,15 +31,15 @@ _PATIENCE_SECONDS = 0.1
 class ShardSender:
     """One rank's end. If the sender hangs up, the rest is dropped: its own error will say why."""
 
-    def __init__(self, address: Address, rank: int, dtype: torch.dtype, deadline: Deadline) -> None:
-        self._rank, self._dtype, connected = rank, dtype, connect_to(address, rank, deadline)
+    def __init__(self, address: Address, rank: int, manifest: Manifest, deadline: Deadline) -> None:
+        self._rank, self._manifest, connected = rank, manifest, connect_to(address, rank, deadline)
         self._control = ControlSocket(connected, "the sending trainer rank", deadline, lambda: None)
 
     def add(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
         with suppress(SocketClosedError):
             self._control.send(Offer(piece))
             for region in _blocks([Region(*map(tuple, region)) for region in self._control.receive(Wanted).regions]):
-                data = torch.empty(region.size, dtype=self._dtype, device="cpu")
+                data = torch.empty(region.size, dtype=self._manifest.dtype_of(piece.name), device="cpu")
                 data.view(region.shape).copy_(tensor[region.within(piece.region)])
                 self._control.send(BlockHeader(checksum(data)))
                 self._control.send_bytes(data.view(torch.uint8).numpy().data)
@@ -103,17 +103,19 @@ class ShardMerger:
                     regions = self._wanted(rank, piece)
                     control.send(Wanted(regions))
                     for region in _blocks(regions):
-                        self._pack(rank, WeightSlice(piece.name, region), self._receive(rank, control, region))
+                        block = WeightSlice(piece.name, region)
+                        self._pack(rank, block, self._receive(rank, control, block))
                     repeats = not regions
             except BaseException as error:
                 self._failure = self._failure or error
 
-    def _receive(self, rank: int, control: ControlSocket, region: Region) -> torch.Tensor:
-        header, data = control.receive(BlockHeader), torch.empty(region.size, dtype=self._manifest.dtype, device="cpu")
+    def _receive(self, rank: int, control: ControlSocket, block: WeightSlice) -> torch.Tensor:
+        header, dtype = control.receive(BlockHeader), self._manifest.dtype_of(block.name)
+        data = torch.empty(block.region.size, dtype=dtype, device="cpu")
         control.receive_bytes(data.view(torch.uint8).numpy().data)
         if checksum(data) != header.checksum:
             raise BadWeightError(f"a slice from trainer rank {rank} has arrived with a wrong checksum")
-        return data.view(region.shape)
+        return data.view(block.region.shape)
 
     def _offer(self, rank: int, piece: WeightSlice, patience: float = 0) -> None:
         with self._news:

@@ -56,7 +56,7 @@ class _Listed(Source):
     def __init__(self, items: Iterable[Any], manifest: Manifest) -> None:
         super().__init__(items, manifest)
         parts = list(super().parts())
-        require_finite(((piece.name, tensor) for piece, tensor in parts), manifest.dtype)
+        require_finite(((piece.name, tensor) for piece, tensor in parts), manifest.dtype_of)
         self._parts = [part for part in parts if part[0].name not in manifest.tied]
         for (alias, region), tensor in (part for part in parts if part[0].name in manifest.tied):
             for piece, twin in self._parts:
@@ -75,7 +75,7 @@ class _Gathered(Source):
 
     def __init__(self, weights: ModuleWeights, manifest: Manifest) -> None:
         held = weights.held()
-        require_finite(held, manifest.dtype)
+        require_finite(held, manifest.dtype_of)
         self._stream = weights.stream(max(BUCKET_BYTES.values()))
         super().__init__(self._stream, manifest)
         self.must_drain, self.device = weights.collective, held[0][1].device

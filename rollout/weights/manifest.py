@@ -4,7 +4,7 @@ import difflib
 import math
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from ..common.failures import BadWeightError
 from . import quantisation
-from .names import unwrapped
+from .names import is_beside_text, text_name, unwrapped
 from .regions import Region, WeightSlice
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -36,7 +36,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The weights of a model, by the names that a live transformers model gives them."""
+    """The weights of a model, by the names that a live text-only transformers model gives them."""
 
     shapes: dict[str, tuple[int, ...]]
     tied: dict[str, str]
@@ -46,6 +46,14 @@ class Manifest:
     """Patterns and their replacements, which are applied in order to a name until it is known."""
     ignored: tuple[str, ...] = ()
     """Patterns of what checkpoints hold beside the weights."""
+    in_fp32: frozenset[str] = frozenset()
+    """The weights that are held in fp32 although `dtype` is narrower."""
+    inputs_first: frozenset[str] = frozenset()
+    """The matrices that are held as (in, out), and not as (out, in)."""
+    either_way: frozenset[str] = frozenset()
+    """The matrices that some checkpoints hold transposed, which only their shape shows."""
+    rearranged: tuple[str, ...] = ()
+    """Patterns of what transformers splits or rearranges as it loads a checkpoint, which the engine does not."""
 
     @property
     def size(self) -> int:
@@ -53,6 +61,9 @@ class Manifest:
 
     def first_name(self, name: str) -> str:
         return self.tied.get(name, name)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if self.first_name(name) in self.in_fp32 else self.dtype
 
     def locate(self, given: str) -> WeightSlice | None:
         """What a name stands for: a whole weight, or one expert's part of it. Gives None for what is no weight."""
@@ -64,20 +75,28 @@ class Manifest:
         while not (found := self._whole(name) or self._one_expert(name)):
             if any(re.search(pattern, name) for pattern in self.ignored):
                 return None
+            if (inner := text_name(name)) != name:
+                name = inner
+                continue
             if (rename := next(renames, None)) is None:
-                if _STALE_BUFFER.search(str(given)):
+                if _STALE_BUFFER.search(str(given)) or is_beside_text(unwrapped(str(given))):
                     return None
-                raise BadWeightError(f"the model has no weight {given!r}{self._hint(str(given))}")
+                raise BadWeightError(f"the model has no weight {given!r}{self._hint(str(given), name)}")
             name = re.sub(*rename, name)
         return found
 
-    def _hint(self, unknown: str) -> str:
+    def _hint(self, unknown: str, renamed: str) -> str:
+        if any(re.search(pattern, name) for pattern in self.rearranged for name in (unknown, renamed)):
+            return (
+                ", which transformers splits or rearranges as it loads it; load the model in transformers, and give "
+                "it to update_weights of an engine with loader='empty', or save it with save_original_format=False"
+            )
         if _SCORING_HEAD.search(unknown):
             return (
                 ", which is the head of a reward model, a critic or a classifier; the engine runs only causal "
                 "language models, so give it the policy, and run this model in transformers"
             )
-        near = difflib.get_close_matches(unwrapped(unknown), self.shapes, n=1)
+        near = difflib.get_close_matches(text_name(unwrapped(unknown)), self.shapes, n=1)
         return f" (nearest: {near[0]!r})" if near else ""
 
     def _whole(self, name: str) -> tuple[WeightSlice, tuple[int, ...]] | None:
@@ -108,6 +127,11 @@ class Manifest:
         quantisation.refuse_in_tensor(name, tensor)
         if hasattr(tensor, "placements"):
             raise BadWeightError(f"{name} is a DTensor; pass its full_tensor(), or the module that it belongs to")
+        if tensor is value and tensor.shape != shape:
+            if piece.name in self.either_way and tensor.ndim > 1 and tensor.mT.shape == shape:
+                tensor = tensor.mT
+            elif not tensor.ndim and shape == (1,):  # which is how a scalar is held
+                tensor = tensor[None]
         lacking = len(piece.region.shape) - len(shape)
         if isinstance(value, Shard):
             region = Region(tuple(map(operator.index, value.offsets)), tuple(tensor.shape))
@@ -134,15 +158,15 @@ def _equal(tensor: torch.Tensor, twin: torch.Tensor) -> bool:
     return ours == theirs or torch.equal(tensor.to(twin), twin)
 
 
-def require_finite(named: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype) -> None:
-    """Refuse tensors that hold NaN or infinity, or would once they are cast to `dtype`."""
-    extremes: dict[torch.device, list[tuple[str, torch.Tensor]]] = {}
+def require_finite(named: Iterable[tuple[str, torch.Tensor]], dtype_of: Callable[[str], torch.dtype]) -> None:
+    """Refuse tensors that hold NaN or infinity, or would once they are cast to the dtype that their name has."""
+    extremes: dict[tuple[torch.device, torch.dtype], list[tuple[str, torch.Tensor]]] = {}
     for name, tensor in named:
         if tensor.is_meta:
             raise BadWeightError(f"{name} is on the meta device and holds no values")
         if tensor.numel():
-            extremes.setdefault(tensor.device, []).extend((name, end) for end in tensor.aminmax())
-    for found in extremes.values():
+            extremes.setdefault((tensor.device, dtype_of(name)), []).extend((name, end) for end in tensor.aminmax())
+    for (_, dtype), found in extremes.items():
         finite = torch.stack([end for _, end in found]).to(dtype).isfinite().tolist()
         if not all(finite):
             name, value = found[finite.index(False)]

@@ -1,7 +1,10 @@
-"""Refuses quantised weights, by each sign that they give: in a config, a checkpoint, a module or a tensor."""
+"""Refuses quantised weights, by each sign that they give: in a config, a checkpoint, a module or a tensor.
+
+The exception is gpt-oss's checkpoints, whose experts are in MXFP4 and are widened as they load.
+"""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,13 +16,22 @@ _UNSUPPORTED = "quantised weights are not supported"
 _STORED_NAMES = {
     "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros|g_idx)$"),
     "bitsandbytes": re.compile(r"\.(absmax|quant_map|SCB|quant_state\.\w+)$"),
-    "FP8 or another scaled format": re.compile(r"(\.weight_scale|_scale_inv|\.weight_packed|_proj_scales)$"),
+    "FP8 or another scaled format": re.compile(r"(\.weight_scale|_scale_inv|\.weight_packed)$"),
 }
 
 
+def is_mxfp4(config: Any) -> bool:
+    settings = getattr(config, "quantization_config", None)
+    method = settings.get("quant_method") if isinstance(settings, Mapping) else getattr(settings, "quant_method", None)
+    return config.model_type == "gpt_oss" and method == "mxfp4"
+
+
 def refuse_in_config(config: Any) -> None:
-    if settings := getattr(config, "quantization_config", None):
-        raise ConfigError(f"the model's config.json has quantization_config={settings!r:.200}, but {_UNSUPPORTED}")
+    if (settings := getattr(config, "quantization_config", None)) and not is_mxfp4(config):
+        raise ConfigError(
+            f"the model's config.json has quantization_config={settings!r:.200}, but {_UNSUPPORTED}; "
+            "use a release of the model in bf16"
+        )
 
 
 def refuse_in_checkpoint(names: Collection[str]) -> None:

@@ -57,6 +57,10 @@ class Settings(NamedTuple):
     """Whether the model has code from outside transformers, which may read the extras."""
     longest: float
     """No sequence is longer, so no wider window has any effect."""
+    outer_type: str = ""
+    """The `model_type` of the multimodal wrapper, or without one the text model's."""
+    wrapper_counts: bool = False
+    """Whether the wrapper is known to compute something other than its text model alone does."""
 
 
 class Difference(NamedTuple):
@@ -67,7 +71,7 @@ class Difference(NamedTuple):
 
 def forward_settings(config: Any) -> Settings:
     """Of a transformers config, or of the text config that it wraps."""
-    config = config.get_text_config(decoder=True)
+    outer_type, config = config.model_type, config.get_text_config(decoder=True)
     kind, aliases = config.model_type, config.attribute_map
     declared = {aliases.get(name, name) for name in _declared(type(config)) | _UNDECLARED}
     values = with_standard_rope(_values(config))
@@ -82,7 +86,7 @@ def forward_settings(config: Any) -> Settings:
     values.pop(aliases.get(_LENGTH, _LENGTH), None)
     longest = (length or math.inf) * max((values.get("rope_parameters") or {}).get("factor", 1), 1)
 
-    settings = Settings({}, {}, {}, is_custom(type(config)), longest if longest > 1 else math.inf)
+    settings = Settings({}, {}, {}, is_custom(type(config)), longest if longest > 1 else math.inf, outer_type)
     sizes = {aliases.get(name, name) for name in _SIZES}
     for name, value in values.items():
         if not _HARMLESS.search(name) or (kind, name) in _NOT_HARMLESS:
@@ -93,6 +97,8 @@ def forward_settings(config: Any) -> Settings:
 
 def first_difference(one: Settings, other: Settings, sizes: bool = False) -> Difference | None:
     """The first field that makes the two compute differently. `sizes` adds those that show in the weights' shapes."""
+    if (one.wrapper_counts or other.wrapper_counts) and one.outer_type != other.outer_type:
+        return Difference("model_type", one.outer_type, other.outer_type)
     longest = max(one.longest, other.longest)
     ours, theirs = ((each.sizes if sizes else {}) | _with_windows_in_use(each.fields, longest) for each in (one, other))
     if one.custom or other.custom:  # an extra that only one has is most likely a trainer's own note

@@ -29,18 +29,32 @@ class Layout(NamedTuple):
     tied: dict[str, str]
     renames: tuple[tuple[str, str], ...] = ()
     ignored: tuple[str, ...] = ()
-    """These three are as in `Manifest`."""
+    in_fp32: frozenset[str] = frozenset()
+    inputs_first: frozenset[str] = frozenset()
+    either_way: frozenset[str] = frozenset()
+    rearranged: tuple[str, ...] = ()
+    """All from `tied` on are as in `Manifest`. The parts of one stored tensor have one dtype."""
+
+    def manifest(self, dtype: torch.dtype) -> Manifest:
+        shapes = {part.name: part.shape for parts in self.stored.values() for part in parts}
+        in_fp32 = frozenset() if dtype == torch.float32 else self.in_fp32
+        forms = (self.inputs_first, self.either_way, self.rearranged)
+        return Manifest(shapes, self.tied, dtype, self.renames, self.ignored, in_fp32, *forms)
 
     def sizes(self, dtype: torch.dtype) -> list[int]:
         """The bytes that each stored tensor takes in the arena."""
-        return [aligned(sum(part.region.size for part in parts) * dtype.itemsize) for parts in self.stored.values()]
+        dtype_of = self.manifest(dtype).dtype_of
+        return [
+            aligned(sum(part.region.size * dtype_of(part.name).itemsize for part in parts))
+            for parts in self.stored.values()
+        ]
 
 
 class Weights:
     """One rank's weights, in one arena."""
 
     def __init__(self, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
-        sizes = layout.sizes(dtype)
+        self.manifest, sizes = layout.manifest(dtype), layout.sizes(dtype)
         self.arena = Arena(sum(sizes), device)
         self.arena.bytes.zero_()  # the gaps between tensors are part of the checksum
         self.stored: dict[str, torch.Tensor] = {}
@@ -50,7 +64,8 @@ class Weights:
             shape = list(parts[0].region.shape)
             axis = max(len(shape) - 2, 0) if key in layout.interleaved else 0
             shape[axis] = sum(heights := [part.region.shape[axis] for part in parts])
-            fused = self.stored[key] = memory.view(dtype)[: math.prod(shape)].view(shape)
+            (held_as,) = {self.manifest.dtype_of(part.name) for part in parts}
+            fused = self.stored[key] = memory.view(held_as)[: math.prod(shape)].view(shape)
             if key in layout.interleaved:
                 views = fused.unflatten(axis, (-1, len(parts))).unbind(axis + 1)
             else:
@@ -58,8 +73,6 @@ class Weights:
             for part, view in zip(parts, views, strict=True):
                 self.targets.setdefault(part.name, []).append((part.region, view))
         self.regions = {name: [region for region, _ in targets] for name, targets in self.targets.items()}
-        shapes = {part.name: part.shape for parts in layout.stored.values() for part in parts}
-        self.manifest = Manifest(shapes, layout.tied, dtype, layout.renames, layout.ignored)
 
     def writer(self) -> "WeightWriter":
         return WeightWriter(self)
@@ -75,10 +88,10 @@ class Weights:
     def require_finite(self) -> None:
         """Stored tensors are contiguous, and so quicker to scan than their parts, which only name the culprit."""
         try:
-            require_finite(self.stored.items(), self.manifest.dtype)
+            require_finite(self.stored.items(), lambda key: self.stored[key].dtype)
         except BadWeightError:
             parts = ((name, view) for name, targets in self.targets.items() for _, view in targets)
-            require_finite(parts, self.manifest.dtype)
+            require_finite(parts, self.manifest.dtype_of)
             raise
 
 

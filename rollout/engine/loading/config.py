@@ -3,7 +3,7 @@
 import copy
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,14 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from ...common import validate
 from ...errors import ConfigError
 from ..models.family import NEEDS_REMOTE_CODE, find_family
+from ..models.registry import text_config_of
 from .checkpoint import UNMERGED, Checkpoint, read_json, require_shallow
 
 _ROPE = ("rope_theta", "rope_scaling", "rope_parameters")
-_UNSCALED = {"rope_theta", "partial_rotary_factor"}
+_TIE = "tie_word_embeddings"
+_TEXT_FIELDS = (*_ROPE, "head_dim", _TIE)
+"""Any text model may be given these, even if its config lacks them."""
+_UNSCALED = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
 
 
 def load_config(checkpoint: Checkpoint, given: Any) -> PreTrainedConfig:
@@ -28,8 +32,27 @@ def load_config(checkpoint: Checkpoint, given: Any) -> PreTrainedConfig:
     if not (isinstance(given, str) or "model_type" in values):
         stored = _stored(checkpoint)
         _check_token_ids(stored, f"config.json of {checkpoint.name!r}")
-        values = _overridden(stored, values) if values else stored
+        values = _overridden(_build(stored), stored, values) if values else stored
     return _build(values)
+
+
+def tie_settings(config: PreTrainedConfig) -> set[bool]:
+    """Whether the head is the embedding. A multimodal wrapper and its text config may each say, and disagree."""
+    return {bool(getattr(part, _TIE)) for part in (config, text_config_of(config)) if hasattr(part, _TIE)}
+
+
+def with_one_tie_setting(config: PreTrainedConfig, lacks_head: Callable[[], bool]) -> PreTrainedConfig:
+    """If a wrapper and its text config disagree, the checkpoint decides, as in transformers.
+
+    Real ones do: Mistral Small 3.1 has a head of its own, and leaves the field to its wrapper's default, which ties.
+    """
+    if not (text_config_of(config) and (settings := tie_settings(config))):
+        return config
+    config = copy.copy(config)
+    config.text_config = copy.copy(config.text_config)
+    tied = settings.pop() if len(settings) == 1 else lacks_head()
+    config.tie_word_embeddings = config.text_config.tie_word_embeddings = tied
+    return config
 
 
 def given_values(given: Any) -> dict[str, Any]:
@@ -95,7 +118,14 @@ def _build(values: dict[str, Any]) -> PreTrainedConfig:
         raise ConfigError(
             f"cannot use the model's config: {error!s:.300}; correct config.json, or the config option"
         ) from error
-    # RoPE has an old spelling and a new one. Given both, transformers silently drops one, base included.
+    _require_one_rope(config, values)
+    if (text := text_config_of(config)) and isinstance(values.get("text_config"), Mapping):
+        _require_one_rope(text, values["text_config"])
+    return config
+
+
+def _require_one_rope(config: PreTrainedConfig, values: Mapping[str, Any]) -> None:
+    """RoPE has an old spelling and a new one. Given both, transformers silently drops one, base included."""
     used = (getattr(config, "rope_parameters", None) or {}).get("rope_theta")
     for stated in (values.get("rope_theta"), (values.get("rope_parameters") or {}).get("rope_theta")):
         if used and stated and stated != used:
@@ -103,14 +133,32 @@ def _build(values: dict[str, Any]) -> PreTrainedConfig:
                 f"the model's config states rope_theta={stated}, but transformers would use {used}, since it also has "
                 "RoPE's other spelling; move rope_scaling and rope_theta into rope_parameters"
             )
-    return config
 
 
-def _overridden(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    base = _build(stored)
-    aliases, optional = base.attribute_map, ("torch_dtype", "head_dim", "quantization_config")
-    validate.known(ConfigError, "config field", overrides, {*base.to_dict(), *stored, *aliases, *_ROPE, *optional})
-    values = {aliases.get(name, name): value for name, value in (*stored.items(), *overrides.items())}
+def _fields(base: PreTrainedConfig, stored: Mapping[str, Any]) -> set[str]:
+    return {*base.to_dict(), *stored, *base.attribute_map, "torch_dtype", "quantization_config"}
+
+
+def _overridden(base: PreTrainedConfig, stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """`base` is the config that `stored` makes. In a wrapper, a field changes in each config that has it."""
+    if not (text := text_config_of(base)):
+        return _overridden_text(base, stored, overrides)
+    nested = overrides.get("text_config", {})
+    if not isinstance(nested := nested.to_dict() if isinstance(nested, PreTrainedConfig) else nested, Mapping):
+        raise ConfigError(f"text_config must be a mapping, but is {nested!r:.80}")
+    stored_text = stored.get("text_config") or text.to_dict()  # old configs have its fields at the top
+    outer, inner = _fields(base, stored), {*_fields(text, stored_text), *_TEXT_FIELDS}
+    validate.known(ConfigError, "config field", overrides, outer | inner)
+    for_text = {name: value for name, value in overrides.items() if name in inner} | dict(nested)
+    for_wrapper = {name: value for name, value in overrides.items() if name in outer}
+    if _TIE in for_text:
+        for_wrapper[_TIE] = for_text[_TIE]
+    return stored | for_wrapper | {"text_config": _overridden_text(text, stored_text, for_text)}
+
+
+def _overridden_text(base: PreTrainedConfig, stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    validate.known(ConfigError, "config field", overrides, {*_fields(base, stored), *_TEXT_FIELDS})
+    values = {base.attribute_map.get(name, name): value for name, value in (*stored.items(), *overrides.items())}
     if overrides.keys().isdisjoint(_ROPE):
         return values
     rope = _overridden_rope(dict(getattr(base, "rope_parameters", None) or {}), overrides)

@@ -1,8 +1,10 @@
-"""Picks the class that runs a model."""
+"""Picks the class that runs a model, and the part of a multimodal model that it runs."""
 
-from typing import Any
+import importlib
+from typing import Any, NamedTuple
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ...common import validate
 from ...common.environment import restoring_environment
@@ -12,6 +14,47 @@ from ...weights import quantisation
 from .base import Model
 from .decoder import Decoder
 from .family import Describe, Family, family_names, find_family
+
+
+class TextSide(NamedTuple):
+    """What the engine runs of a model."""
+
+    config: Any
+    """The text model's config, or the wrapper's if the text model cannot do without it."""
+    ignored: tuple[str, ...]
+    """Patterns for the names of the other weights."""
+
+    @property
+    def needs_wrapper(self) -> bool:
+        return text_config_of(self.config) is not None
+
+
+def text_config_of(config: Any) -> Any:
+    """Gives None unless `config` is that of a multimodal wrapper around a decoder."""
+    return None if config.is_encoder_decoder else getattr(config, "text_config", None)
+
+
+def text_side(config: Any, asked: str | Describe) -> TextSide:
+    text = text_config_of(config)
+    for part in filter(None, (config, text)):
+        quantisation.refuse_in_config(part)
+    mtp_layers = _mtp_layers(text or config)
+    if text is None or (asked == "auto" and find_family(config.model_type)):
+        return TextSide(config, mtp_layers)
+    # If transformers itself runs the text model in the wrapper's place, there is no need to import and try them.
+    causal_model = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    if causal_model and causal_model == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.model_type):
+        return TextSide(text, mtp_layers)
+    is_native = callable(asked) or (asked == "auto" and find_family(text.model_type) is not None)
+    towers, needs_wrapper = _import_backend("multimodal").examine(config, is_native)
+    return TextSide(config if needs_wrapper and not callable(asked) else text, (*mtp_layers, *towers))
+
+
+def _mtp_layers(config: Any) -> tuple[str, ...]:
+    """DeepSeek's and GLM's checkpoints hold their MTP heads as further layers."""
+    if not isinstance(count := getattr(config, "num_nextn_predict_layers", None), int):
+        return ()
+    return tuple(rf"^model\.layers\.{config.num_hidden_layers + i}\." for i in range(count))
 
 
 def resolve_family(asked: str | Describe) -> str | Describe:
@@ -26,10 +69,10 @@ def resolve_family(asked: str | Describe) -> str | Describe:
 def choose_model(
     config: Any, asked: str | Describe, dtype: torch.dtype, device: torch.device, tp_group: TPGroup
 ) -> Model:
-    quantisation.refuse_in_config(config)
+    """`config` is that of a `TextSide`."""
     describe = find_family(config.model_type) if asked == "auto" else asked
     if describe is None or isinstance(describe, str):
-        return _import_transformers_backend()(config, dtype, device, tp_group)
+        return _import_backend("model").TransformersModel(config, dtype, device, tp_group)
     label = getattr(describe, "__qualname__", repr(describe)).lstrip("_")
     try:
         if not isinstance(family := describe(config), Family):
@@ -42,8 +85,7 @@ def choose_model(
         raise ConfigError(f"family {label!r} cannot describe this {config.model_type!r} model: {cause}") from error
 
 
-def _import_transformers_backend() -> Any:
+def _import_backend(module: str) -> Any:
     """transformers' modelling code takes seconds to import, and makes torch put a default into the environment."""
     with restoring_environment(["TORCHINDUCTOR_CACHE_DIR"]):
-        from .transformers_backend.model import TransformersModel
-    return TransformersModel
+        return importlib.import_module(f".transformers_backend.{module}", __package__)

@@ -8,16 +8,18 @@ import torch
 
 from ...device.stream import Stream
 from ...distributed.tensor_parallel import TPGroup
+from ...weights.quantisation import is_mxfp4
 from ...weights.settings import forward_settings
 from ...weights.store import Weights
 from ..core.memory_plan import plan_memory
 from ..core.model_runner import ModelRunner
 from ..loading.checkpoint import Checkpoint
-from ..loading.config import load_config
+from ..loading.config import load_config, with_one_tie_setting
 from ..loading.eos import eos_token_ids
+from ..loading.formats.auto import lacks_head
 from ..loading.loaders import LoadContext, load_weights
 from ..loading.tokenizer import load_tokenizer
-from ..models.registry import choose_model, resolve_family
+from ..models.registry import choose_model, resolve_family, text_config_of, text_side
 from ..options import DTYPES, Options
 from ..protocol import ModelInfo
 
@@ -39,10 +41,14 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
     device, tp_group = worker.device, worker.tp_group
     checkpoint = Checkpoint(options.model, options.revision)
     family = resolve_family(options.family)
+    loader_options = options.loader_options or {}
     config = load_config(checkpoint, options.config)
+    config = with_one_tie_setting(config, lambda: options.loader == "auto" and lacks_head(checkpoint, loader_options))
     dtype = _choose_dtype(options.dtype, config, device)
-    model = choose_model(config, family, dtype, device, tp_group)
-    plan, vocab_size = model.layout, model.dimensions.vocab_size
+    text = text_side(config, family)
+    model = choose_model(text.config, family, dtype, device, tp_group)
+    plan = model.layout._replace(ignored=(*model.layout.ignored, *text.ignored))
+    vocab_size = model.dimensions.vocab_size
     tokenizer = load_tokenizer(checkpoint, options)
     eos_ids = eos_token_ids(checkpoint, options.config, tokenizer, vocab_size)
 
@@ -61,8 +67,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
         weights = Weights(plan, dtype, device)
         staging = Weights(plan, dtype, device) if options.stage_updates else None
         if options.loader != "empty":
-            settings = options.loader_options or {}
-            context = LoadContext(options.model, config, device, dtype, tp_group.rank, tp_group.size, settings)
+            context = LoadContext(options.model, config, device, dtype, tp_group.rank, tp_group.size, loader_options)
             load_weights(options.loader, checkpoint, context, weights)
         tp_group.share("loading", None)
         if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
@@ -72,7 +77,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
     route_shape = (model.dimensions.routed_layers, model.dimensions.experts_per_token)
     info = ModelInfo(
         manifest=weights.manifest,
-        settings=forward_settings(config),
+        settings=forward_settings(config)._replace(wrapper_counts=text.needs_wrapper),
         vocab_size=vocab_size,
         max_model_len=length,
         context_limit=options.max_model_len or model.dimensions.context_limit,
@@ -87,4 +92,6 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
 def _choose_dtype(asked: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:
     if asked != "auto":
         return DTYPES[asked] if isinstance(asked, str) else asked
-    return config.dtype if device.type == "cuda" and config.dtype in DTYPES.values() else torch.float32
+    unstated = torch.bfloat16 if is_mxfp4(config) else torch.float32
+    stored = config.dtype or (text_config_of(config) or config).dtype or unstated
+    return stored if device.type == "cuda" and stored in DTYPES.values() else torch.float32

@@ -114,7 +114,7 @@ class WeightReceiver:
             return
         progress.touched = True
         try:
-            for piece, tensor in bucket.tensors():
+            for piece, tensor in bucket.tensors(progress.writer.manifest):
                 progress.writer.place(piece, tensor)
             # After the copies, it also shows a buffer that was reused too early.
             if checksum(bucket.data) != bucket.checksum:

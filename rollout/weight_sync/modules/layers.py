@@ -10,7 +10,7 @@ from torch import nn
 from ...common.failures import BadWeightError
 from ...weights import quantisation
 from ...weights.lora import Delta, factors, merge_into
-from ...weights.names import TORCH_WRAPPERS
+from ...weights.names import TEXT_MODELS, TORCH_WRAPPERS
 from ...weights.regions import Region
 from .storage import Storage, Stored
 
@@ -57,7 +57,7 @@ class Weight(NamedTuple):
 
 
 def weights_of(module: Any, storage: Storage) -> dict[str, Weight]:
-    """By their paths from `module`."""
+    """By their paths from `module`. Of a multimodal wrapper, only the text model's and the head's."""
     # FSDP2 gives a module a subclass of its own making, which is passed over.
     classes = [f"{c.__module__}.{c.__name__}" for c in type(module).__mro__ if not hasattr(c, "_get_fsdp_state")]
     kind = classes[0]
@@ -67,9 +67,11 @@ def weights_of(module: Any, storage: Storage) -> dict[str, Weight]:
     if is_foreign or (is_layer and kind not in (_LINEAR, _EMBEDDING, _PARAMETER)):
         raise BadWeightError(f"{kind} cannot be merged; only LoRA on linears, embeddings and experts can")
 
-    found = {name: Weight(stored) for name, stored in storage.of(module).items()}
+    # Towers for images and audio are not looked into, so they may be quantised or have any kind of adapter.
+    has_towers = hasattr(vars(module).get("config"), "text_config") and module._modules.keys() & TEXT_MODELS
+    found = {} if has_towers else {name: Weight(stored) for name, stored in storage.of(module).items()}
     for name, child in module._modules.items():
-        if child is not None:
+        if child is not None and (not has_towers or name in (*TEXT_MODELS, "lm_head")):
             is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
             prefix = "" if is_ddp or name in TORCH_WRAPPERS else f"{name}."
             found |= {prefix + path: weight for path, weight in weights_of(child, storage).items()}

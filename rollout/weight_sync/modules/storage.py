@@ -87,7 +87,7 @@ class Storage:
             elif hasattr(parameter, "placements"):
                 stored = _dtensor(parameter, device, fsdp_group)
             else:
-                stored = Stored(tuple(parameter.shape), parameter.detach())
+                stored = Stored(tuple(parameter.shape) or (1,), parameter.detach())
             self._seen[id(parameter)] = stored
         return self._seen[id(parameter)]
 

@@ -10,7 +10,7 @@ from ...common.failures import BadWeightError
 from ...weights.coverage import require_covered
 from ...weights.lora import scaled_factors
 from ...weights.manifest import Manifest, Shard
-from ...weights.names import unwrapped
+from ...weights.names import text_name, unwrapped
 from ...weights.settings import Settings
 from .configs import requiring_same_maths, settings_of
 from .layers import Weight, under, weights_of
@@ -33,11 +33,14 @@ class ModuleWeights:
         weights = weights_of(module, storage)
         path, parts = _find_policy(weights, manifest), set(map(_part, (*manifest.shapes, *manifest.tied)))
         # A value head may have been added beside the model's own parts.
-        self._weights = {name: weight for name, weight in under(path, weights).items() if _part(name) in parts}
+        named = {text_name(name): weight for name, weight in under(path, weights).items()}
+        self._weights = {name: weight for name, weight in named.items() if _part(name) in parts}
         self._weights |= _learnt_buffers(module, path, storage, manifest)
         with requiring_same_maths(settings_of(module, path, parts), settings):
-            for name, weight in self._weights.items():
-                manifest.identify((name, torch.empty(weight.base.shape, dtype=weight.base.local.dtype, device="meta")))
+            for name, weight in list(self._weights.items()):
+                blank = torch.empty(weight.base.shape, dtype=weight.base.local.dtype, device="meta")
+                if not manifest.identify((name, blank)):
+                    del self._weights[name]
             if not partial:
                 require_covered(manifest, filter(None, map(manifest.locate, self._weights)))
         for alias, name in manifest.tied.items():
@@ -80,11 +83,12 @@ def _find_policy(weights: dict[str, Weight], manifest: Manifest) -> str:
     matches: dict[str, dict[str, Weight]] = {}
     for path, weight in weights.items():
         for cut in (0, *(index + 1 for index, letter in enumerate(path) if letter == ".")):
-            if path[cut:] in known:
-                matches.setdefault(path[:cut], {})[path[cut:]] = weight
+            if (name := text_name(path[cut:])) in known:
+                matches.setdefault(path[:cut], {})[name] = weight
     if not matches:
         raise BadWeightError(f"the module holds none of the model's weights, such as {next(iter(manifest.shapes))}")
-    best = max(matches, key=lambda prefix: len(matches[prefix]))
+    # A trainer's own module may call the policy what a wrapper calls its text model, so the longer path wins a tie.
+    best = max(matches, key=lambda prefix: (len(matches[prefix]), len(prefix)))
     for prefix, found in matches.items():
         # A critic has the policy's layers too, but lacks its head.
         if found != matches[best] and set(map(_part, found)) >= set(map(_part, matches[best])):
@@ -98,9 +102,9 @@ def _find_policy(weights: dict[str, Weight], manifest: Manifest) -> str:
 
 def _learnt_buffers(module: nn.Module, path: str, storage: Storage, manifest: Manifest) -> dict[str, Weight]:
     """Some models keep learnt state in buffers, such as the bias that balances a router."""
-    buffers = {unwrapped(name): buffer for name, buffer in module.named_buffers(remove_duplicate=False)}
-    state = {name: buffers.get(unwrapped(path) + name) for name in manifest.shapes}
-    return {name: Weight(storage.stored(x, x.device)) for name, x in state.items() if x is not None}
+    path, buffers = unwrapped(path), {unwrapped(name): x for name, x in module.named_buffers(remove_duplicate=False)}
+    state = {text_name(name.removeprefix(path)): x for name, x in buffers.items() if name.startswith(path)}
+    return {name: Weight(storage.stored(x, x.device)) for name, x in state.items() if name in manifest.shapes}
 
 
 def _part(name: str) -> str:

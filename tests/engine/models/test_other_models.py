@@ -209,7 +209,6 @@ def test_the_process_is_left_as_it_was_found(saved, monkeypatch):
         ("roberta", {"is_decoder": True}, "position_ids"),
         ("distilbert", {}, "no causal language model"),
         ("bart", {}, "encoder-decoder"),
-        ("gemma3", {}, "images or audio"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, kind, settings, cause):
@@ -239,11 +238,6 @@ def test_a_model_that_mixes_tokens_outside_attention_is_found_out(tmp_path):
     AutoModelForCausalLM.register(ShiftingConfig, Shifting)
     with pytest.raises(ConfigError, match="'shifting' is not supported: it mixes tokens outside attention"):
         Engine(tmp_path, device="cpu", config=ShiftingConfig(**SIZES))
-
-
-def test_a_weight_that_must_stay_in_fp32_is_not_rounded(saved):
-    with pytest.raises(ConfigError, match="'glm4_moe' .*mlp.gate.* must stay in fp32"):
-        Engine(saved("glm4_moe")[1], device="cpu", dtype="bfloat16")
 
 
 def test_tensor_parallelism_is_refused_by_name(saved):

@@ -11,6 +11,7 @@ import torch
 from ....common.failures import BadWeightError
 from ....weights.lora import Delta, factors, merge_into, scaled_factors
 from ....weights.manifest import Manifest
+from ....weights.names import text_name
 from ....weights.regions import WeightSlice
 from ..checkpoint import ADAPTER_CONFIG, Checkpoint
 from .entries import Entry, reading
@@ -23,22 +24,22 @@ _VARIANTS = re.compile(
 """The settings that make an adapter more than `B @ A` added to a weight."""
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 """Other values of `init_lora_weights`, such as PiSSA, alter the base model."""
-_CONV1D_MODELS = ("gpt2", "openai-gpt")
-"""Their layers store (in, out). PEFT goes by the layer too, whatever `fan_in_fan_out` says."""
 _HEAD = "lm_head.weight"
 
 
 class Adapter:
-    def __init__(self, home: Checkpoint, stored: Iterable[Entry], manifest: Manifest, model_type: str) -> None:
+    def __init__(self, home: Checkpoint, stored: Iterable[Entry], manifest: Manifest) -> None:
         if (settings := home.json(ADAPTER_CONFIG)) is None:
             raise BadWeightError(f"the adapter in {home.name} has no {ADAPTER_CONFIG}")
         with reading(Path(home.name, ADAPTER_CONFIG)):
             _require_plain_lora(settings)
-        self._settings, self._manifest, self._conv1d = settings, manifest, model_type in _CONV1D_MODELS
+        self._settings, self._manifest = settings, manifest
         self._deltas: dict[str, list[Delta]] = {}
         self._saved: dict[str, Entry] = {}
         """Weights that replace the base model's, by the model's names."""
         pairs: dict[tuple[str, bool], dict[str, Entry]] = {}
+        if not (stored := list(stored)):
+            raise BadWeightError(f"the adapter in {home.name} holds no weights")
         for entry in stored:
             if match := _FACTOR.fullmatch(entry.name):
                 pairs.setdefault((match[1], bool(match[2])), {})[match[3]] = entry
@@ -49,8 +50,6 @@ class Adapter:
                 if len(pair) < 2:
                     raise BadWeightError(f"{module} has only one of its two LoRA factors")
                 self._add_delta(module, is_embedding, pair["A"].tensor(), pair["B"].tensor())
-        if not (self._deltas or self._saved):
-            raise BadWeightError(f"the adapter in {home.name} holds no weights")
         for alias, first in manifest.tied.items():
             remedy = f"pass config={{'tie_word_embeddings': False}} to use the adapter in {home.name}"
             manifest.require_tied(alias, self._changes(alias), self._changes(first), remedy)
@@ -92,9 +91,10 @@ class Adapter:
     def _add_delta(self, module: str, is_embedding: bool, a: torch.Tensor, b: torch.Tensor) -> None:
         module = module.replace(".base_layer", "")  # PEFT nests one wrapper for each parameter of a module
         name = self._fused_experts(module, a, b) or f"{module}.weight"
-        if (piece := self._manifest.locate(name)) is None:
-            raise BadWeightError(f"the model has no weight {name!r}")
-        transposed = is_embedding or (self._conv1d and piece.name != _HEAD)
+        if (piece := self._manifest.locate(name)) is None:  # as for a vision tower
+            return
+        # PEFT goes by the layer too, whatever `fan_in_fan_out` says.
+        transposed = is_embedding or piece.name in self._manifest.inputs_first
         left, right = factors(a, b, piece.region.shape, transposed)
         rank = left.shape[-1]
         if (*left.shape[:-1], right.shape[-1]) != piece.region.shape or right.shape[-2] != rank:
@@ -113,8 +113,12 @@ class Adapter:
         """The file does not say which of a module's stacks of experts a pair of factors is for, but its shapes do."""
         if not module.endswith(".experts"):
             return None
-        shapes = self._manifest.shapes.items()
-        fitting = [name for name, shape in shapes if name.startswith(f"{module}.") and shape[1:] == (len(b), len(a.T))]
+        manifest, prefix, outputs_first = self._manifest, f"{text_name(module)}.", (len(b), len(a.T))
+        fitting = [
+            f"{module}.{name.removeprefix(prefix)}"
+            for name, shape in manifest.shapes.items()
+            if name.startswith(prefix) and shape[1:] == outputs_first[:: -1 if name in manifest.inputs_first else 1]
+        ]
         if len(fitting) != 1:
             raise BadWeightError(f"LoRA factors {tuple(a.shape)} and {tuple(b.shape)} fit no fused experts in {module}")
         return fitting[0]

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from ....weights.manifest import Shard
 from ....weights.regions import WeightSlice
 from ....weights.store import Weights
 from ..checkpoint import ADAPTER_FILES, Checkpoint
-from ..config import load_config
+from ..config import load_config, tie_settings
 from .adapter import Adapter
 from .entries import Entry, reading
+from .mxfp4 import widened
 from .search import find_weights, read_weights
 from .upload import upload
 
@@ -26,19 +28,29 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.bin)(?<!\.pt)"
 
 def read_checkpoint(model: Checkpoint, weights: Weights, context: Any) -> Iterator[tuple[str, Shard]]:
     home, name = _choose(model, context.options.get("path"))
-    stored, adapter = read_weights(home, name), None
+    stored, adapter = widened(read_weights(home, name), context.device), None
     if name in ADAPTER_FILES:
-        adapter = Adapter(home, stored, weights.manifest, context.config.model_type)
+        adapter = Adapter(home, stored, weights.manifest)
         base = model.base or model
         if (name := find_weights(base)) in ADAPTER_FILES:
             raise BadWeightError(f"the base model {base.name} is an adapter itself")
         config = load_config(base, None) if base.file("config.json") else context.config
-        stored = adapter.over(read_weights(base, name), getattr(config, "tie_word_embeddings", False))
+        stored = adapter.over(widened(read_weights(base, name), context.device), any(tie_settings(config)))
     pieces = _local_slices(stored, weights)
     if context.device.type == "cuda":
         pieces = upload(pieces, context.device)
     for piece, tensor in starmap(adapter.merge, pieces) if adapter else pieces:
         yield piece.name, Shard(tensor, piece.region.offsets)
+
+
+def lacks_head(model: Checkpoint, options: Mapping[str, Any]) -> bool:
+    """Whether the checkpoint that would be read has no head of its own. No tensor is read."""
+    with suppress(Exception):  # loading reports what is wrong with it
+        home, name = _choose(model, options.get("path"))
+        if name in ADAPTER_FILES:
+            name = find_weights(home := model.base or model)
+        return not any(entry.name.endswith("lm_head.weight") for entry in read_weights(home, name))
+    return False
 
 
 def _choose(model: Checkpoint, path: str | os.PathLike | None) -> tuple[Checkpoint, str]:
@@ -71,7 +83,10 @@ def _local_slices(stored: Iterable[Entry], weights: Weights) -> Iterator[tuple[W
                 "settings; load the folder that PEFT's save_pretrained writes"
             )
         with reading(entry.path):
-            found = weights.manifest.identify((entry.name, entry.tensor()))
+            if not weights.manifest.locate(entry.name):
+                continue
+            value = Shard(entry.tensor(), entry.offsets) if entry.offsets else entry.tensor()
+            found = weights.manifest.identify((entry.name, value))
         if found:
             piece, tensor = found
             for region in weights.local_regions(piece):

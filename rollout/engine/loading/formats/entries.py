@@ -21,6 +21,8 @@ class Entry(NamedTuple):
     path: Path
     name: str
     read: Callable[[], torch.Tensor]
+    offsets: tuple[int, ...] | None = None
+    """Where it starts in the weight, if it is only a slice."""
 
     def tensor(self) -> torch.Tensor:
         if not (tensor := self.read()).numel():

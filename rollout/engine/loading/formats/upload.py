@@ -50,9 +50,12 @@ def upload(
     start_thread = partial(torch.cuda.set_device, stream.device) if stream else None
     with ThreadPoolExecutor(THREADS, "rollout-upload", start_thread) as threads:
         for piece, tensor in pieces:
-            target, word = torch.empty(tensor.shape, dtype=tensor.dtype, device=device), _WORDS[tensor.itemsize]
-            blocks = zip(_blocks(target.view(word)), _blocks(tensor.view(word)), strict=True)
-            pending.append((piece, target, [threads.submit(send, *block) for block in blocks]))
+            target, copies = tensor, []
+            if not tensor.is_cuda:  # MXFP4 is widened on the GPU
+                target, word = torch.empty(tensor.shape, dtype=tensor.dtype, device=device), _WORDS[tensor.itemsize]
+                blocks = zip(_blocks(target.view(word)), _blocks(tensor.view(word)), strict=True)
+                copies = [threads.submit(send, *block) for block in blocks]
+            pending.append((piece, target, copies))
             ahead += target.nbytes
             while len(pending) > 1 and ahead > AHEAD_BYTES:
                 ahead -= pending[0][1].nbytes

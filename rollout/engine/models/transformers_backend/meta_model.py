@@ -10,13 +10,20 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedModel,
+)
 
+from ....weights.names import TEXT_MODELS, text_name
 from ..family import NEEDS_REMOTE_CODE
 from ..rotary import context_limit
 
 _NAME = "rollout_engine"
-_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.tensor)
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.tensor, torch.rand, torch.randn, torch.normal)
 
 
 class UnsupportedError(Exception):
@@ -39,30 +46,36 @@ def _attend(module: nn.Module, query: Any, key: Any, value: Any, attention_mask:
 
 class MetaModel:
     def __init__(self, config: Any, dtype: torch.dtype, experts: str | None = None) -> None:
-        """`experts` names one of transformers' implementations of them."""
-        kind, self.config = _causal_model(copy.deepcopy(config))
-        for flag in ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits"):
-            setattr(self.config, flag, False)
-        self.config.return_dict, self.config.dtype = True, dtype
-        self.config._attn_implementation, self.config._experts_implementation = "eager", experts
+        """`experts` names one of transformers' implementations of them. A multimodal wrapper loses its towers."""
+        kind, config = _causal_model(config), copy.deepcopy(config)
+        self.config = getattr(config, "text_config", None) or config
+        for part in (config, self.config):
+            for flag in ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits"):
+                setattr(part, flag, False)
+            part.return_dict, part.dtype = True, dtype
+        config._attn_implementation, config._experts_implementation = "eager", experts
         # `from_config` would set torch's default dtype for all threads, and join the trainer's ZeRO-3.
         with torch.device("meta"), _DefaultDtype(dtype):
-            self.module = kind(self.config).eval()
+            self.module = kind(config).eval()
+        self.towers = [] if config is self.config else _remove_towers(self.module)
+        """The paths of what a wrapper has beside its text model and its head."""
         # transformers has no registry per model. Only configs that bear the name reach these entries.
         AttentionInterface.register(_NAME, _attend)
         AttentionMaskInterface.register(_NAME, lambda **settings: _attention.get().mask(**settings))
-        self.config._attn_implementation = _NAME
-        self.weights: dict[str, torch.Tensor] = self.module.state_dict(keep_vars=True)
+        config._attn_implementation = _NAME
+        self._state: dict[str, torch.Tensor] = self.module.state_dict(keep_vars=True)
+        self.weights = {text_name(path): weight for path, weight in self._state.items()}
         """On the meta device, with the buffers that checkpoints hold. Tied ones are the same object."""
         self._body = [each for each in self.module.modules() if _is_body(each)][-1]
-        self._output: Any = None
+        is_wrapped_body = self.towers and self._body in self.module.base_model.children()
+        self._below_head = self.module.base_model if is_wrapped_body else self._body
         _compute_buffers(self.module, self.module)
 
     def fill(self, weights: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        for name in self.weights:
-            path, _, leaf = name.rpartition(".")
-            owner = self.module.get_submodule(path)
-            setattr(owner, leaf, nn.Parameter(weights[name], False) if leaf in owner._parameters else weights[name])
+        for path, blank in self._state.items():
+            parent, _, leaf = path.rpartition(".")
+            owner, weight = self.module.get_submodule(parent), weights[text_name(path)].view(blank.shape)
+            setattr(owner, leaf, nn.Parameter(weight, False) if leaf in owner._parameters else weight)
         for owner in self.module.modules():
             owner._buffers.update({name: x.to(device) for name, x in owner._buffers.items() if x is not None})
 
@@ -85,16 +98,22 @@ class MetaModel:
     def hidden(self, tokens: torch.Tensor, positions: torch.Tensor, attention: Attention) -> torch.Tensor:
         """Each token goes as a sequence of its own, so only `attention` can carry anything from one to another."""
         output = _call(self._body, attention, tokens[:, None], position_ids=positions[:, None])
-        self._output = type(output)
         return output.last_hidden_state[:, 0]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """The model's own forward pass, for its caps and scales, with the layers' result given."""
-        self._body.forward = lambda *args, **kwargs: self._output(last_hidden_state=hidden[:, None])
+        self._below_head.forward = lambda *args, **kwargs: _BodyOutput([hidden[:, None]])
         try:
             return self.module(input_ids=hidden.new_zeros(len(hidden), 1, dtype=torch.int64)).logits[:, 0]
         finally:
-            del self._body.forward
+            del self._below_head.forward
+
+
+class _BodyOutput(tuple):
+    """Stands for the output class of any body, with nothing in it but the hidden states."""
+
+    def __getattr__(self, name: str) -> torch.Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
 
 
 def _call(module: nn.Module, attention: Attention, tokens: torch.Tensor, **inputs: torch.Tensor) -> Any:
@@ -105,26 +124,36 @@ def _call(module: nn.Module, attention: Attention, tokens: torch.Tensor, **input
     return context.run(module, input_ids=tokens, attention_mask=mask, use_cache=False, **inputs)
 
 
-def _causal_model(config: Any) -> tuple[Any, Any]:
-    """The class, and the part of the config that it is made from."""
+def _causal_model(config: Any) -> Any:
+    """The class that a trainer would build."""
     if config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    is_wrapper = getattr(config, "text_config", None) and type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
+    if not (is_wrapper or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
         if getattr(config, "auto_map", None):
             raise UnsupportedError(NEEDS_REMOTE_CODE)
         raise UnsupportedError("transformers has no causal language model of that type")
     if config.model_type == "rwkv":  # on a GPU, building it downloads and imports a kernel
         raise UnsupportedError("it mixes tokens outside attention")
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if kind.config_class is config.sub_configs.get("text_config"):
-        config = config.text_config
-    if any(name.startswith(("text", "vision", "image", "audio")) for name in config.sub_configs):
+    text = config.text_config if is_wrapper else config
+    if any(name.startswith(("text", "vision", "image", "audio")) for name in text.sub_configs):
         raise UnsupportedError("it takes images or audio beside text")
-    if others := set(getattr(config, "layer_types", None) or ()) - {"attention", "full_attention", "sliding_attention"}:
+    if others := set(getattr(text, "layer_types", None) or ()) - {"attention", "full_attention", "sliding_attention"}:
         raise UnsupportedError(f"it has layers of type {', '.join(sorted(others))}")
-    if getattr(config, "add_cross_attention", False) or getattr(config, "cross_attention_layers", None):
+    if getattr(text, "add_cross_attention", False) or getattr(text, "cross_attention_layers", None):
         raise UnsupportedError("it has cross-attention")
-    return kind, config
+    return (MODEL_FOR_MULTIMODAL_LM_MAPPING if is_wrapper else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
+
+
+def _remove_towers(wrapper: nn.Module) -> list[str]:
+    """Returns their paths."""
+    paths = []
+    for prefix, owner in (("", wrapper), ("model.", wrapper._modules.get("model") or nn.Module())):
+        for name in [*owner._modules, *owner._parameters, *owner._buffers]:
+            if name not in ("model", "lm_head", *TEXT_MODELS):
+                setattr(owner, name, None)
+                paths.append(prefix + name)
+    return paths
 
 
 def _is_body(module: nn.Module) -> bool:
