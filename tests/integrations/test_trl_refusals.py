@@ -66,19 +66,6 @@ def test_a_trainer_that_uses_vllm_is_refused(engine, tmp_path):
     assert_refused(trainer, engine, "use_vllm=True")
 
 
-def test_a_multimodal_processor_is_refused(engine, tmp_path):
-    from transformers import ProcessorMixin
-
-    class Processor(ProcessorMixin):
-        def __init__(self, tokenizer):
-            super().__init__(tokenizer)
-
-    model = policy()
-    model.config.image_token_id = 5
-    trainer = new_trainer(engine, tmp_path, model=model, extras={"processing_class": Processor(tiny_tokenizer())})
-    assert_refused(trainer, engine, "Processor, which is multimodal")
-
-
 def test_arguments_of_the_wrong_kind_are_named(engine, tmp_path):
     trainer = new_trainer(engine, tmp_path)
     assert_refused(trainer, "a/model", "engine must be an Engine or a RolloutPool, but is 'a/model'")

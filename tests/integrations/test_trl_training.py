@@ -3,10 +3,13 @@ import math
 import peft
 import pytest
 import torch
+import transformers
 
 from rollout.integrations.trl import attach
 
+from ..marks import slow_except
 from ..models import EOS, oracle_logits
+from ..multimodal import tiny_wrapper
 from .trl_runs import (
     CHATS,
     PLAIN,
@@ -324,3 +327,22 @@ def test_other_trainers_keep_their_own_generation(attached, engine, tmp_path):
     other = new_trainer(engine, tmp_path, max_steps=1)
     other.train()
     assert [(len(batch.ids), batch.turns) for batch in other.batches] == [(8, [])]
+
+
+PARTS_TEMPLATE = "{% for message in messages %}{% for part in message.content %}{{ part.text }}{% endfor %}{% endfor %}"
+
+
+@pytest.mark.parametrize("given", slow_except(["processor", "tokenizer"], "processor"))
+def test_a_multimodal_wrapper_trains_on_text(tmp_path, given):
+    processing_class = tokenizer = tiny_tokenizer([*TOKENS, "<image>"])
+    model = tiny_wrapper("llava", vocab_size=len(tokenizer))
+    model.config.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    if given == "processor":
+        images = transformers.CLIPImageProcessorPil()
+        processing_class = transformers.LlavaProcessor(images, tokenizer, 14, chat_template=PARTS_TEMPLATE)
+    with RecordingEngine(tmp_path, device="cpu") as engine:
+        trainer = new_trainer(engine, tmp_path, CHATS, model=model, extras={"processing_class": processing_class})
+        attach(trainer, engine)
+        trained(trainer)
+    assert max(gaps(trainer)) <= 1e-4

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import ProcessorMixin
 
 from ...engine.client.engine_client import EngineClient
 from ...engine.params import SamplingParams, penalises, truncates
@@ -41,27 +41,24 @@ def check_settings(trainer: Any) -> None:
         raise ConfigError(
             "a tensor-parallel trainer is not supported: its ranks need the same samples, and each would draw its own"
         )
-    if not isinstance(trainer.processing_class, PreTrainedTokenizerBase):
-        raise ConfigError(
-            f"processing_class is a {type(trainer.processing_class).__name__}, which is multimodal, and the engine "
-            "takes text only; give the trainer a tokenizer"
-        )
     per_sequence = args.vllm_importance_sampling_mode.startswith("sequence")
     if args.loss_type == "vespo" and args.vllm_importance_sampling_correction and per_sequence:
         raise ConfigError("loss_type='vespo' needs vllm_importance_sampling_mode='token_truncate' or 'token_mask'")
 
 
-def check_engine(engine: Any, tokenizer: Any) -> None:
+def check_engine(engine: Any, processing_class: Any) -> None:
     if not isinstance(engine, EngineClient):
         raise ConfigError(f"engine must be an Engine or a RolloutPool, but is {engine!r:.100}")
     if engine.tokenizer is None:
         return
+    is_processor = isinstance(processing_class, ProcessorMixin)
+    tokenizer = processing_class.tokenizer if is_processor else processing_class
     engines, trainers = engine.tokenizer.get_vocab(), tokenizer.get_vocab()
     if engines != trainers:
         token = min(engines.items() ^ trainers.items())[0]
         raise ConfigError(
             f"the tokenizers differ: {token!r} has id {trainers.get(token)} in the trainer's and {engines.get(token)} "
-            "in the engine's; start the engine with tokenizer=trainer.processing_class"
+            "in the engine's; start the engine with tokenizer=trainer.processing_class" + ".tokenizer" * is_processor
         )
 
 
