@@ -35,8 +35,8 @@ def unsplit_layout(meta_model: MetaModel, dtype: torch.dtype) -> Layout:
     either_way = frozenset(name for step in filter(_goes_by_shape, steps) for name in _matching(step, stored))
     renames = [*(rename for step in steps for rename in _renames(step)), ("^", f"{model.base_model_prefix}.")]
     beyond_us = [step for step in steps if not (_renames(step) or _goes_by_shape(step))]
-    for name in (name for step in beyond_us for name in _matching(step, stored)):
-        raise UnsupportedError(f"its checkpoints hold {name} in another arrangement under the same name")
+    if clash := next((name for step in beyond_us for name in _matching(step, stored)), None):
+        raise UnsupportedError(f"its checkpoints hold {clash} in another arrangement under the same name")
     return Layout(
         stored,
         interleaved=frozenset(),
