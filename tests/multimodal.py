@@ -30,11 +30,36 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 PATCHES = TOWER | {"image_size": 28, "patch_size": 14}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+GEMMA4_TOWER = TOWER | {
+    "head_dim": 8,
+    "num_key_value_heads": 2,
+    "position_embedding_size": 8,
+    "use_clipped_linears": True,
+}
+GEMMA4 = WINDOWS | {
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCAB,
+    "final_logit_softcapping": 5.0,
+}
+QWEN3_5 = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": MROPE["rope_parameters"] | {"partial_rotary_factor": 0.5, "mrope_interleaved": True},
+}
+TIED = {"tie_word_embeddings": True}
 WRAPPERS = {
     "mistral3": ({"model_type": "mistral"}, PATCHES | {"head_dim": 8}, {"tie_word_embeddings": False}),
-    "llava": ({"model_type": "qwen2", "tie_word_embeddings": True}, PATCHES, {}),
+    "llava": ({"model_type": "qwen2"} | TIED, PATCHES, {}),
     "idefics3": ({"model_type": "llama"}, PATCHES, {}),
     "gemma3": (WINDOWS, PATCHES, {"mm_tokens_per_image": 4}),
+    "gemma4": (GEMMA4 | {"use_bidirectional_attention": "vision"}, GEMMA4_TOWER, {}),
+    "qwen3_5": (QWEN3_5 | TIED, QWEN_TOWER, TIED),
+    "qwen3_5_moe": (QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 32}, QWEN_TOWER, {}),
     # Their text models have no class of their own, and their positions have three axes.
     "qwen2_5_vl": (MROPE, QWEN_TOWER, {}),
     "qwen3_vl_moe": (MROPE | EXPERTS | {"tie_word_embeddings": False}, QWEN_TOWER, {}),

@@ -18,6 +18,8 @@ RECIPES = {
     "zero3": ("llava", zero(3), unchanged),
     "fsdp1": ("gemma3", fsdp1(), unchanged),
     "fsdp2": ("gemma3", fsdp2(), unchanged),
+    "qwen3_5-zero3": ("qwen3_5", zero(3), unchanged),
+    "qwen3_5_moe-fsdp2": ("qwen3_5_moe", fsdp2(), unchanged),
     "lora-zero3": ("mistral3", zero(3), EVERYWHERE),
     "lora-fsdp2": ("mistral3", fsdp2(), EVERYWHERE),
 }
@@ -27,7 +29,7 @@ def update_and_sample(recipe, folder):
     """Returns the samples, the names of the weights that were gathered, and those of the engine's."""
     kind, wrap, adapt = RECIPES[recipe]
     model = wrap(adapt(tiny_wrapper(kind)).to(DEVICE))
-    with Engine(folder, device=DEVICE, loader="empty", max_num_seqs=4, kv_cache_bytes=1 << 21) as engine:
+    with Engine(folder, device=DEVICE, loader="empty", max_num_seqs=4, kv_cache_bytes=1 << 23) as engine:
         engine.update_weights(model)
         manifest = engine._connection().model.manifest
         gathered = {name for name, _ in ModuleWeights(model, manifest).stream(1 << 20)}

@@ -1,13 +1,14 @@
 """The text side of multimodal wrappers: loading, updating, and configs."""
 
 import functools
+import json
 
 import pytest
 import torch
 from transformers import AutoConfig, LlavaConfig, LlavaForConditionalGeneration
 from transformers import AutoModelForMultimodalLM as AutoWrapper
 
-from rollout import ConfigError, Engine, LoadError, SamplingParams, WeightSyncError
+from rollout import ConfigError, Engine, LoadError, RolloutPool, SamplingParams, WeightSyncError
 from rollout.engine.models.decoder import Decoder
 
 from ...marks import slow_except
@@ -23,8 +24,8 @@ from ...multimodal import (
 )
 from ...trainers.adapters import WithValueHead, lora
 
-SMALL = {"max_num_seqs": 4, "kv_cache_bytes": 1 << 21}
-NATIVE = {"mistral3", "llava", "idefics3"}
+SMALL = {"max_num_seqs": 4, "kv_cache_bytes": 1 << 23}
+NATIVE = {"mistral3", "llava", "idefics3", "qwen3_5", "qwen3_5_moe"}
 PROMPTS = random_prompts(3, 40)
 HEAD = "lm_head.weight"
 
@@ -58,7 +59,7 @@ def test_the_text_side_loads_and_takes_updates_with_no_option(saved, kind, devic
     with Engine(folder, device=device, max_prefill_tokens=17, **SMALL) as engine:
         assert is_native(engine) == (kind in NATIVE)
         assert_runs(engine, old)
-        for model, source in ((new, new), (old, old.state_dict()), (new, new.named_parameters())):
+        for model, source in ((new, new), (old, old.state_dict()), (new, iter(new.state_dict().items()))):
             assert engine.update_weights(source).num_bytes == 4 * manifest_of(engine).size
             assert_runs(engine, model)
 
@@ -85,6 +86,15 @@ def test_the_wrapper_and_its_text_model_update_an_engine_started_from_either(sav
             for model, source in ((other, text), (wrapper, inside), (other, other.state_dict())):
                 engine.update_weights(source)
                 assert_runs(engine, model)
+
+
+@pytest.mark.slow
+def test_a_native_text_model_is_split_among_ranks(saved, local_ray):
+    (old, folder), new = saved("mistral3"), tiny_wrapper("mistral3", seed=1)
+    with RolloutPool(folder, devices=["cpu"] * 2, tensor_parallel_size=2, **SMALL) as pool:
+        assert_runs(pool, old)
+        pool.update_weights(new)
+        assert_runs(pool, new)
 
 
 @pytest.mark.parametrize("typo", ["model.language_model.nrom.weight", "model.langauge_model.norm.weight"])
@@ -129,6 +139,9 @@ def test_the_checkpoint_decides_on_tying_where_the_two_configs_disagree(tmp_path
         model.lm_head.weight = model.get_input_embeddings().weight
         del state[HEAD]
     write_checkpoint(tmp_path, config, with_old_names(state))
+    if has_head:
+        places = dict.fromkeys(with_old_names(state), "model.safetensors")
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places, "metadata": {}}))
     with Engine(tmp_path, **SMALL) as engine:
         assert (HEAD in manifest_of(engine).shapes) == has_head
         assert_runs(engine, model)

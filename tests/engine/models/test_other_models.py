@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from rollout import ConfigError, Engine, SamplingParams
+from rollout import ConfigError, Engine, LoadError, SamplingParams
 from rollout.distributed.tensor_parallel import TPGroup
 from rollout.engine.models.registry import choose_model
 
@@ -156,6 +156,17 @@ def test_the_real_distilgpt2_matches_transformers(device):
     assert_matches_oracle(model, outputs)
 
 
+def test_scalar_weights_load_and_are_updated(tmp_path, device):
+    old, new = (random_model(AutoConfig.for_model("apertus", **SIZES), seed) for seed in range(2))
+    new.model.layers[0].mlp.act_fn.beta.fill_(0.25)
+    old.save_pretrained(tmp_path)
+    with Engine(tmp_path, device=device, **SMALL) as engine:
+        assert_matches_oracle(old, engine.generate([[5, 6, 7]], fixed(4)))
+        for model, source in ((new, new), (old, old.state_dict())):
+            engine.update_weights(source)
+            assert_matches_oracle(model, engine.generate([[5, 6, 7]], fixed(4)))
+
+
 def test_a_checkpoint_may_lack_the_prefix_and_hold_old_masks(saved, tmp_path):
     model, _ = saved("gpt2")
     masks = {"h.0.attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.bool), "h.0.attn.masked_bias": torch.tensor(-1e4)}
@@ -196,24 +207,26 @@ def test_the_process_is_left_as_it_was_found(saved, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "settings", "cause"),
     [
-        ("qwen3_next", {}, "linear_attention"),
-        ("rwkv", {}, "mixes tokens outside attention"),
+        ("qwen3_next", {}, "recurrent layers .linear_attention."),
+        ("nemotron_h", {}, r"recurrent layers \(\w+\)"),
+        ("mamba", {}, "recurrent layers"),
+        ("rwkv", {}, "recurrent layers"),
+        ("deepseek_v32", {}, "sparse attention"),
         ("bloom", {}, "does not use transformers' attention interface"),
-        ("gpt_oss", {}, "sinks"),
         ("llama4_text", {}, "chunked"),
         ("llama4_text", {"no_rope_layers": [0, 0]}, "position_ids"),
-        ("deepseek_v3", {"num_key_value_heads": 4}, "sizes 192 and 128"),
         ("doge", {}, "a mask or a bias of its own"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("roberta", {"is_decoder": True}, "position_ids"),
         ("distilbert", {}, "no causal language model"),
         ("bart", {}, "encoder-decoder"),
+        ("phi4_multimodal", {}, "images or audio are part of the text model"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, kind, settings, cause):
     AutoConfig.for_model(kind, **SIZES | settings).save_pretrained(tmp_path)
-    with pytest.raises(ConfigError, match=f"'{kind}' is not supported: .*{cause}"):
+    with pytest.raises(ConfigError, match=f"'{kind}' is not supported: .*{cause}.*; generate with"):
         Engine(tmp_path, device="cpu")
 
 
@@ -238,6 +251,22 @@ def test_a_model_that_mixes_tokens_outside_attention_is_found_out(tmp_path):
     AutoModelForCausalLM.register(ShiftingConfig, Shifting)
     with pytest.raises(ConfigError, match="'shifting' is not supported: it mixes tokens outside attention"):
         Engine(tmp_path, device="cpu", config=ShiftingConfig(**SIZES))
+
+
+def test_a_native_family_s_recurrent_layers_are_refused_only_in_transformers_modules(tmp_path):
+    with pytest.raises(ConfigError, match="recurrent layers .*; leave out family='transformers'"):
+        Engine(tmp_path, device="cpu", config={"model_type": "qwen3_5"}, family="transformers")
+
+
+@pytest.mark.slow
+def test_tensors_that_transformers_splits_as_it_loads_are_named_with_a_way_out(tmp_path):
+    model = random_model(AutoConfig.for_model("hrm_text", **SIZES, head_dim=16), 0)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(LoadError, match="which transformers splits or rearranges .* save_original_format=False"):
+        Engine(tmp_path, device="cpu", **SMALL)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    with Engine(tmp_path, device="cpu", **SMALL) as engine:
+        assert_matches_oracle(model, engine.generate([[5, 6, 7]], fixed(4)))
 
 
 def test_tensor_parallelism_is_refused_by_name(saved):

@@ -20,7 +20,7 @@ from ..config import load_config, tie_settings
 from .adapter import Adapter
 from .entries import Entry, reading
 from .mxfp4 import widened
-from .search import find_weights, read_weights
+from .search import find_weights, read_weights, tensor_names
 from .upload import upload
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.bin)(?<!\.pt)")
@@ -49,7 +49,7 @@ def lacks_head(model: Checkpoint, options: Mapping[str, Any]) -> bool:
         home, name = _choose(model, options.get("path"))
         if name in ADAPTER_FILES:
             name = find_weights(home := model.base or model)
-        return not any(entry.name.endswith("lm_head.weight") for entry in read_weights(home, name))
+        return not any(each.endswith("lm_head.weight") for each in tensor_names(home, name))
     return False
 
 

@@ -70,6 +70,13 @@ def read_weights(home: Checkpoint, name: str) -> Iterator[Entry]:
     return read_files({path: files[file] for file, path in paths.items() if path})
 
 
+def tensor_names(home: Checkpoint, name: str) -> list[str]:
+    """If there is an index, no shard is downloaded."""
+    if name.endswith(".index.json"):
+        return [tensor for tensors in _index(home, name).values() for tensor in tensors]
+    return [entry.name for entry in read_weights(home, name)]
+
+
 def _index(home: Checkpoint, name: str) -> dict[str, list[str]]:
     """The tensors of each shard."""
     places = (home.json(name) or {}).get("weight_map")

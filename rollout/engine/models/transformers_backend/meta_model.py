@@ -10,24 +10,14 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MULTIMODAL_LM_MAPPING,
-    AttentionInterface,
-    AttentionMaskInterface,
-    PreTrainedModel,
-)
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from ....weights.names import TEXT_MODELS, text_name
-from ..family import NEEDS_REMOTE_CODE
 from ..rotary import context_limit
+from .refusals import model_class
 
 _NAME = "rollout_engine"
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.tensor, torch.rand, torch.randn, torch.normal)
-
-
-class UnsupportedError(Exception):
-    """Says why a model cannot run, and becomes a `ConfigError`."""
 
 
 class Attention(Protocol):
@@ -47,7 +37,7 @@ def _attend(module: nn.Module, query: Any, key: Any, value: Any, attention_mask:
 class MetaModel:
     def __init__(self, config: Any, dtype: torch.dtype, experts: str | None = None) -> None:
         """`experts` names one of transformers' implementations of them. A multimodal wrapper loses its towers."""
-        kind, config = _causal_model(config), copy.deepcopy(config)
+        kind, config = model_class(config), copy.deepcopy(config)
         self.config = getattr(config, "text_config", None) or config
         for part in (config, self.config):
             for flag in ("use_cache", "output_attentions", "output_hidden_states", "output_router_logits"):
@@ -122,27 +112,6 @@ def _call(module: nn.Module, attention: Attention, tokens: torch.Tensor, **input
     # Without a mask, transformers looks through the tokens for padding, which waits for the device.
     mask = torch.ones_like(tokens, dtype=torch.bool)
     return context.run(module, input_ids=tokens, attention_mask=mask, use_cache=False, **inputs)
-
-
-def _causal_model(config: Any) -> Any:
-    """The class that a trainer would build."""
-    if config.is_encoder_decoder:
-        raise UnsupportedError("it is an encoder-decoder")
-    is_wrapper = getattr(config, "text_config", None) and type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
-    if not (is_wrapper or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
-        if getattr(config, "auto_map", None):
-            raise UnsupportedError(NEEDS_REMOTE_CODE)
-        raise UnsupportedError("transformers has no causal language model of that type")
-    if config.model_type == "rwkv":  # on a GPU, building it downloads and imports a kernel
-        raise UnsupportedError("it mixes tokens outside attention")
-    text = config.text_config if is_wrapper else config
-    if any(name.startswith(("text", "vision", "image", "audio")) for name in text.sub_configs):
-        raise UnsupportedError("it takes images or audio beside text")
-    if others := set(getattr(text, "layer_types", None) or ()) - {"attention", "full_attention", "sliding_attention"}:
-        raise UnsupportedError(f"it has layers of type {', '.join(sorted(others))}")
-    if getattr(text, "add_cross_attention", False) or getattr(text, "cross_attention_layers", None):
-        raise UnsupportedError("it has cross-attention")
-    return (MODEL_FOR_MULTIMODAL_LM_MAPPING if is_wrapper else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
 
 
 def _remove_towers(wrapper: nn.Module) -> list[str]:

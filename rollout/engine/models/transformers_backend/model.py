@@ -9,13 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ....distributed.tensor_parallel import TPGroup
 from ....errors import ConfigError
-from ....kernels.attention import AttentionOptions, attention
-from ....kernels.attention_plan import AttentionMetadata
-from ....kernels.kv_layout import LayerCache
+from ....kernels.attention import attention
 from ....kernels.rope import rope_and_cache
 from ..base import Batch, Cache, Model
-from .meta_model import MetaModel, UnsupportedError
-from .probe import StandIn, probe
+from .meta_model import MetaModel
+from .probe import SINKS, AttentionCall, StandIn, padded, probe
+from .refusals import UnsupportedError
 from .weight_names import unsplit_layout
 
 
@@ -28,7 +27,7 @@ class TransformersModel(Model):
                 f"but this {self._type!r} model runs through transformers' modules"
             )
         with self._refusing(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            self.dimensions, self._options = probe(config)
+            self.dimensions, self._calls = probe(config)
             self._meta_model = MetaModel(config, dtype)
             self._meta_model.fix_rope()
             self.layout = unsplit_layout(self._meta_model, dtype)
@@ -42,7 +41,7 @@ class TransformersModel(Model):
         self.capturable = not watch.needs_host
 
     def forward(self, tokens: torch.Tensor, cache: Cache, batch: Batch, cache_only: bool = False) -> torch.Tensor:
-        paged = _Paged(zip(cache.layers, batch.layers, self._options, strict=True))
+        paged = _Paged(self._calls, cache, batch)
         return self._meta_model.hidden(tokens.long(), batch.positions.clamp(min=0).long(), paged)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -54,24 +53,31 @@ class TransformersModel(Model):
             yield
         except Exception as error:
             failure = f"a trial of its modules raised {type(error).__name__}: {error!s:.300}"
-            cause = error if isinstance(error, UnsupportedError) else failure
+            remedy = "check that transformers can run the model with this config"
+            cause = error if isinstance(error, UnsupportedError) else UnsupportedError(failure, remedy)
             raise ConfigError(f"model_type {self._type!r} is not supported: {cause}") from error
 
 
 class _Paged:
     """The attention of one pass."""
 
-    def __init__(self, layers: Iterator[tuple[LayerCache, AttentionMetadata, AttentionOptions]]) -> None:
-        self._layers = layers
+    def __init__(self, calls: list[AttentionCall], cache: Cache, batch: Batch) -> None:
+        self._calls, self._cache, self._batch = iter(calls), cache, batch
 
     def mask(self, **settings: Any) -> None:
         return None
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **settings: Any) -> Any:
-        cache, batch, options = next(self._layers)
-        qkv = torch.cat([x.flatten(1) for x in (query, key, value)], dim=1).to(cache.keys.dtype)
-        mixed = attention(rope_and_cache(qkv, None, cache, batch), cache, batch, options)
-        return mixed[:, None].to(value.dtype)
+        call = next(self._calls)
+        cache, batch = self._cache.layers[call.layer], self._batch.layers[call.layer]
+        size, dtype = cache.keys.shape[-1], cache.keys.dtype
+        if call.stores:
+            qkv = torch.cat([padded(x, size).flatten(1) for x in (query, key, value)], dim=1).to(dtype)
+            queries = rope_and_cache(qkv, None, cache, batch)
+        else:
+            queries = padded(query, size)[:, :, 0].to(dtype).contiguous()
+        mixed = attention(queries, cache, batch, call.options, sinks=settings.get(SINKS))
+        return mixed[:, None, :, : value.shape[-1]].to(value.dtype).contiguous()
 
 
 class _HostWatch(TorchDispatchMode):

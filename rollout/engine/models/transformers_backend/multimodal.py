@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING
 
-from .meta_model import MetaModel, UnsupportedError
-from .probe import StandIn, _made_up, _Shortcuts
+from .meta_model import MetaModel
+from .probe import Shortcuts, StandIn, made_up
+from .refusals import UnsupportedError
 
 
 def examine(config: Any, is_native: bool) -> tuple[tuple[str, ...], bool]:
@@ -41,7 +42,7 @@ def _agree(wrapper: MetaModel, text: MetaModel) -> bool:
 
 def _trial(model: MetaModel) -> tuple[torch.Tensor, list[Any]]:
     with torch.device("cpu") as cpu:
-        model.fill(_made_up(model.weights), cpu)
+        model.fill(made_up(model.weights), cpu)
         tokens, attention = torch.arange(3, 10) % model.config.vocab_size, StandIn(model.fix_rope())
-        with _Shortcuts():
-            return model.stock_logits(tokens, attention), attention.options
+        with Shortcuts():
+            return model.stock_logits(tokens, attention), attention.calls

@@ -1,51 +1,79 @@
 """Finds out, by running a model on made-up weights, what it asks of attention and whether that is all it needs."""
 
 from collections.abc import Callable
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ....kernels.attention import AttentionOptions
+from ....kernels.backend import cdiv
 from ....kernels.kv_layout import KVSpec
 from ..base import Dimensions
-from .meta_model import MetaModel, UnsupportedError
+from .meta_model import MetaModel
+from .refusals import UnsupportedError
 
+SINKS = "s_aux"
+"""The argument of transformers' attention functions that holds a sink's logit for each head."""
 _MATMULS = ("linear", "addmm", "matmul", "mm", "bmm")
 _TOKENS = 7
 _TERMS = 32
 """About how many terms of each matmul are summed, which keeps the probe quick for a model of any size."""
 
 
-def probe(config: Any) -> tuple[Dimensions, list[AttentionOptions]]:
-    """A layer, here, is one call of the attention function."""
+class AttentionCall(NamedTuple):
+    """What one call of the attention function asks for."""
+
+    layer: int
+    """Its index in `Dimensions.layers`."""
+    stores: bool
+    """If not, it was given the keys and values of an earlier call, and reads them where that one cached them."""
+    options: AttentionOptions
+
+
+def probe(config: Any) -> tuple[Dimensions, list[AttentionCall]]:
     meta_model, cpu = MetaModel(config, torch.float32, experts="eager"), torch.device("cpu")
     limit = meta_model.fix_rope()
     with cpu:
-        meta_model.fill(_made_up(meta_model.weights), cpu)
+        meta_model.fill(made_up(meta_model.weights), cpu)
         positions = torch.arange(_TOKENS)
         tokens, together, apart = (positions + 3) % meta_model.config.vocab_size, StandIn(limit or _TOKENS), StandIn()
-        with _Shortcuts() as matmuls:
+        with Shortcuts() as matmuls:
             expected = meta_model.stock_logits(tokens, together)
         if not together.inputs:
-            raise UnsupportedError("it does not use transformers' attention interface")
+            raise UnsupportedError("its code does not use transformers' attention interface")
         if not limit:
             raise UnsupportedError("its config has no max_position_embeddings")
-        if len(shapes := together.shapes) > 1:
-            raise UnsupportedError(f"its layers differ in heads, KV heads or head size: {sorted(shapes)}")
-        with _Shortcuts():
+        with Shortcuts():
             hidden = meta_model.hidden(tokens, positions, apart)
             logits = meta_model.logits(hidden)
-    for ours, theirs in zip([*apart.inputs, logits], [*together.inputs, expected], strict=True):
-        if not (ours - theirs).abs().max() <= 1e-3 * theirs.abs().max():
-            raise UnsupportedError("it mixes tokens outside attention, or does not take positions from position_ids")
-    layers, vocab_size = len(together.inputs), logits.shape[1]
+        if not all(starmap(_close, zip([*apart.inputs, logits], [*together.inputs, expected], strict=True))):
+            raise UnsupportedError(_why_lone_tokens_differ(meta_model, tokens, expected))
+    vocab_size = logits.shape[1]
     # Norms and activation functions make several copies, some in fp32. The logits have temporaries too.
-    per_layer = max(matmuls.elements // len(tokens) - vocab_size, 0) // layers
+    per_layer = max(matmuls.elements // len(tokens) - vocab_size, 0) // len(together.calls)
     activations = 4 * per_layer + 8 * hidden.shape[1] + vocab_size // 4
-    (sizes,) = shapes
-    specs = tuple(KVSpec(*sizes, options.window) for options in together.options)
-    return Dimensions(vocab_size, limit, specs, activations), together.options
+    return Dimensions(vocab_size, limit, tuple(together.layers), activations), together.calls
+
+
+def _close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    return bool((ours - theirs).abs().max() <= 1e-3 * theirs.abs().max())
+
+
+def _why_lone_tokens_differ(meta_model: MetaModel, tokens: torch.Tensor, logits: torch.Tensor) -> str:
+    """If tokens are kept apart, another first one changes nothing for the rest."""
+    with Shortcuts():
+        others = meta_model.stock_logits(torch.cat([tokens[1:2], tokens[1:]]), StandIn())
+    if _close(others[1:], logits[1:]):
+        return "it does not take its positions from position_ids, as 0, 1, 2 and so on"
+    return "it mixes tokens outside attention, as a convolution or a recurrent layer does"
+
+
+def padded(heads: torch.Tensor, size: int) -> torch.Tensor:
+    """The cache has one even size for key and value heads. Zeros change no score, and are cut off the result."""
+    return heads if heads.shape[-1] == size else functional.pad(heads, (0, size - heads.shape[-1]))
 
 
 class StandIn:
@@ -53,10 +81,11 @@ class StandIn:
 
     def __init__(self, limit: int = 0) -> None:
         self.inputs: list[torch.Tensor] = []
-        self.shapes: set[tuple[int, int, int]] = set()
-        self.options: list[AttentionOptions] = []
+        self.layers: list[KVSpec] = []
+        self.calls: list[AttentionCall] = []
         self._limit = limit
         self._masks: list[tuple[torch.Tensor, Callable[..., torch.Tensor]]] = []
+        self._cached: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def mask(self, **settings: Any) -> torch.Tensor | None:
         if not self._limit:
@@ -65,23 +94,36 @@ class StandIn:
         return self._masks[-1][0]
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **settings: Any) -> Any:
-        heads, kv_heads, dim = query.shape[1], key.shape[1], query.shape[3]
-        if key.shape != value.shape or dim % 2:
-            raise UnsupportedError(f"its key and value heads have sizes {dim} and {value.shape[3]}, not one even size")
-        self.shapes.add((heads, kv_heads, dim))
-        self.inputs.append(torch.cat([query, key, value], dim=1).transpose(1, 2).flatten(0, 1))
+        heads, kv_heads, size = query.shape[1], key.shape[1], 2 * cdiv(max(key.shape[3], value.shape[3]), 2)
+        if value.shape[1] != kv_heads:
+            raise UnsupportedError(f"its attention has {kv_heads} key heads but {value.shape[1]} value heads")
         if self._limit:
-            self.options.append(self._read_options(mask, settings))
-        return (query + (key + value).repeat_interleave(heads // kv_heads, dim=1)).transpose(1, 2).contiguous()
+            options = self._read_options(query, mask, settings)
+            self._record(key, value, KVSpec(heads, kv_heads, size, options.window), options)
+        q, k, v = (padded(x, size) for x in (query, key, value))
+        self.inputs.append(torch.cat([q, k, v], dim=1).transpose(1, 2).flatten(0, 1))
+        mixed = q + (k + v).repeat_interleave(heads // kv_heads, dim=1)
+        return mixed[..., : value.shape[3]].transpose(1, 2).contiguous()
 
-    def _read_options(self, mask: Any, settings: dict[str, Any]) -> AttentionOptions:
+    def _record(self, key: torch.Tensor, value: torch.Tensor, spec: KVSpec, options: AttentionOptions) -> None:
+        for layer, (earlier_key, earlier_value) in enumerate(self._cached):
+            if key is earlier_key and value is earlier_value and spec == self.layers[layer]:
+                return self.calls.append(AttentionCall(layer, False, options))
+        self.calls.append(AttentionCall(len(self.layers), True, options))
+        self.layers.append(spec)
+        self._cached.append((key, value))
+
+    def _read_options(self, query: torch.Tensor, mask: Any, settings: dict[str, Any]) -> AttentionOptions:
         for name, setting in settings.items():
-            if isinstance(setting, torch.Tensor) and name not in ("position_ids", "cache_position"):
-                raise UnsupportedError(f"its attention takes {'sinks' if name == 's_aux' else name}")
-        rule = next((rule for made, rule in self._masks if made is mask), None)
+            if not isinstance(setting, torch.Tensor) or name in ("position_ids", "cache_position"):
+                continue
+            if name != SINKS or setting.numel() != query.shape[1]:
+                raise UnsupportedError(f"its attention takes a tensor, {name}, which the engine's does not")
+        rule = next((rule for made, rule in self._masks if mask is not None and made.is_set_to(mask)), None)
         if rule is None:
             raise UnsupportedError("its attention has a mask or a bias of its own making")
-        return AttentionOptions(settings.get("scaling"), _window(rule, self._limit), settings.get("softcap"))
+        scale = query.shape[3] ** -0.5 if settings.get("scaling") is None else settings["scaling"]
+        return AttentionOptions(scale, _window(rule, self._limit), settings.get("softcap"))
 
 
 def _window(rule: Callable[..., torch.Tensor], limit: int) -> int | None:
@@ -96,7 +138,7 @@ def _window(rule: Callable[..., torch.Tensor], limit: int) -> int | None:
     return window if window < limit else None
 
 
-def _made_up(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def made_up(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Overlapping views of a little noise, which take no memory. Norms are near 1, so that no signal dies out."""
     length = max(sum(weight.shape) for weight in weights.values())
     noise = torch.randn(length, generator=torch.Generator().manual_seed(0), dtype=torch.float32) * _TERMS**-0.5
@@ -104,7 +146,7 @@ def _made_up(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: (noise if x.ndim > 1 else scales).as_strided(x.shape, [1] * x.ndim) for name, x in weights.items()}
 
 
-class _Shortcuts(TorchFunctionMode):
+class Shortcuts(TorchFunctionMode):
     """Thins out matmuls, and counts their results."""
 
     elements = 0

@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from ....weights.names import text_name
 from ....weights.regions import Region
 from ....weights.store import Layout, ShardSpec
-from .meta_model import MetaModel, UnsupportedError
+from .meta_model import MetaModel
+from .refusals import UnsupportedError
 
 _EXPERT = re.compile(r"experts\.\*\.(\w+)\.weight")
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
