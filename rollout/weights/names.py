@@ -9,7 +9,8 @@ _PEFT_AND_TRL = re.compile(r"^((pretrained_model|base_model\.model)\.)+")
 
 TEXT_MODELS = ("language_model", "text_model", "llm")
 """What multimodal wrappers call the text model inside them."""
-_TEXT_MODEL = re.compile(rf"^(model\.)?({'|'.join(TEXT_MODELS)})\.(model\.)?")
+_TEXT_MODEL = re.compile(rf"^(model\.)?({'|'.join(TEXT_MODELS)})\.(model\.)*")
+"""transformers 5.17 saves the text model of some wrappers with `model` twice."""
 _BESIDE_TEXT = re.compile(
     r"(model\.)?(mtp|\w*(vision|visual|image|video|audio|projector|connector|aligner|merger)\w*)(\.|$)"
 )

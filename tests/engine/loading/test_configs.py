@@ -67,7 +67,7 @@ def test_special_floats_are_read_by_every_route(tmp_path):
     override = {"time_step_limit": values["time_step_limit"]}
     for given in (None, str(tmp_path), str(tmp_path / "config.json"), values, override, {"vocab_size": 64}):
         assert list(load_config(Checkpoint(str(tmp_path)), given).time_step_limit) == [0.0, float("inf")]
-    with pytest.raises(ConfigError, match="'nemotron_h' is not supported: it has layers of type"):
+    with pytest.raises(ConfigError, match="'nemotron_h' is not supported: it has recurrent layers"):
         Engine(tmp_path, device="cpu")
 
 

@@ -1,6 +1,7 @@
 """The text side of multimodal wrappers: loading, updating, and configs."""
 
 import functools
+import itertools
 import json
 
 import pytest
@@ -59,7 +60,8 @@ def test_the_text_side_loads_and_takes_updates_with_no_option(saved, kind, devic
     with Engine(folder, device=device, max_prefill_tokens=17, **SMALL) as engine:
         assert is_native(engine) == (kind in NATIVE)
         assert_runs(engine, old)
-        for model, source in ((new, new), (old, old.state_dict()), (new, iter(new.state_dict().items()))):
+        pairs = itertools.chain(new.named_parameters(), new.named_buffers())
+        for model, source in ((new, new), (old, old.state_dict()), (new, pairs)):
             assert engine.update_weights(source).num_bytes == 4 * manifest_of(engine).size
             assert_runs(engine, model)
 

@@ -57,8 +57,8 @@ class MetaModel:
         self.weights = {text_name(path): weight for path, weight in self._state.items()}
         """On the meta device, with the buffers that checkpoints hold. Tied ones are the same object."""
         self._body = [each for each in self.module.modules() if _is_body(each)][-1]
-        is_wrapped_body = self.towers and self._body in self.module.base_model.children()
-        self._below_head = self.module.base_model if is_wrapped_body else self._body
+        inner = self.module._modules.get("model")  # a wrapper's would look for images before it calls the body
+        self._below_head = inner if self.towers and inner else self._body
         _compute_buffers(self.module, self.module)
 
     def fill(self, weights: Mapping[str, torch.Tensor], device: torch.device) -> None:
@@ -115,9 +115,11 @@ def _call(module: nn.Module, attention: Attention, tokens: torch.Tensor, **input
 
 
 def _remove_towers(wrapper: nn.Module) -> list[str]:
-    """Returns their paths."""
-    paths = []
-    for prefix, owner in (("", wrapper), ("model.", wrapper._modules.get("model") or nn.Module())):
+    """Returns their paths. A wrapper's `model` may hold the text model and the towers, or be the text model."""
+    paths, owners = [], {"": wrapper}
+    if (inner := wrapper._modules.get("model")) and inner._modules.keys() & TEXT_MODELS:
+        owners["model."] = inner
+    for prefix, owner in owners.items():
         for name in [*owner._modules, *owner._parameters, *owner._buffers]:
             if name not in ("model", "lm_head", *TEXT_MODELS):
                 setattr(owner, name, None)
