@@ -75,6 +75,7 @@ def attention(
         grid, deep = (4 * chip.multiprocessors,), stages(5 if chip.hopper else 2)
         backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=wide, WIDE=True, num_stages=deep)
     grid = (min(max(4 * rows * kv_heads, 8 * chip.multiprocessors), 64 * rows * kv_heads),)
+    meta["num_warps"] = 2 if row_bytes == 512 and narrow == 16 and rows > 16 else 4
     backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=narrow, WIDE=False, num_stages=2)
     sizes = {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
     backend.launch(_merge, (heads, rows), batch.positions, *partials, sinks, out, **sizes, num_warps=1)

@@ -60,6 +60,7 @@ def solve_blocks(qkv: torch.Tensor, gates: Gates, cache: StateCache, batch: Stat
         EPS=EPS,
         PAGE=PAGE,
         num_warps=1,
+        maxnreg=168,
     )
     return blocks
 

@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
     """Decode advances so many at a time, so that this rare branch does not raise the registers of every step."""
 
 
-STEP_TILING, SCAN_TILING = Tiling(64, 4), Tiling(64, 4)
+STEP_TILING, SCAN_TILING = Tiling(128, 4, 64), Tiling(16, 1)
 _FP32_TILING = Tiling(32, 4)
 
 
