@@ -80,14 +80,15 @@ class CacheManager:
         self._windowed = [(table, window) for table, window in enumerate(needs.windows) if window]
         self._root = bytes(32)
         self._hashed: tuple[bytes, list[bytes]] = b"", []
-        self._read: list[int] = []
-        """Snapshots that the step under way reads, and which so cannot be evicted for another of its chunks."""
+        self._kept: list[int] = []
+        """Snapshots that the step being scheduled must not evict: it reads them, or a sequence waits to."""
 
     def acquire(self, tokens: array, reuse: bool, overruns: bool, spare: int) -> Allocation | None:
         """Room for `tokens`, unless `spare` sequences would be left with no page to grow into.
 
         If `reuse`, it starts from the longest cached prefix. If the device `overruns` the sequence's end, it gets two
-        states, so that the one from before that end survives.
+        states, so that the one from before that end survives. Unless it is alone, it also waits for room for a
+        snapshot, without which each sample of a group would compute the prompt again.
         """
         pool, needs, pages = self.pool, self.needs, cdiv(len(tokens), PAGE)
         prefixes = self._prefixes(tokens) if reuse else [self._root]
@@ -96,23 +97,23 @@ class CacheManager:
         held = [row[first_seen(window, hit) : hit] for row, window in zip(found, needs.windows, strict=True)]
         snapshot = [pool.cached[_STATE, prefixes[hit]]] if hit and needs.state_pages else []
         own = (1 + overruns) * bool(needs.state_pages)
-        wanted = (own + pool.idle_among(snapshot)) * needs.state_pages + spare * len(needs.windows)
+        stops = _stops(len(tokens), known, hit) if own and reuse else []
+        states = own + pool.idle_among(snapshot) + bool(stops and spare)
+        wanted = states * needs.state_pages + spare * len(needs.windows)
         for row, window in zip(held, needs.windows, strict=True):
             wanted += _span(window, pool.idle_among(row) + pages - hit)
         if wanted > pool.available:
+            pool.share(snapshot)
+            self._kept += snapshot
             return None
 
         for row in (*held, snapshot):
             pool.share(row)
-        allocation = Allocation([row[:hit] for row in found], prefixes[hit], hit, hit)
+        allocation = Allocation([row[:hit] for row in found], prefixes[hit], hit, hit, stops=stops)
         allocation.latest = pool.pages(*snapshot) if snapshot else None
         for row, window in zip(allocation.tables, needs.windows, strict=True):
             row += [pool.take() for _ in range(0 if window else pages - hit)]
         allocation.states = [pool.pages(pool.take(needs.state_pages)) for _ in range(own)]
-        if own and reuse:
-            ends = {(len(tokens) - 1 - back) // PAGE for back in (0, _OPEN_ENDING)}
-            stops = ends | {known} if known - hit >= _FORK_PAGES else ends
-            allocation.stops = sorted((page * PAGE for page in stops if page > hit), reverse=True)
         return allocation
 
     def reach(self, allocation: Allocation, wanted: int, last: int) -> int:
@@ -128,7 +129,7 @@ class CacheManager:
     def move_state(self, allocation: Allocation, stop: int) -> StateMove:
         """For a chunk that ends at `stop`, up to which the sequence has been published."""
         pool, source, key = self.pool, allocation.latest, (_STATE, allocation.prefix)
-        self._read += allocation.borrowed
+        self._kept += allocation.borrowed
         allocation.latest = allocation.states[stop // PAGE % len(allocation.states)]
         if allocation.stops and allocation.stops[-1] == stop:
             has_room = pool.available >= len(allocation.stops) * self.needs.state_pages  # the last matters most
@@ -139,8 +140,8 @@ class CacheManager:
         return StateMove(source, allocation.latest)
 
     def step_scheduled(self) -> None:
-        self.pool.release(self._read)
-        self._read.clear()
+        self.pool.release(self._kept)
+        self._kept.clear()
 
     def grow(self, allocation: Allocation, length: int) -> bool:
         """Make room for `length` tokens, if there is any."""
@@ -203,6 +204,13 @@ class CacheManager:
             if has_state and all(-1 not in found[t][first_seen(window, hit) : hit] for t, window in self._windowed):
                 return known, hit
         return known, 0
+
+
+def _stops(length: int, known: int, hit: int) -> list[int]:
+    """Where a prefill of `length` tokens is to leave snapshots. `known` and `hit` are from `_longest_hit`."""
+    ends = {(length - 1 - back) // PAGE for back in (0, _OPEN_ENDING)}
+    stops = ends | {known} if known - hit >= _FORK_PAGES else ends
+    return sorted((page * PAGE for page in stops if page > hit), reverse=True)
 
 
 def _extended(prefix: bytes, tokens: array, page: int) -> bytes:

@@ -101,7 +101,9 @@ class Scheduler:
     def schedule(self) -> Prefill | Decode | None:
         for seq in self.running if self._trims else ():
             self.cache.trim(seq.allocation)
-        return self._schedule_prefill() or self._schedule_decode()
+        step = self._schedule_prefill() or self._schedule_decode()
+        self.cache.step_scheduled()
+        return step
 
     def recorded(self, seq: RunningSequence) -> None:
         """Note that the sequence has new tokens, whose pages follow-up prompts can reuse."""
@@ -138,7 +140,6 @@ class Scheduler:
                 chunks.append(PrefillChunk(seq, start, stop, move))
             if stop == last and not allocation.borrowed:
                 self._prefilling = None
-        self.cache.step_scheduled()
         return Prefill(chunks) if chunks else None
 
     def _admit(self) -> RunningSequence | None:

@@ -37,6 +37,13 @@ def test_a_group_prefills_its_prompt_once(engine, model, length):
     assert tokens == length - 1 + 5 * ((length - 1) % 16)
 
 
+@pytest.mark.parametrize("room", [16 * 24, 16 * 60])
+def test_so_it_does_if_its_samples_must_wait_for_memory(model, folder, device, room):
+    with Engine(folder, device=device, kv_cache_bytes=cache_bytes(model.config, room, states=3)) as engine:
+        tokens, _ = prefilled(engine, model, random_prompts(*[321] * 3), fixed(60, n=4))
+    assert tokens < 4 * 320
+
+
 def test_a_later_turn_starts_from_the_state_that_the_last_ended_with(engine, model):
     (prompt,), params = random_prompts(150), fixed(90, stop_token_ids=range(312, 320))
     episodes, reasons = [prompt] * 6, set()
