@@ -22,13 +22,24 @@ def refuse_multi_modal_data(prompt: Any) -> None:
 def refuse_media(messages: Iterable[Any]) -> None:
     """A template would put a placeholder token in their place, which the model would read as text."""
     for at, message in enumerate(messages):
-        content = message.get("content") if isinstance(message, Mapping) else None
-        for part in content if isinstance(content, list | tuple | np.ndarray) else [content]:
-            if not isinstance(part, Mapping):
-                continue
-            kinds = [part["type"]] if part.get("type") else [key for key, value in part.items() if value is not None]
-            if kind := next((kind for kind in kinds if _MEDIA.fullmatch(str(kind))), None):
+        if not isinstance(message, Mapping):
+            continue
+        if _listed(message.get("images")):  # as in Ollama's messages
+            raise InvalidRequestError(f"chat message {at} has images, but {_TEXT_ONLY}")
+        for part in _listed(message.get("content")):
+            if kind := next(filter(_MEDIA.fullmatch, _kinds(part)), None):
                 raise InvalidRequestError(f"chat message {at} has a part of type {kind!r}, but {_TEXT_ONLY}")
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | np.ndarray) else [] if value is None else [value]
+
+
+def _kinds(part: Any) -> list[str]:
+    """What a part may be: its type, or without one the names of its fields."""
+    if not isinstance(part, Mapping):
+        return ["image"] if type(part).__module__.startswith("PIL.") else []
+    return [str(part["type"])] if part.get("type") else [str(key) for key, value in part.items() if value is not None]
 
 
 def for_template(messages: list[dict[str, Any]], tokenizer: Any, settings: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 from transformers import AutoTokenizer
 
 from rollout import Engine, InvalidRequestError
@@ -42,12 +43,20 @@ def test_text_parts_reach_the_prompt_whatever_the_template_does_with_a_list(engi
         ({"type": "video", "video": np.zeros((2, 4, 4, 3))}, "video"),
         ({"type": "input_audio", "input_audio": {}}, "input_audio"),
         ({"audio": "a.wav"}, "audio"),
+        (Image.new("RGB", (4, 4)), "image"),
     ],
 )
 def test_media_in_a_chat_are_refused(engine, part, kind):
     chat = [{"role": "system", "content": "Look."}, {"role": "user", "content": [*TEXT, part]}]
     with pytest.raises(InvalidRequestError, match=f"prompt 1: chat message 1 has a part of type '{kind}'.* text only"):
         engine.generate(["Hello", chat], fixed(1))
+
+
+def test_images_beside_the_content_are_refused(engine):
+    message = {"role": "user", "content": "Look."}
+    engine.generate([[message | {"images": images}] for images in (None, [])], fixed(1))
+    with pytest.raises(InvalidRequestError, match=r"chat message 0 has images.* text only"):
+        engine.generate([[message | {"images": ["a.png"]}]], fixed(1))
 
 
 def test_vllm_s_multi_modal_data_is_refused(engine):
