@@ -62,7 +62,10 @@ def resolve_family(asked: str | Describe) -> str | Describe:
     if not isinstance(asked, str) or asked in ("auto", "transformers"):
         return asked
     if ":" not in asked:
-        validate.known(ConfigError, "family", [asked], ["auto", "transformers", *family_names()])
+        names = family_names()
+        if asked not in names and f"{asked}_text" in names:  # the `model_type` of a wrapper, such as Qwen3.5's
+            asked += "_text"
+        validate.known(ConfigError, "family", [asked], ["auto", "transformers", *names])
     return find_family(asked) or asked
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollout import Engine
+from rollout import Engine, LoadError
 from rollout.engine.models.decoder import Decoder
 
 from ...marks import slow_except
@@ -54,6 +54,13 @@ def test_it_runs_natively_and_takes_the_wrapper_or_the_text_model(saved, kind, s
             assert_runs(engine, model)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_its_family_may_be_named_by_the_wrapper_s_type(saved, kind):
+    model, folder = saved(kind)
+    with Engine(folder, family=kind, **SMALL) as engine:
+        assert_runs(engine, model)
+
+
 @pytest.mark.slow
 def test_it_loads_as_save_pretrained_writes_it(saved, tmp_path):
     model = saved("qwen3_5_moe")[0]
@@ -74,6 +81,15 @@ def test_lora_on_all_linears_is_merged_live_and_saved(saved, tmp_path, kind, dev
     with Engine(saved(kind)[1], device=device, loader="empty", **SMALL) as engine:
         engine.update_weights(model)
         assert_runs(engine, model)
+
+
+@pytest.mark.filterwarnings("ignore:LoRA adapter added to ConvNd")
+def test_lora_on_the_convolution_is_refused_by_name(saved, tmp_path):
+    model = tiny_wrapper("qwen3_5")
+    channels = model.get_decoder().layers[0].linear_attn.conv1d.groups  # PEFT takes no lower rank
+    lora(r=channels, target_modules=["conv1d"])(model).save_pretrained(tmp_path)
+    with pytest.raises(LoadError, match="conv1d is a convolution"):
+        Engine(saved("qwen3_5")[1], loader_options={"path": tmp_path}, **SMALL)
 
 
 @pytest.mark.slow

@@ -93,6 +93,8 @@ class Adapter:
         name = self._fused_experts(module, a, b) or f"{module}.weight"
         if (piece := self._manifest.locate(name)) is None:  # as for a vision tower
             return
+        if a.ndim > 2:
+            raise BadWeightError(f"{module} is a convolution; only LoRA on linears, embeddings and experts is merged")
         # PEFT goes by the layer too, whatever `fan_in_fan_out` says.
         transposed = is_embedding or piece.name in self._manifest.inputs_first
         left, right = factors(a, b, piece.region.shape, transposed)
