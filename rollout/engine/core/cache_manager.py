@@ -177,9 +177,11 @@ class CacheManager:
         if published and allocation.latest in states and computed < (published + len(states)) * PAGE:
             self.pool.publish((_STATE, allocation.prefix), states[published % len(states)][0])
         self.pool.release(allocation.borrowed + [state[0] for state in states])
-        for row, window in zip(allocation.tables[::-1], self.needs.windows[::-1], strict=True):
-            # The end of a prefix is to be evicted before its start.
-            self.pool.release(reversed(row[first_seen(window, allocation.trimmed) :]))
+        # The end of a prefix is to be evicted before its start, which is of use only while all tables have it.
+        firsts = [first_seen(window, allocation.trimmed) for window in self.needs.windows]
+        rows = list(zip(allocation.tables, firsts, strict=True))
+        places = reversed(range(min(firsts), len(allocation.tables[0])))
+        self.pool.release(row[at] for at in places for row, first in rows if first <= at < len(row))
 
     def forget(self) -> None:
         """Start anew after a change of weights. What running sequences go on to publish hangs off the old root."""

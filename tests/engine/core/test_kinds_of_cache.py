@@ -140,3 +140,11 @@ def test_only_the_layers_without_a_window_keep_all_their_pages(checkpoint, devic
     with Engine(folder, device=device, kv_cache_bytes=cache_bytes(model.config, 480)) as engine:
         (first,) = prefilled(engine, model, random_prompts(700), fixed(100))[1]
         assert prefilled(engine, model, [first.prompt_token_ids + first.outputs[0].token_ids], fixed(9))[0] == 15
+
+
+def test_a_prefix_is_evicted_from_its_end_in_all_tables_alike(tmp_path, device):
+    model, (first, second) = tiny_model("qwen2_window", sliding_window=500), random_prompts(160, 240)
+    model.save_pretrained(tmp_path)
+    with Engine(tmp_path, device=device, kv_cache_bytes=cache_bytes(model.config, 320)) as engine:
+        counts = [prefilled(engine, model, [prompt], fixed(1))[0] for prompt in (first, second, first)]
+    assert counts == [159, 239, 159 - (320 - 240)]
