@@ -52,10 +52,9 @@ def attention(
     """
     if not backend.use_triton(queries):
         return attention_reference(queries, cache, batch, options, sinks)
-    rows, heads, _ = queries.shape
-    kv_heads = cache.keys.shape[1]
+    heads, kv_heads = queries.shape[1], cache.keys.shape[1]
     out = torch.empty_like(queries)
-    paged = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.positions, batch.work)
+    paged = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.positions)
     meta = _constants(queries, cache, options)
     narrow, wide = query_tiles(heads // kv_heads)
     chip, row_bytes = backend.chip(queries.device), meta["DIM_PADDED"] * queries.element_size()
@@ -64,19 +63,20 @@ def attention(
         """Each holds a tile of keys and one of values in shared memory, beside the queries."""
         return max(min(most, (chip.shared_memory // row_bytes - wide - 1) // (2 * meta["KEYS"])), 1)
 
-    if batch.partials is None:
-        grid, results = (len(batch.work) * kv_heads,), (out, log_totals)
-        backend.launch(_prefill, grid, *paged, batch.slots, sinks, *results, **meta, QUERIES=wide, num_stages=stages(2))
+    if batch.work is not None:
+        grid, others = (len(batch.work) * kv_heads,), (batch.work, batch.slots, sinks, out, log_totals)
+        backend.launch(_prefill, grid, *paged, *others, **meta, QUERIES=wide, num_stages=stages(2))
+    if batch.decode is None:
         return out
 
     # A graph fixes the grid but not the amount of work, so the programs loop over the work items.
-    partials = (batch.partial_starts, batch.partials)
-    if batch.wide:
+    rows, work, *partials, has_wide_items = batch.decode
+    if has_wide_items:
         grid, deep = (4 * chip.multiprocessors,), stages(5 if chip.hopper else 2)
-        backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=wide, WIDE=True, num_stages=deep)
+        backend.launch(_decode, grid, *paged, work, *partials, **meta, QUERIES=wide, WIDE=True, num_stages=deep)
     grid = (min(max(4 * rows * kv_heads, 8 * chip.multiprocessors), 64 * rows * kv_heads),)
     meta["num_warps"] = 2 if row_bytes == 512 and narrow == 16 and rows > 16 else 4
-    backend.launch(_decode, grid, *paged, *partials, **meta, QUERIES=narrow, WIDE=False, num_stages=2)
+    backend.launch(_decode, grid, *paged, work, *partials, **meta, QUERIES=narrow, WIDE=False, num_stages=2)
     sizes = {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
     backend.launch(_merge, (heads, rows), batch.positions, *partials, sinks, out, **sizes, num_warps=1)
     return out
@@ -110,12 +110,12 @@ def attention_reference(
 ) -> torch.Tensor:
     out, attend = torch.zeros_like(queries), functools.partial(_attend_reference, cache, batch, options, sinks)
     live = (batch.positions >= 0).nonzero()[:, 0]
-    if batch.partials is None:
-        runs = live.split(batch.slots[live].unique_consecutive(return_counts=True)[1].tolist())
-        groups = [rows[None] for run in runs for rows in run.split(512)]
-    else:
-        at_once = max(_REFERENCE_KEYS // (max(int(batch.positions.max()), 0) + 1), 1)
-        groups = [rows[:, None] for rows in live.split(at_once) if len(rows)]
+    decoding = live[live < (batch.decode.rows if batch.decode else 0)]
+    at_once = max(_REFERENCE_KEYS // (int(batch.positions[decoding].max()) + 1), 1) if len(decoding) else 1
+    groups = [rows[:, None] for rows in decoding.split(at_once) if len(rows)]
+    if batch.work is not None and len(rest := live[len(decoding) :]):
+        runs = rest.split(batch.slots[rest].unique_consecutive(return_counts=True)[1].tolist())
+        groups += [rows[None] for run in runs for rows in run.split(512)]
     for rows in groups:
         out[rows] = result = attend(queries[rows], rows)
         if rows.shape[1] > 1 and result.isnan().any():  # NaN passes through a mask, and must not reach earlier tokens

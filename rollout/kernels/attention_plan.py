@@ -17,6 +17,20 @@ WIDE_LAUNCH_COST = 256
 """What launching the wide items costs on an H100, in the narrow reads of one KV head's chunk that it must replace."""
 
 
+class DecodeWork(NamedTuple):
+    """For the rows that decode, which are the first of their batch."""
+
+    rows: int
+    work: torch.Tensor
+    """From `plan_decode`."""
+    partial_starts: torch.Tensor
+    """Where each row's partial results start."""
+    partials: torch.Tensor
+    """Scratch from `new_partials`."""
+    wide: bool
+    """Whether the work may hold wide items, which take a launch of their own."""
+
+
 class AttentionMetadata(NamedTuple):
     """Where the rows of a batch stand. A row is one token. All tensors are int32."""
 
@@ -26,14 +40,9 @@ class AttentionMetadata(NamedTuple):
     """`[rows]`: each row's sequence."""
     positions: torch.Tensor
     """`[rows]`: each row's position, or -1 for a row that takes no part."""
-    work: torch.Tensor
-    """From `plan_prefill` or `plan_decode`."""
-    partial_starts: torch.Tensor | None = None
-    """Decode only, `[rows]`: where each row's partial results start."""
-    partials: torch.Tensor | None = None
-    """Decode only: scratch from `new_partials`."""
-    wide: bool = False
-    """Decode only: whether the work may hold wide items, which take a launch of their own."""
+    work: torch.Tensor | None
+    """From `plan_prefill`, for the rows that do not decode, if there are any."""
+    decode: DecodeWork | None = None
 
 
 def query_tiles(group: int) -> tuple[int, int]:
@@ -51,10 +60,10 @@ def new_partials(count: int, heads: int, head_dim: int, device: torch.device) ->
     return torch.empty(count, heads, head_dim + 4, dtype=torch.float32, device=device)
 
 
-def plan_prefill(lengths: list[int], group: int) -> np.ndarray:
+def plan_prefill(lengths: list[int], group: int, first: int = 0) -> np.ndarray:
     """Cut runs of consecutive tokens into `(first row, row count)` items, late (and so long) ones first."""
     size = query_tiles(group)[1] // group
-    items, first = [], 0
+    items = []
     for length in lengths:
         items += [(first + at, min(size, length - at)) for at in range(0, length, size)]
         first += length

@@ -21,7 +21,7 @@ def convolve(
     """
     if not backend.use_triton(x):
         return convolve_reference(x, weight, cache, batch, wave, out)
-    spec, rows = cache.spec, wave.rows if wave else range(len(x))
+    spec, rows = cache.spec, wave.rows if wave else range(len(batch.positions))
     at_once = max(_BLOCK // spec.width, 1)
     shared = (x, *cache.arguments(), batch.table, batch.bounds)
     meta = cache.geometry() | {

@@ -38,14 +38,14 @@ class Blocks(NamedTuple):
 def solve_blocks(qkv: torch.Tensor, gates: Gates, cache: StateCache, batch: StateMetadata, wave: Wave | None) -> Blocks:
     """For a wave, or else for a decode step. The tokens of a block that is not full are kept in its state."""
     spec, rows = cache.spec, cache.rows
-    shape = (len(qkv) // PAGE + len(batch.table) if wave else len(qkv), spec.value_heads)
+    shape = (len(qkv) // PAGE + len(batch.table) if wave else len(batch.positions), spec.value_heads)
     blocks = Blocks(
         qkv.new_empty(*shape, 2, PAGE, PAGE, dtype=torch.float32 if qkv.element_size() == 4 else torch.float16),
         qkv.new_empty(*shape, 4, PAGE, dtype=torch.float32),
     )
     backend.launch(
         _solve,
-        (spec.value_heads * (len(wave.blocks) if wave else len(qkv)),),
+        (spec.value_heads * (len(wave.blocks) if wave else len(batch.positions)),),
         *(qkv, *gates, *blocks, *cache.arguments(), batch.table, batch.entries, batch.positions),
         *(batch.bounds, batch.block_rows, wave.blocks.start if wave else 0),
         **cache.geometry(),

@@ -58,7 +58,9 @@ def delta_rule(
         backend.launch(_scan, (programs, len(wave.segments)), *shared, batch.bounds, wave.segments.start, **meta)
     else:
         meta |= {"KEYS_AT": rows.keys, "VALUES_AT": rows.values, "COLUMNS": min(tiling.columns, spec.width)}
-        backend.launch(_step, (programs, len(qkv)), *shared, batch.entries, batch.positions, **meta, num_stages=1)
+        backend.launch(
+            _step, (programs, len(batch.positions)), *shared, batch.entries, batch.positions, **meta, num_stages=1
+        )
 
 
 def delta_rule_reference(

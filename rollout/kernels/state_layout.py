@@ -100,9 +100,10 @@ class Wave(NamedTuple):
 
 
 class StateMetadata(NamedTuple):
-    """Where the rows of a batch stand. All tensors are int32.
+    """Where the rows that decode stand, which are the first of their batch, or else the rows of its prefill.
 
-    A prefill is made of segments: runs of a sequence's tokens, which start where a block does and may be empty.
+    A prefill is made of segments: runs of a sequence's tokens, which start where a block does and may be empty. All
+    tensors are int32.
     """
 
     table: torch.Tensor
@@ -116,7 +117,6 @@ class StateMetadata(NamedTuple):
     """Prefill only: each segment's first row, and the end of the last."""
     block_rows: torch.Tensor | None = None
     """Prefill only: the rows at which blocks start."""
-    waves: tuple[Wave, ...] = ()
 
 
 @jit

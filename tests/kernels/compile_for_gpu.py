@@ -71,7 +71,8 @@ def call_every_op(dtype):
             linear(empty(rows, 4096), empty(columns, 4096), gated=columns == 24576)
     table = ints([range(32)], "cpu")
     cache = LayerCache(*empty(2, 32, 8, PAGE, 128))
-    decoding = decode_batch(table, [0] * 16, [5] * 16, 32, 4, 128)[0]._replace(wide=True)
+    decoding = decode_batch(table, [0] * 16, [5] * 16, 32, 4, 128)[0]
+    decoding = decoding._replace(decode=decoding.decode._replace(wide=True))
     for batch in (prefill_batch(table, [(0, 0, 1)], 4), decoding):
         norm = HeadNorm(empty(128), empty(128), 1e-6)
         attention(

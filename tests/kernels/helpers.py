@@ -1,7 +1,15 @@
 import numpy as np
 import torch
 
-from rollout.kernels.attention_plan import CHUNK, STRIDE, AttentionMetadata, new_partials, plan_decode, plan_prefill
+from rollout.kernels.attention_plan import (
+    CHUNK,
+    STRIDE,
+    AttentionMetadata,
+    DecodeWork,
+    new_partials,
+    plan_decode,
+    plan_prefill,
+)
 from rollout.kernels.kv_layout import PAGE
 from rollout.kernels.slots import new_slot_state
 
@@ -33,7 +41,9 @@ def decode_batch(table, slots, positions, heads, group, dim, trimmed=None):
     plan = plan_decode(slots, ends, lengths, group, heads // group, trimmed)
     partials = new_partials(ends.size * STRIDE // CHUNK, heads, dim, table.device).fill_(torch.nan)
     arrays = (slots[plan.order], positions[plan.order], plan.work, plan.partial_starts)
-    return AttentionMetadata(table, *(ints(x, table.device) for x in arrays), partials, plan.wide), plan.order
+    slots, positions, *planned = (ints(x, table.device) for x in arrays)
+    decode = DecodeWork(len(slots), *planned, partials, plan.wide)
+    return AttentionMetadata(table, slots, positions, None, decode), plan.order
 
 
 def slot_state(rows, device, history=(1, 2, 3), prompt_length=2, bias=None, stop_ids=(), **settings):

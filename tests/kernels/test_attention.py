@@ -44,7 +44,7 @@ class Group:
 
     def decode(self, slots, positions, op=attention):
         batch, order = decode_batch(self.table, slots, positions, self.heads, self.group, self.dim)
-        self.keys_read = int((batch.work[1:, 4] - batch.work[1:, 3]).sum())
+        self.keys_read = int((batch.decode.work[1:, 4] - batch.decode.work[1:, 3]).sum())
         return op(self.queries[batch.slots % self.size, batch.positions], self.cache, batch)[np.argsort(order)]
 
     def exact(self, i, position, scale=None, window=None, cap=None, sinks=None):

@@ -1,13 +1,14 @@
 """Turns a scheduled step into the `Batch` that a model's layers read."""
 
-import itertools
+from collections.abc import Mapping, Sequence
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ...device.stream import Stream
-from ...kernels.attention_plan import WORK_WIDTH, AttentionMetadata, plan_decode, plan_prefill
+from ...kernels.attention_plan import WORK_WIDTH, AttentionMetadata, DecodeWork, plan_decode, plan_prefill
 from ...kernels.kv_layout import PAGE, KVSpec
 from ...kernels.state_layout import StateMetadata, Wave
 from ..models.base import Batch, Dimensions
@@ -22,6 +23,21 @@ class _Heads(NamedTuple):
 
     group: int
     kv_heads: int
+
+
+class _Run(NamedTuple):
+    slot: int
+    start: int
+    tokens: Sequence[int]
+    move: StateMove | None
+
+
+class Decoding(NamedTuple):
+    """All that the launches of a decode step depend on."""
+
+    rows: int
+    wide: bool
+    partials: torch.Tensor
 
 
 class BatchPlanner:
@@ -40,24 +56,20 @@ class BatchPlanner:
         kinds = [layer[1] for layer in self._layers if layer] or [_Heads(1, 1)]
         self._work = {heads: self.slots.new_zeros(2 * limits.decode_chunks + 1, WORK_WIDTH) for heads in kinds}
 
-    def prefill(self, chunks: list[PrefillChunk]) -> tuple[list[PrefillChunk], torch.Tensor, Batch]:
-        """The chunks in the order of their rows, their tokens, and the batch."""
+    def with_prefill(
+        self, chunks: list[PrefillChunk], decode: Decoding | None
+    ) -> tuple[list[PrefillChunk], torch.Tensor, Batch]:
+        """The chunks in the order of their rows, which follow any that decode; all rows' tokens; and the batch."""
         self.inputs.sync([chunk.seq for chunk in chunks])
         waves = in_waves(chunks)
         chunks = [chunk for wave in waves for chunk in wave]
-        tokens, batch = self._prefill(
-            [chunk.seq.sequence.tokens[chunk.start : chunk.stop] for chunk in chunks],
-            [chunk.seq.slot for chunk in chunks],
-            [np.arange(chunk.start, chunk.stop) for chunk in chunks],
-            [chunk.move for chunk in chunks if chunk.move],
-            list(map(len, waves)),
-        )
-        return chunks, tokens, batch
+        runs = [_Run(seq.slot, start, seq.sequence.tokens[start:stop], move) for seq, start, stop, move in chunks]
+        return chunks, *self._with_runs(runs, list(map(len, waves)), decode)
 
     def idle_prefill(self) -> tuple[torch.Tensor, Batch]:
         """One that launches every kernel on a row that takes no part. It overwrites the first page."""
-        moves = [StateMove(None, [0] * self._state_pages)] if self._state_pages else []
-        return self._prefill([[]], [self.inputs.empty_slot], [np.arange(0)], moves, [1])
+        move = StateMove(None, [0] * self._state_pages) if self._state_pages else None
+        return self._with_runs([_Run(self.inputs.empty_slot, 0, [], move)], [1], None)
 
     def plan_decode(self, seqs: list[RunningSequence], rows: int) -> tuple[list[RunningSequence], bool]:
         """Upload the plan. Gives the sequences in the order of their rows, and whether it has wide items."""
@@ -75,48 +87,54 @@ class BatchPlanner:
             self._stream.upload_into(work, plan.work)
         return [seqs[i] for i in order.tolist()], any(plan.wide for plan in plans)
 
-    def decode(self, rows: int, wide: bool, partials: torch.Tensor) -> Batch:
-        slots = self.slots[:rows]
-        positions = self.inputs.state.position.index_select(0, slots)
-        states = StateMetadata(self.inputs.state_table, slots, positions)
-        return self._batch(slots, positions, self._work, states, self._partial_starts, partials, wide)
+    def decode(self, decode: Decoding) -> tuple[torch.Tensor, Batch]:
+        """The tokens and the batch of the rows that `plan_decode` has planned, as the device has them now."""
+        slots, state = self.slots[: decode.rows], self.inputs.state
+        positions = state.position.index_select(0, slots)
+        # A row that has ended reads some token or other, and writes nothing.
+        tokens = state.tokens[slots, positions].clamp_(min=0)
+        return tokens, self._batch(slots, positions, decode, dict.fromkeys(self._work), [])
 
-    def _prefill(
-        self, tokens: list, slots: list[int], positions: list[np.ndarray], moves: list[StateMove], waves: list[int]
-    ) -> tuple[torch.Tensor, Batch]:
-        upload, lengths = self._stream.upload, list(map(len, positions))
-        if idle := not sum(lengths):  # states are only copied, but a forward pass needs a row
-            tokens[-1], positions[-1] = [0], np.array([-1])
-        rows, places = [*lengths[:-1], lengths[-1] + idle], np.concatenate(positions)
-        on_device, states = upload(places), None
-        if moves:
-            bounds, block_rows = np.cumsum([0, *lengths]), np.flatnonzero(places % PAGE == 0)
+    def _with_runs(self, runs: list[_Run], waves: list[int], decode: Decoding | None) -> tuple[torch.Tensor, Batch]:
+        upload, first, lengths = self._stream.upload, decode.rows if decode else 0, [len(run.tokens) for run in runs]
+        idle = not sum(lengths)  # states are only copied, but the kernels need a row
+        rows = [*lengths[:-1], lengths[-1] + idle]
+        places = np.concatenate([*(run.start + np.arange(len(run.tokens)) for run in runs), [-1] * idle])
+        tokens = upload(np.concatenate([*(run.tokens for run in runs), [0] * idle]))
+        slots, positions = upload(np.repeat([run.slot for run in runs], rows)), upload(places)
+        if decode:
+            earlier, batch = self.decode(decode)
+            pairs = ((earlier, tokens), (batch.rows.slots, slots), (batch.positions, positions))
+            tokens, slots, positions = map(torch.cat, pairs)
+        states: list[tuple[StateMetadata, Wave | None]] = []
+        if moves := [run.move for run in runs if run.move]:
+            bounds, block_rows = np.cumsum([first, *lengths]), first + np.flatnonzero(places % PAGE == 0)
+            table = upload([(source or [-1] * len(target), target) for source, target in moves])
+            entries = upload(np.repeat([0, *range(len(moves))], [first, *rows]))
+            metadata = StateMetadata(table, entries, positions, upload(bounds), upload(np.append(block_rows, 0)))
             segments = np.cumsum([0, *waves])
             edges = (segments, np.searchsorted(block_rows, bounds[segments]), bounds[segments])
-            spans = (itertools.starmap(range, itertools.pairwise(each)) for each in edges)
-            table = upload([(source or [-1] * len(target), target) for source, target in moves])
-            entries = upload(np.repeat(np.arange(len(moves)), rows))
-            states = StateMetadata(
-                table, entries, on_device, upload(bounds), upload(np.append(block_rows, 0)), tuple(map(Wave, *spans))
-            )
-        work = {heads: upload(plan_prefill(rows, heads.group)) for heads in self._work}
-        return upload(np.concatenate(tokens)), self._batch(upload(np.repeat(slots, rows)), on_device, work, states)
+            states += ((metadata, wave) for wave in map(Wave, *(starmap(range, pairwise(each)) for each in edges)))
+        work = {heads: upload(plan_prefill(rows, heads.group, first)) for heads in self._work}
+        return tokens, self._batch(slots, positions, decode, work, states)
 
     def _batch(
         self,
         slots: torch.Tensor,
         positions: torch.Tensor,
-        work: dict[_Heads, torch.Tensor],
-        states: StateMetadata | None,
-        partial_starts: torch.Tensor | None = None,
-        partials: torch.Tensor | None = None,
-        wide: bool = False,
+        decode: Decoding | None,
+        prefill_work: Mapping[_Heads, torch.Tensor | None],
+        states: list[tuple[StateMetadata, Wave | None]],
     ) -> Batch:
         def paged(table: int, heads: _Heads) -> AttentionMetadata:
-            planned = (work[heads], partial_starts, partials, wide)
-            return AttentionMetadata(self.inputs.page_tables[table], slots, positions, *planned)
+            work = decode and DecodeWork(
+                decode.rows, self._work[heads], self._partial_starts, decode.partials, decode.wide
+            )
+            return AttentionMetadata(self.inputs.page_tables[table], slots, positions, prefill_work[heads], work)
 
-        return Batch(paged(0, next(iter(work))), [paged(*layer) if layer else states for layer in self._layers])
+        if decode:
+            states = [(StateMetadata(self.inputs.state_table, slots, positions[: decode.rows]), None), *states]
+        return Batch(paged(0, next(iter(self._work))), [paged(*layer) if layer else states for layer in self._layers])
 
 
 def in_waves(chunks: list[PrefillChunk]) -> list[list[PrefillChunk]]:

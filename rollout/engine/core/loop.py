@@ -17,9 +17,10 @@ from ...kernels.kv_layout import PAGE
 from ...weight_sync.replica_state import ReplicaState
 from ...weight_sync.transaction import Change, Sleep, Update
 from ..protocol import Abort, Add, Close, Command, Disconnect, ModelInfo, Outcome, Pause, Resume
-from .model_runner import DecodeOutput, ModelRunner, PrefillOutput
+from .model_runner import DecodeOutput, ModelRunner
 from .request_tracker import RequestTracker, TrackedRequest
 from .scheduler import Scheduler
+from .scoring import PrefillOutput
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class EngineCore:
         """The id of the transaction for which the loop stands still."""
         self.paused_at, self._last_sleep = 0.0, Sleep("wait", keep_weights=True)
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
-        self._in_flight: Callable[[], PrefillOutput | DecodeOutput] | None = None
+        self._in_flight: list[Callable[[], PrefillOutput | DecodeOutput]] = []
         self._pause: Pause | None = None
         self._busy_since: float | None = None
         self._busy_seconds = 0.0
@@ -81,7 +82,7 @@ class EngineCore:
             return False
         if hasattr(self, "runner"):
             del self.runner
-        self._in_flight = None
+        self._in_flight = []
         return True
 
     def loads(self) -> dict[str, int]:
@@ -122,9 +123,8 @@ class EngineCore:
         """Launch the next step before recording the last, so that the device never waits for the host."""
         self._busy_since = time.monotonic()
         step = None if self._holds_still() else self.scheduler.schedule()
-        previous, self._in_flight = self._in_flight, self.runner.launch(step) if step else None
-        if previous:
-            self._tracker.record(previous(), self._state.version)
+        previous, self._in_flight = self._in_flight, self.runner.launch(step) if step else []
+        self._record(previous)
         if step or previous:
             self._busy_seconds += time.monotonic() - self._busy_since
         self._busy_since = None
@@ -136,12 +136,16 @@ class EngineCore:
             self.paused_at = time.perf_counter()
             self.paused_for = self._pause.txn_id
 
+    def _record(self, waits: list[Callable[[], PrefillOutput | DecodeOutput]]) -> None:
+        for wait in waits:
+            self._tracker.record(wait(), self._state.version)
+
     def _holds_still(self) -> bool:
         return not self._state.serving or (self._pause is not None and self._pause.running != "wait")
 
     def _has_work(self) -> bool:
         queued = bool(self.scheduler.running or self.scheduler.waiting)
-        return self._in_flight is not None or (queued and not self._holds_still())
+        return bool(self._in_flight) or (queued and not self._holds_still())
 
     def _due_commands(self) -> list[Command]:
         batches = []

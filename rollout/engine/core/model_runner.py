@@ -1,4 +1,4 @@
-"""Runs scheduled steps on the device. Launching never waits: it returns a function that waits for the result."""
+"""Runs scheduled steps on the device. Launching never waits: it returns functions that wait for the results."""
 
 import itertools
 from collections.abc import Callable
@@ -16,17 +16,12 @@ from ...kernels.logprobs import logprobs
 from ...kernels.sampling import sample
 from ...kernels.slots import advance, new_sampler_output
 from ..models.base import Model
-from .batch_planner import BatchPlanner
+from .batch_planner import BatchPlanner, Decoding
 from .cache_layout import CacheLayout
 from .extra_outputs import ExtraOutput, ExtraOutputs
 from .memory_plan import largest_attention, logit_rows
-from .scheduler import Decode, Prefill, PrefillChunk, RunningSequence, SchedulerConfig
-
-
-class PrefillOutput(NamedTuple):
-    """The result of a prefill: for chunks that are scored, the logprob of each token's successor."""
-
-    chunks: list[tuple[PrefillChunk, np.ndarray]]
+from .scheduler import PrefillChunk, RunningSequence, SchedulerConfig, Step
+from .scoring import PrefillOutput, score
 
 
 class DecodeOutput(NamedTuple):
@@ -70,63 +65,45 @@ class ModelRunner:
             if model.capturable:
                 self._capture_decode()
 
-    def launch(self, step: Prefill | Decode) -> Callable[[], PrefillOutput | DecodeOutput]:
-        return self._prefill(step.chunks) if isinstance(step, Prefill) else self._decode(step.seqs, step.steps)
-
-    def _prefill(self, chunks: list[PrefillChunk]) -> Callable[[], PrefillOutput]:
-        chunks, tokens, batch = self._planner.prefill(chunks)
-        cache_only = not any(chunk.seq.sequence.request.scoring for chunk in chunks)
-        hidden = self._model.forward(tokens, self._cache, batch, cache_only)
-        lengths = [chunk.stop - chunk.start for chunk in chunks]
-        placed = zip(chunks, itertools.accumulate(lengths, initial=0), strict=False)
-        scored = [(chunk, first) for chunk, first in placed if chunk.seq.sequence.request.scoring]
-        wait = self.stream.download(*([self._score(hidden, scored)] if scored else []))
-        ends = np.cumsum([chunk.stop - chunk.start for chunk, _ in scored])
-
-        def result() -> PrefillOutput:
-            values = [part for array in wait() for part in np.split(array, ends[:-1])]
-            return PrefillOutput([(chunk, part) for (chunk, _), part in zip(scored, values, strict=True)])
-
-        return result
-
-    def _score(self, hidden: torch.Tensor, scored: list[tuple[PrefillChunk, int]]) -> torch.Tensor:
-        """Logprobs of the given chunks' next tokens, with only as many logits at once as the decode buffer holds."""
-        rows = np.concatenate([first + np.arange(stop - start) for (_, start, stop, _), first in scored])
-        targets = np.concatenate([seq.sequence.tokens[start + 1 : stop + 1] for (seq, start, stop, _), _ in scored])
-        temperatures = np.repeat(
-            [chunk.seq.sequence.request.params.temperature or 1.0 for chunk, _ in scored],
-            [chunk.stop - chunk.start for chunk, _ in scored],
-        )
-        upload, parts = self.stream.upload, []
-        for first in range(0, len(rows), len(self._logits)):
-            part = slice(first, first + len(self._logits))
-            logits = self._model.logits(hidden.index_select(0, upload(rows[part])), self._logits[: len(rows[part])])
-            parts.append(logprobs(logits, upload(targets[part, None]), upload(temperatures[part], np.float32)))
-        return torch.cat(parts)[:, 0]
-
-    def _decode(self, seqs: list[RunningSequence], steps: int) -> Callable[[], DecodeOutput]:
-        rows = next((size for size in self._sizes if size >= len(seqs)), len(seqs))
-        seqs, wide = self._planner.plan_decode(seqs, rows)
+    def launch(self, step: Step) -> list[Callable[[], PrefillOutput | DecodeOutput]]:
+        if not step.seqs:
+            return self._with_prefill(step.chunks, None)
+        rows = len(step.seqs)
+        if not step.chunks:
+            rows = next((size for size in self._sizes if size >= rows), rows)
+        seqs, wide = self._planner.plan_decode(step.seqs, rows)
         self._counts.zero_()
-
-        extras = ExtraOutputs(seqs, self.stream)
-        for _ in range(steps):
-            if self.graphs:
+        extras, waits = ExtraOutputs(seqs, self.stream), []
+        for _ in range(step.steps):
+            if step.chunks:
+                waits = self._with_prefill(step.chunks, Decoding(rows, wide, self._partials))
+            elif self.graphs:
                 self.graphs[rows, wide].replay()
             else:
                 self._decode_step(rows, wide)
             extras.read_step(self._logits, self._scores)
         extras.read_routes(self._cache.routes)
         wait = self.stream.download(*(tensor[: len(seqs)] for tensor in (self._counts, *self._record)))
-        return lambda: DecodeOutput(seqs, *wait(), extras.result())  # type: ignore[call-arg, arg-type]
+        return [*waits, lambda: DecodeOutput(seqs, *wait(), extras.result())]  # type: ignore[call-arg, arg-type]
+
+    def _with_prefill(
+        self, chunks: list[PrefillChunk], decode: Decoding | None
+    ) -> list[Callable[[], PrefillOutput | DecodeOutput]]:
+        chunks, tokens, batch = self._planner.with_prefill(chunks, decode)
+        scoring, rows = any(chunk.seq.sequence.request.scoring for chunk in chunks), decode.rows if decode else 0
+        hidden = self._model.forward(tokens, self._cache, batch, cache_only=not scoring)
+        wait = score(self._model, hidden[rows:], chunks, self._logits, self.stream)
+        if rows:
+            self._sample(hidden[:rows])
+        return [wait]
 
     def _decode_step(self, rows: int, wide: bool) -> None:
-        state, batch = self._planner.inputs.state, self._planner.decode(rows, wide, self._partials)
-        slots = batch.rows.slots
-        # A row that has ended reads some token or other, and writes nothing.
-        tokens = state.tokens[slots, batch.positions].clamp_(min=0)
-        logits = self._model.logits(self._model.forward(tokens, self._cache, batch), self._logits[:rows])
-        draws = sample(logits, state, slots, self._scores)
+        tokens, batch = self._planner.decode(Decoding(rows, wide, self._partials))
+        self._sample(self._model.forward(tokens, self._cache, batch))
+
+    def _sample(self, hidden: torch.Tensor) -> None:
+        state, slots = self._planner.inputs.state, self._planner.slots[: len(hidden)]
+        draws = sample(self._model.logits(hidden, self._logits[: len(hidden)]), state, slots, self._scores)
         self._model.tp_group.broadcast(draws.tokens)  # ranks on unlike chips must not drift apart
         advance(state, slots, draws, self._record, self._counts)
 
@@ -136,7 +113,7 @@ class ModelRunner:
         tokens, batch = self._planner.idle_prefill()
         self._model.forward(tokens, self._cache, batch)
         logprobs(self._logits[:1], self._counts[:1, None], self._scores.cutoffs[:1])
-        self._model.compile_matmuls(max(self.limits.prefill_tokens, self.limits.slots), len(self._logits))
+        self._model.compile_matmuls(self.limits.prefill_tokens + self.limits.slots, len(self._logits))
 
     def _capture_decode(self) -> None:
         most = self.limits.slots

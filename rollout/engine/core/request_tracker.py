@@ -12,8 +12,9 @@ from .. import limits
 from ..detokenizer import Detokenizer, TextStream
 from ..protocol import ModelInfo, Outcome, Request, cost
 from .extra_outputs import ExtraOutput
-from .model_runner import DecodeOutput, PrefillOutput
+from .model_runner import DecodeOutput
 from .scheduler import Scheduler, Sequence
+from .scoring import PrefillOutput
 from .stop_checker import StopChecker
 
 _NOT_FINITE = "the model gave NaN or infinite logits"

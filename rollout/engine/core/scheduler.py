@@ -50,15 +50,13 @@ class PrefillChunk(NamedTuple):
     """If the model has recurrent layers. A chunk may then be empty, and only copy a state."""
 
 
-class Prefill(NamedTuple):
+class Step(NamedTuple):
+    """Chunks to prefill and sequences to decode. If there are both, they share one forward pass."""
+
     chunks: list[PrefillChunk]
-
-
-class Decode(NamedTuple):
-    """Several steps of the same rows. A row that ends early sits out the rest."""
-
     seqs: list[RunningSequence]
     steps: int
+    """How often the sequences decode, which is once if there are chunks. One that ends early sits out the rest."""
 
 
 class SchedulerConfig(NamedTuple):
@@ -98,12 +96,13 @@ class Scheduler:
             if seq is self._prefilling:
                 self._prefilling = None
 
-    def schedule(self) -> Prefill | Decode | None:
+    def schedule(self) -> Step | None:
         for seq in self.running if self._trims else ():
             self.cache.trim(seq.allocation)
-        step = self._schedule_prefill() or self._schedule_decode()
+        chunks = self._schedule_prefill()
+        seqs, steps = self._schedule_decode(chunks)
         self.cache.step_scheduled()
-        return step
+        return Step(chunks, seqs, steps) if chunks or seqs else None
 
     def recorded(self, seq: RunningSequence) -> None:
         """Note that the sequence has new tokens, whose pages follow-up prompts can reuse."""
@@ -122,8 +121,10 @@ class Scheduler:
             self._requeue(seq.sequence)
         self.cache.forget()
 
-    def _schedule_prefill(self) -> Prefill | None:
-        chunks, budget = [], self.limits.prefill_tokens
+    def _schedule_prefill(self) -> list[PrefillChunk]:
+        # The decoding rows count too, so that a full step has a round number of rows.
+        budget = self.limits.prefill_tokens
+        chunks, budget = [], max(budget - len(self.running), budget // 2, min(budget, PAGE))
         while budget and (seq := self._prefilling or self._admit()):
             self._prefilling, allocation, tokens = seq, seq.allocation, seq.sequence.tokens
             start, last = seq.computed, len(tokens) - 1
@@ -140,7 +141,7 @@ class Scheduler:
                 chunks.append(PrefillChunk(seq, start, stop, move))
             if stop == last and not allocation.borrowed:
                 self._prefilling = None
-        return Prefill(chunks) if chunks else None
+        return chunks
 
     def _admit(self) -> RunningSequence | None:
         if not (self.waiting and self._slots):
@@ -157,19 +158,27 @@ class Scheduler:
         self.cached_tokens += seq.computed
         return seq
 
-    def _schedule_decode(self) -> Decode | None:
+    def _schedule_decode(self, chunks: list[PrefillChunk]) -> tuple[list[RunningSequence], int]:
+        """Beside a prefill nothing is preempted, since the youngest sequences are those that it has just admitted."""
         seqs, most_steps, room = [], 0, self.limits.decode_chunks
+        prefilling, wanted = (
+            {self._prefilling, *(chunk.seq for chunk in chunks)},
+            1 if chunks else self.limits.decode_steps,
+        )
         for seq in list(self.running):
-            steps = min(self.limits.decode_steps, seq.sequence.request.max_length - 1 - seq.computed)
-            if steps == 0 or seq not in self.running:
+            steps = min(wanted, seq.sequence.request.max_length - 1 - seq.computed)
+            if steps == 0 or seq in prefilling or seq not in self.running:
                 continue
-            room -= cdiv(seq.computed + steps, CHUNK)
-            if room < 0 or not self._make_room(seq, seq.computed + steps):
+            length = seq.computed + steps
+            room -= cdiv(length, CHUNK)
+            if room < 0 or not (
+                self.cache.grow(seq.allocation, length) or (not chunks and self._make_room(seq, length))
+            ):
                 break
-            seq.computed += steps
+            seq.computed = length
             seqs.append(seq)
             most_steps = max(most_steps, steps)
-        return Decode(seqs, most_steps) if seqs else None
+        return seqs, most_steps
 
     def _make_room(self, seq: RunningSequence, length: int) -> bool:
         """Preempt the youngest sequences until `seq` can grow, or has been preempted itself."""

@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     rows: AttentionMetadata
     """With the page table by which routes are kept."""
     layers: list[Any]
-    """An `AttentionMetadata` or a `StateMetadata` for each of `Cache.layers`."""
+    """For each of `Cache.layers`: an `AttentionMetadata`, or pairs of `StateMetadata` and `Wave` to run in turn."""
 
     @property
     def positions(self) -> torch.Tensor:
@@ -62,7 +62,7 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, tokens: torch.Tensor, cache: Cache, batch: Batch, cache_only: bool = False) -> torch.Tensor:
-        """Cache the tokens, and return their final hidden states, which nobody reads if `cache_only`."""
+        """Cache the tokens, and return their final hidden states: if `cache_only`, at least those that decode."""
 
     @abstractmethod
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The forward pass of all native families."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn import functional
@@ -13,6 +13,7 @@ from ...kernels.convolution import convolve
 from ...kernels.delta_blocks import Gates
 from ...kernels.delta_rule import delta_rule
 from ...kernels.experts import compile_experts, experts
+from ...kernels.kv_layout import KVSpec
 from ...kernels.linear import compile_linear, linear
 from ...kernels.norm import gated_norm, rms_norm
 from ...kernels.rope import HeadNorm, rope_and_cache
@@ -53,9 +54,11 @@ class Decoder(Model):
                 continue
             x = layer.norm("input_layernorm", residual, add=update)
             if cache_only and i == spec.layers - 1 and i not in spec.routed:
-                layer.fill_cache(x)
-                return x[:0]
-            update = layer.mlp(layer.norm("post_attention_layernorm", residual, add=layer.attention(x)))
+                residual = residual[: batch.rows.decode.rows if batch.rows.decode else 0]
+            mixed = layer.attention(x, rows=len(residual))
+            if not len(residual):
+                return mixed
+            update = layer.mlp(layer.norm("post_attention_layernorm", residual, add=mixed))
         return rms_norm(residual, self.weights["norm"], spec.eps, update, spec.family.norm_offset)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -99,23 +102,13 @@ class Layer:
     def norm(self, name: str, x: torch.Tensor, add: torch.Tensor | None = None) -> torch.Tensor:
         return rms_norm(x.contiguous(), self._weight(name), self._spec.eps, add, self._family.norm_offset)
 
-    def attention(self, x: torch.Tensor) -> torch.Tensor:
-        """The layer's mixer, of whichever kind it is."""
-        mixer = self._spec.mixers[self.index]
-        if isinstance(mixer, StateSpec):
-            return self._model.tp_group.all_reduce(self._project(self._delta_net(x), "out_proj"))
-        qkv, options = self._project(x, "qkv"), AttentionOptions(self._family.attention_scale, mixer.window)
-        mixed = attention(self._queries(qkv), self._cache, self._batch, options)
-        if self._family.attention_gate:
-            mixed = sigmoid_gated(mixed, qkv.view(len(x), -1, mixer.head_dim)[:, 1 : 2 * mixed.shape[1] : 2])
-        return self._model.tp_group.all_reduce(self._project(mixed.flatten(1), "output"))
-
-    def fill_cache(self, x: torch.Tensor) -> None:
-        """As much of the mixer as later tokens need."""
-        if isinstance(self._spec.mixers[self.index], StateSpec):
-            self._delta_net(x)
-        else:
-            self._queries(self._project(x, "qkv"))
+    def attention(self, x: torch.Tensor, rows: int | None = None) -> torch.Tensor:
+        """The layer's mixer, of either kind. It caches all rows, but `rows` may cut its result to the decoding ones."""
+        is_recurrent = isinstance(self._spec.mixers[self.index], StateSpec)
+        mixed = self._delta_net(x)[:rows] if is_recurrent else self._attend(x, len(x) if rows is None else rows)
+        if not len(mixed):
+            return x[:0]
+        return self._model.tp_group.all_reduce(self._project(mixed, "out_proj" if is_recurrent else "output"))
 
     def mlp(self, x: torch.Tensor) -> torch.Tensor:
         if self.index not in self._spec.routed:
@@ -127,13 +120,18 @@ class Layer:
         weights = self._weight("experts.gate_up"), self._weight("experts.down")
         return self._model.tp_group.all_reduce(experts(x.contiguous(), *weights, choice, self._rows.positions, shared))
 
-    def _queries(self, qkv: torch.Tensor) -> torch.Tensor:
-        """Also caches the keys and values."""
-        spec, family, norm = self._spec, self._family, None
+    def _attend(self, x: torch.Tensor, rows: int) -> torch.Tensor:
+        spec, family, norm, qkv = self._spec, self._family, None, self._project(x, "qkv")
         if family.head_norm:
             norm = HeadNorm(self._weight("q_norm"), self._weight("k_norm"), spec.eps, family.norm_offset)
         cos_sin = self._model.cos_sin if spec.rotary[self.index] else None
-        return rope_and_cache(qkv, cos_sin, self._cache, self._batch, norm, family.attention_gate)
+        queries = rope_and_cache(qkv, cos_sin, self._cache, self._batch, norm, family.attention_gate)
+        batch = self._batch if rows == len(x) else self._batch._replace(work=None)
+        options = AttentionOptions(family.attention_scale, cast(KVSpec, spec.mixers[self.index]).window)
+        mixed = attention(queries, self._cache, batch, options)[:rows]
+        if family.attention_gate:
+            mixed = sigmoid_gated(mixed, qkv.view(len(x), -1, mixed.shape[2])[:rows, 1 : 2 * mixed.shape[1] : 2])
+        return mixed.flatten(1)
 
     def _delta_net(self, x: torch.Tensor) -> torch.Tensor:
         projected, spec = self._project(x, "in_proj"), self._cache.spec
@@ -141,9 +139,9 @@ class Layer:
         gates = Gates(inputs, self._weight("A_log"), self._weight("dt_bias"))
         qkv = projected.new_empty(len(x), spec.heads, spec.width)
         mixed = projected.new_empty(len(x), spec.value_heads, spec.width, dtype=torch.float32)
-        for wave in self._batch.waves or [None]:
-            convolve(projected, self._weight("conv").view(spec.taps, -1), self._cache, self._batch, wave, qkv)
-            delta_rule(qkv, gates, self._cache, self._batch, wave, mixed)
+        for batch, wave in self._batch:
+            convolve(projected, self._weight("conv").view(spec.taps, -1), self._cache, batch, wave, qkv)
+            delta_rule(qkv, gates, self._cache, batch, wave, mixed)
         return gated_norm(mixed, output_gate, self._weight("output_norm"), self._spec.eps)
 
     def _weight(self, key: str) -> torch.Tensor:

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from rollout import SamplingParams
 from rollout.engine.core.batch_planner import in_waves
 from rollout.engine.core.cache_manager import PageNeeds
-from rollout.engine.core.scheduler import Prefill, Scheduler, SchedulerConfig, Sequence
+from rollout.engine.core.scheduler import Scheduler, SchedulerConfig, Sequence
 from rollout.engine.protocol import Request
 from rollout.kernels.kv_layout import PAGE
 
@@ -88,7 +88,9 @@ class Scheduling(RuleBasedStateMachine):
             self.record(previous)
 
     def run(self, step):
-        if isinstance(step, Prefill):
+        assert not {chunk.seq for chunk in step.chunks} & set(step.seqs)
+        if step.chunks:
+            assert step.steps <= 1
             assert sum(stop - start for _, start, stop, _ in step.chunks) <= self.scheduler.limits.prefill_tokens
             for seq, start, stop, _ in step.chunks:
                 self.write_keys(seq, start, stop)
@@ -104,7 +106,6 @@ class Scheduling(RuleBasedStateMachine):
                     assert move.source or not start
                     self.read_state(seq, move.source or [], start)
                     self.write_state(seq, move.target, stop)
-            return []
         assert len({seq.slot for seq in step.seqs}) == len(step.seqs) <= 4
         results = []
         for seq in step.seqs:

@@ -46,7 +46,8 @@ def test_logprobs_match_those_of_a_live_trainer(checkpoint, family, device):
 def test_the_engine_runs_on_the_triton_kernels(checkpoint, triton_device, several_steps, family, length):
     model, folder = checkpoint(family)
     prompts = random_prompts(3, length)
-    with Engine(folder, device=triton_device, max_num_seqs=4, kv_cache_bytes=1 << 22) as engine:
+    options = {"max_num_seqs": 4, "max_prefill_tokens": max(length - 12, 8), "kv_cache_bytes": 1 << 22}
+    with Engine(folder, device=triton_device, **options) as engine:  # the first decodes beside the second's prefill
         outputs = engine.generate(prompts, [fixed(2, top_k=5, top_logprobs=2), fixed(5, n=2)])
     assert_matches_oracle(model, outputs)
 
