@@ -21,8 +21,8 @@ class Rollout:
         self.pool_class, self.params = rollout.RolloutPool, rollout.SamplingParams
 
     @contextmanager
-    def serving(self, folder: Path) -> Iterator[None]:
-        with self.pool_class(folder, devices=[0], loader="dummy", **SETTINGS) as self.pool:
+    def serving(self, folder: Path, **options: Any) -> Iterator[None]:
+        with self.pool_class(folder, devices=[0], loader="dummy", **SETTINGS, **options) as self.pool:
             yield
 
     def generate(self, prompts: list[list[int]], params: list[Any]) -> list[Any]:

@@ -1,7 +1,9 @@
 """Times the RL workloads of workloads.json on one GPU, with either engine. docs/benchmarks.md has the method."""
 
 import argparse
+import asyncio
 import gc
+import itertools
 import json
 import time
 from collections.abc import Callable
@@ -34,13 +36,19 @@ def timed(
     return seconds, outputs
 
 
-def timed_episodes(engine: Any, groups: list[dict]) -> float:
-    """Each round of turns is one call. An episode's next prompt is its last, its sample and random ids from a tool."""
+def new_episodes(groups: list[dict]) -> list[tuple[list[int], list]]:
+    """Each is a prompt, and for each turn the length of its sample and the random ids that a tool answers with."""
     rng, episodes = np.random.default_rng(), []
     for group in groups:
         prompt = rng.integers(100_000, size=group["prompt_len"]).tolist()
         for turns in group["turns"]:
             episodes.append((prompt, [(length, rng.integers(100_000, size=tool).tolist()) for length, tool in turns]))
+    return episodes
+
+
+def timed_episodes(engine: Any, groups: list[dict]) -> float:
+    """Each round of turns is one call."""
+    episodes = new_episodes(groups)
     gc.collect()
     start = time.perf_counter()
     while episodes:
@@ -90,6 +98,29 @@ def tenfold(engine: Rollout) -> dict[str, float]:
     return {"seconds": seconds, "tokens": sum(len(output.outputs[0].token_ids) for output in outputs), **growth}
 
 
+def independent(engine: Rollout) -> dict[str, float]:
+    """agent with episodes that do not wait for one another, and how many times the necessary tokens are prefilled."""
+
+    async def run(prompt: list[int], turns: list) -> None:
+        for length, tool in turns:
+            output = await engine.pool.submit(prompt, engine.params(max_tokens=length, ignore_eos=True))
+            prompt = [*prompt, *output.outputs[0].token_ids, *tool]
+
+    async def run_all() -> None:
+        await asyncio.gather(*itertools.starmap(run, episodes))
+
+    episodes, before = new_episodes(WORKLOADS["agent"]), engine.pool.stats()["prefill_tokens"]
+    needed = sum(group["prompt_len"] for group in WORKLOADS["agent"])
+    needed += sum(len(tool) for _, turns in episodes for _, tool in turns)
+    gc.collect()
+    start = time.perf_counter()
+    asyncio.run(run_all())
+    return {
+        "seconds": time.perf_counter() - start,
+        "prefill": (engine.pool.stats()["prefill_tokens"] - before) / needed,
+    }
+
+
 def profile(engine: Rollout, groups: list[dict]) -> dict[str, float]:
     import ray
 
@@ -99,7 +130,7 @@ def profile(engine: Rollout, groups: list[dict]) -> dict[str, float]:
     return {"seconds": seconds_for(engine, groups), **ray.get(in_worker(kernel_times.stop))}
 
 
-VARIANTS = {variant.__name__: variant for variant in (submit, truncated, unknown_lengths, tenfold)}
+VARIANTS = {variant.__name__: variant for variant in (submit, truncated, unknown_lengths, tenfold, independent)}
 
 
 def main() -> None:
@@ -109,11 +140,12 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=[], help="for rollout only")
     parser.add_argument("--profile", nargs="*", choices=WORKLOADS, default=[], help="workloads to break down by kernel")
+    parser.add_argument("--kv-cache-bytes", type=int, help="for rollout only")
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--output", type=Path, help="a file to append each result to, as a line of JSON")
     args = parser.parse_args()
-    if (args.variants or args.profile) and args.engine != "rollout":
-        parser.error("--variants and --profile need --engine rollout")
+    if (args.variants or args.profile or args.kv_cache_bytes) and args.engine != "rollout":
+        parser.error("--variants, --profile and --kv-cache-bytes need --engine rollout")
     folder = HERE / "shapes" / args.shape if (HERE / "shapes" / args.shape).is_dir() else Path(args.shape)
 
     def report(workload: str, **figures: float) -> None:
@@ -126,7 +158,7 @@ def main() -> None:
 
     engine = ENGINES[args.engine]()
     start = time.perf_counter()
-    with engine.serving(folder):
+    with engine.serving(folder, **({"kv_cache_bytes": args.kv_cache_bytes} if args.kv_cache_bytes else {})):
         cache = {"kv_tokens": engine.pool.stats()["kv_capacity_tokens"]} if args.engine == "rollout" else {}
         report("start", seconds=time.perf_counter() - start, **cache)
         timed(engine, [{"prompt_len": 64, "output_lens": [8] * 4}])

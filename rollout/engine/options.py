@@ -17,6 +17,7 @@ _HINTS = {
     "hf_overrides": "it is called 'config' here",
     "max_num_batched_tokens": "it is called 'max_prefill_tokens' here",
     "kv_cache_memory_bytes": "it is called 'kv_cache_bytes' here",
+    "swap_space": "host_cache_bytes bounds the host memory for the KV cache",
     "kv_cache_dtype": "the KV cache always has the model's dtype",
 }
 """For options of vLLM."""
@@ -40,6 +41,7 @@ class Options:
     max_prefill_tokens: int | None = None
     gpu_memory_utilization: float | None = None
     kv_cache_bytes: int | None = None
+    host_cache_bytes: int | None = None
     stage_updates: bool = False
     seed: int | None = None
 
@@ -54,6 +56,7 @@ class Options:
             ("max_num_seqs", 1, 16_384),
             ("max_prefill_tokens", 1, 65_536),
             ("kv_cache_bytes", 1, 2**63 - 1),
+            ("host_cache_bytes", 0, 2**63 - 1),
         ):
             if name in values:
                 value = values[name]

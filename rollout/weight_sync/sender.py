@@ -52,6 +52,7 @@ class UpdateArgs(NamedTuple):
     version: int | None
     running: str
     partial: bool
+    keep_cache: bool
     deadline: Deadline
 
 
@@ -83,7 +84,7 @@ class Sender:
     ) -> tuple[UpdateReport, dict[str, ReplicaState]]:
         """Returns the report, and the new states by the replicas' ids."""
         group = group or (implied_group(weights) if isinstance(weights, torch.nn.Module) else None)
-        call = "update_weights(version={}, running={!r}, partial={})".format(*args)
+        call = "update_weights(version={}, running={!r}, partial={}, keep_cache={})".format(*args)
         rank_sync, update = RankSync(group, call, args.deadline), _Update(self, args, group)
 
         def on_all_ranks(step: Callable[..., Any], *step_args: Any) -> list[Any]:
@@ -197,14 +198,14 @@ class _Update:
         self._transaction.lock(targets)
         states = {target: grant.state for target, grant in self._transaction.grants.items()}
         newest = max(states.values(), key=lambda state: (state.latest_epoch, state.epoch))
-        version, running, partial, _ = self._args
+        version, running, partial, keep_cache, _ = self._args
         if partial:
             unfit = [target for target, state in states.items() if not state.heard_of(newest.latest_epoch).has_weights]
             if len(unfit) == len(states):
                 raise BadWeightError("the engine has no whole set of weights to change in part")
             self._transaction.dismiss(unfit)
         version = newest.version + 1 if version is None else version
-        self._update = Update(running, partial, version, newest.latest_epoch + 1)
+        self._update = Update(running, partial, version, newest.latest_epoch + 1, keep_cache)
         self._transfer.begin(self._update, self._manifest, host, self._sender.local_device or self._packing_device())
 
     def _cancel_unless_committed(self) -> None:

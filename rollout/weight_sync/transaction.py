@@ -36,6 +36,7 @@ class Update:
     partial: bool
     version: int
     epoch: int
+    keep_cache: bool = False
 
 
 @dataclass(frozen=True)

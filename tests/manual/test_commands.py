@@ -94,14 +94,19 @@ def clone(tmp_path):
     shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
     (tmp_path / "docs").mkdir()
     groups = [{"prompt_len": 20, "output_lens": [3, 5]}]
-    (tmp_path / "benchmarks/workloads.json").write_text(json.dumps(dict.fromkeys(WORKLOADS, groups)))
+    workloads = dict.fromkeys(WORKLOADS, groups) | {
+        "agent": [{"prompt_len": 20, "turns": [[[3, 9], [2, 0]], [[4, 0]]]}]
+    }
+    (tmp_path / "benchmarks/workloads.json").write_text(json.dumps(workloads))
     tiny_model("llama", vocab_size=49152).save_pretrained(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
     return tmp_path
 
 
 def shrink_shapes(clone):
     for file in clone.glob("benchmarks/shapes/*/config.json"):
-        file.write_text(json.dumps(json.loads(file.read_text()) | SMALL))
+        config = json.loads(file.read_text())
+        config.get("text_config", config).update(SMALL)
+        file.write_text(json.dumps(config))
 
 
 def run_in(clone, command):
@@ -131,7 +136,7 @@ def test_a_benchmark_reports_what_was_asked(clone, command):
     rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     reported = {word for row in rows for word in f"{row['shape']} {row.get('part') or row['workload']}".split()}
     arguments = " ".join(re.findall(rf"(?:{script}\.py|for shape in) ([^#;\n]*)", command))
-    asked = set(re.sub(r"--(output|engine) \S+|--\S+|\$shape", "", arguments).split())
+    asked = set(re.sub(r"--(output|engine|kv-cache-bytes) \S+|--\S+|\$shape", "", arguments).split())
     if script == "throughput" and "--workloads" not in command:
         asked |= set(WORKLOADS)
     assert asked and asked <= reported, output

@@ -86,6 +86,7 @@ class EngineClient:
         version: int | None = None,
         running: str = "wait",
         partial: bool = False,
+        keep_cache: bool = False,
         group: dist.ProcessGroup | None = None,
         timeout: float = TIMEOUT,
     ) -> UpdateReport:
@@ -93,12 +94,17 @@ class EngineClient:
 
         `running` says what becomes of earlier requests: `"wait"` finishes them first, `"keep"` lets them go on under
         the new weights, and `"abort"` ends them. All ranks of `group` make this call together; a DDP, DeepSpeed or
-        FSDP source implies its group. `timeout` is in seconds, and covers the whole call.
+        FSDP source implies its group. `timeout` is in seconds, and covers the whole call. With `keep_cache`, what
+        the old weights have cached stays in use.
         """
         with failing_together(lambda: group or (isinstance(source, nn.Module) and implied_group(source)), timeout):
             _check_running(running)
             version = None if version is None else validate.integer(ConfigError, "version", version, -(2**62), 2**62)
-            args = UpdateArgs(version, running, validate.boolean(ConfigError, "partial", partial), _deadline(timeout))
+            flags = (
+                validate.boolean(ConfigError, "partial", partial),
+                validate.boolean(ConfigError, "keep_cache", keep_cache),
+            )
+            args = UpdateArgs(version, running, *flags, _deadline(timeout))
             check_group(group)
             session = self._connection()
         return session.update(source, args, group)
@@ -133,6 +139,10 @@ class EngineClient:
     def stats(self) -> dict[str, float]:
         """Counters since the start and the present load, over all replicas. docs/api.md lists them."""
         return self._connection().stats()
+
+    def replica_stats(self) -> dict[int, dict[str, float]]:
+        """The same for each replica that is alive, by its number."""
+        return self._connection().replica_stats()
 
     def workers(self) -> list[WorkerInfo]:
         """Those of the replicas that answer, by replica and then by rank."""

@@ -58,8 +58,14 @@ class ClientSession:
         return [dataclasses.replace(info, replica=each.index) for each in clients for info in each.handshake.workers]
 
     def stats(self) -> dict[str, float]:
+        return stats.combine(list(self._counters().values()), len(self.replicas.clients))
+
+    def replica_stats(self) -> dict[int, dict[str, float]]:
+        return {replica: stats.combine([own]) for replica, own in sorted(self._counters().items())}
+
+    def _counters(self) -> dict[int, dict[str, float]]:
         answers = self.replicas.ask(lambda client: client.call(ReplicaApi.stats))
-        return stats.combine(list(answers.values()), len(self.replicas.clients))
+        return {client.index: answer for client, answer in answers.items()}
 
     def require_one_version(self) -> None:
         """Replicas that were found on different versions serve nothing until they agree."""

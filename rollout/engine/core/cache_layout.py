@@ -60,6 +60,14 @@ class CacheLayout:
                 layers.append(LayerCache(*(part.unflatten(1, (-1, PAGE, layer.head_dim)) for part in parts)))
         return Cache(layers, routes.view(torch.int16).view(model.routed_layers, pages * PAGE, model.experts_per_token))
 
+    def by_page(self, memory: torch.Tensor) -> list[torch.Tensor]:
+        """The same memory as raw parts, each `[pages, any, any]`."""
+        pages, cell = len(memory) // self.page_bytes, self._cell * self._dtype.itemsize // 8
+        cells, routes = memory.view(torch.int64).tensor_split([self._depth * pages * cell])
+        parts = [cells.view(self._depth, pages, cell)]
+        parts += [routes.view(self._model.routed_layers, pages, -1)] if len(routes) else []
+        return [part.transpose(0, 1) for part in parts]
+
     def _height(self, layer: StateSpec) -> int:
         return self._cell // layer.width**2 * layer.width
 

@@ -2,20 +2,25 @@
 
 Attention layers need a page for every `PAGE` tokens, in each of the model's page tables. A table whose layers have a
 window gives up the pages behind it. Recurrent layers need a state, which is one large block of pages. A cached state is
-called a snapshot. All of these come from one pool, and are evicted from it alike.
+called a snapshot. All of these come from one pool, and are evicted from it alike, to the host.
 """
 
 import hashlib
 from array import array
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
+from .episodes import Episodes, Mark
+from .host_pool import HostPages, HostPool
 from .page_pool import PagePool
 
 _STATE = -1
 """Stands for the state where a table's number would."""
+_ABSENT, _PARKED = -1, -2
+"""Stand for a block that is not on the device."""
 _FORK_PAGES = 4
 """A prompt that recomputes this many cached pages, for want of a snapshot, leaves one where it parts from them."""
 _OPEN_ENDING = 8
@@ -56,6 +61,10 @@ class Allocation:
     """The pages of its own. If it has two, they serve its even and its odd pages."""
     latest: list[int] | None = None
     """The state that its prefill goes on from: a snapshot, one of its own, or none for zeros."""
+    prompt_prefix: bytes = b""
+    """The hash of as much of its first tokens as a later turn is sure to repeat."""
+    earlier: bytes = b""
+    """What `prefix` was one page ago, if the other of two states is still as it was then."""
     stops: list[int] = field(default_factory=list)
     """The lengths at which its prefill is to leave snapshots, the nearest last."""
 
@@ -75,8 +84,9 @@ class StateMove(NamedTuple):
 class CacheManager:
     """A block's key is its table and a hash of all tokens up to its end, which each set of weights seeds anew."""
 
-    def __init__(self, pages: int, needs: PageNeeds) -> None:
-        self.pool, self.needs = PagePool(pages), needs
+    def __init__(self, pages: int, needs: PageNeeds, host_pages: HostPages) -> None:
+        self.host, self._episodes = HostPool(host_pages), Episodes()
+        self.pool, self.needs = PagePool(pages, self.host.park), needs
         self._windowed = [(table, window) for table, window in enumerate(needs.windows) if window]
         self._root = bytes(32)
         self._hashed: tuple[bytes, list[bytes]] = b"", []
@@ -92,25 +102,36 @@ class CacheManager:
         """
         pool, needs, pages = self.pool, self.needs, cdiv(len(tokens), PAGE)
         prefixes = self._prefixes(tokens) if reuse else [self._root]
-        found = [[pool.cached.get((table, each), -1) for each in prefixes[1:]] for table in range(len(needs.windows))]
+        found = [self._find(table, prefixes[1:]) for table in range(len(needs.windows))]
         known, hit = self._longest_hit(prefixes, found)
         held = [row[first_seen(window, hit) : hit] for row, window in zip(found, needs.windows, strict=True)]
-        snapshot = [pool.cached[_STATE, prefixes[hit]]] if hit and needs.state_pages else []
+        snapshot = self._find(_STATE, [prefixes[hit]]) if hit and needs.state_pages else []
         own = (1 + overruns) * bool(needs.state_pages)
         stops = _stops(len(tokens), known, hit) if own and reuse else []
-        states = own + pool.idle_among(snapshot) + bool(stops and spare)
+        states = own + self._not_in_use(snapshot) + bool(stops and spare)
         wanted = states * needs.state_pages + spare * len(needs.windows)
         for row, window in zip(held, needs.windows, strict=True):
-            wanted += _span(window, pool.idle_among(row) + pages - hit)
+            wanted += _span(window, self._not_in_use(row) + pages - hit)
         if wanted > pool.available:
-            pool.share(snapshot)
-            self._kept += snapshot
+            awaited = [block for block in snapshot if block >= 0]
+            pool.share(awaited)
+            self._kept += awaited
             return None
 
-        for row in (*held, snapshot):
-            pool.share(row)
+        pool.share(block for row in (*held, snapshot) for block in row if block >= 0)
+        parked = [
+            (table, at)
+            for table, row in enumerate(held)
+            for at, block in enumerate(row, hit - len(row))
+            if block == _PARKED
+        ]
+        keys: list[Hashable] = [(table, prefixes[at + 1]) for table, at in parked]
+        self.host.load(pool, keys + [(_STATE, prefixes[hit])] * snapshot.count(_PARKED))
+        for (table, at), key in zip(parked, keys, strict=True):
+            found[table][at] = pool.cached[key]
         allocation = Allocation([row[:hit] for row in found], prefixes[hit], hit, hit, stops=stops)
-        allocation.latest = pool.pages(*snapshot) if snapshot else None
+        allocation.latest = pool.pages(pool.cached[_STATE, prefixes[hit]]) if snapshot else None
+        allocation.prompt_prefix = prefixes[max(len(tokens) - 1 - _OPEN_ENDING, 0) // PAGE] if reuse else b""
         for row, window in zip(allocation.tables, needs.windows, strict=True):
             row += [pool.take() for _ in range(0 if window else pages - hit)]
         allocation.states = [pool.pages(pool.take(needs.state_pages)) for _ in range(own)]
@@ -130,6 +151,7 @@ class CacheManager:
         """For a chunk that ends at `stop`, up to which the sequence has been published."""
         pool, source, key = self.pool, allocation.latest, (_STATE, allocation.prefix)
         self._kept += allocation.borrowed
+        allocation.earlier = b""
         allocation.latest = allocation.states[stop // PAGE % len(allocation.states)]
         if allocation.stops and allocation.stops[-1] == stop:
             has_room = pool.available >= len(allocation.stops) * self.needs.state_pages  # the last matters most
@@ -166,6 +188,7 @@ class CacheManager:
     def publish(self, allocation: Allocation, tokens: array, computed: int) -> None:
         """Offer the full pages among the first `computed` tokens to later sequences."""
         while (allocation.published + 1) * PAGE <= computed:
+            allocation.earlier = allocation.prefix if len(allocation.states) == 2 else b""
             allocation.prefix = _extended(allocation.prefix, tokens, allocation.published)
             for table, row in enumerate(allocation.tables):
                 self.pool.publish((table, allocation.prefix), row[allocation.published])
@@ -176,6 +199,8 @@ class CacheManager:
         published, states = allocation.published, allocation.states
         if published and allocation.latest in states and computed < (published + len(states)) * PAGE:
             self.pool.publish((_STATE, allocation.prefix), states[published % len(states)][0])
+        if allocation.earlier and computed < (published + 1) * PAGE:  # the next turn may lack the stop string
+            self.pool.publish((_STATE, allocation.earlier), states[(published - 1) % 2][0])
         self.pool.release(allocation.borrowed + [state[0] for state in states])
         # The end of a prefix is to be evicted before its start, which is of use only while all tables have it.
         firsts = [first_seen(window, allocation.trimmed) for window in self.needs.windows]
@@ -185,8 +210,28 @@ class CacheManager:
 
     def forget(self) -> None:
         """Start anew after a change of weights. What running sequences go on to publish hangs off the old root."""
-        self.pool.forget()
+        for each in (self.pool, self.host, self._episodes):
+            each.forget()
         self._root, self._hashed = hashlib.sha256(self._root).digest(), (b"", [])
+
+    def recognise(self, tokens: array) -> tuple[int | None, int]:
+        """The episode that a prompt goes on with, if any, and how many of its tokens have been computed before."""
+        episode, pages = self._episodes.find(self._prefixes(tokens), len(tokens)) if self._episodes else (None, 0)
+        self.host.in_demand |= episode is not None
+        return episode, pages * PAGE
+
+    def expect_turn(self, allocation: Allocation, episode: int, prompt_length: int, length: int) -> None:
+        """A sample has ended. The next turn may repeat all of it, or only its prompt."""
+        self._episodes.mark(allocation.prompt_prefix, Mark(episode, prompt_length + PAGE))
+        self._episodes.mark(allocation.prefix, Mark(episode, length))
+
+    def _find(self, table: int, prefixes: list[bytes]) -> list[int]:
+        cached, parked = self.pool.cached, self.host.pool.cached
+        keys = [(table, prefix) for prefix in prefixes]
+        return [cached.get(key, _PARKED if key in parked else _ABSENT) for key in keys]
+
+    def _not_in_use(self, blocks: list[int]) -> int:
+        return self.pool.idle_among(blocks) + blocks.count(_PARKED)
 
     def _prefixes(self, tokens: array) -> list[bytes]:
         """The hashes of no page, of one, and so on, short of the last token. A group's samples come in a row."""
@@ -200,10 +245,12 @@ class CacheManager:
     def _longest_hit(self, prefixes: list[bytes], found: list[list[int]]) -> tuple[int, int]:
         """In pages: how far full attention is cached, and how far all that it takes to go on from there is."""
         full = found[: len(found) - len(self._windowed)]
-        known = min(([*row, -1].index(-1) for row in full), default=len(prefixes) - 1)
+        known = min(([*row, _ABSENT].index(_ABSENT) for row in full), default=len(prefixes) - 1)
         for hit in range(known, 0, -1):
-            has_state = not self.needs.state_pages or (_STATE, prefixes[hit]) in self.pool.cached
-            if has_state and all(-1 not in found[t][first_seen(window, hit) : hit] for t, window in self._windowed):
+            has_state = not self.needs.state_pages or self._find(_STATE, [prefixes[hit]]) != [_ABSENT]
+            if has_state and all(
+                _ABSENT not in found[t][first_seen(window, hit) : hit] for t, window in self._windowed
+            ):
                 return known, hit
         return known, 0
 

@@ -13,10 +13,10 @@ from collections.abc import Callable
 
 from ...distributed.tensor_parallel import STEP_TIMEOUT, TPGroup
 from ...errors import NotReadyError, RolloutError, WorkerDiedError, fresh_copy
-from ...kernels.kv_layout import PAGE
 from ...weight_sync.replica_state import ReplicaState
 from ...weight_sync.transaction import Change, Sleep, Update
 from ..protocol import Abort, Add, Close, Command, Disconnect, ModelInfo, Outcome, Pause, Resume
+from .meter import Meter
 from .model_runner import DecodeOutput, ModelRunner
 from .request_tracker import RequestTracker, TrackedRequest
 from .scheduler import Scheduler
@@ -43,6 +43,7 @@ class EngineCore:
     ) -> None:
         self.runner, self.scheduler = runner, Scheduler(runner.limits)
         self._tracker = RequestTracker(self.scheduler, model)
+        self._meter = Meter(self.scheduler, self._tracker, warns=tp_group.rank == 0)
         self._state, self._stream, self._tp_group, self._deliver = state, runner.stream, tp_group, deliver
         self.paused_for: str | None = None
         """The id of the transaction for which the loop stands still."""
@@ -51,7 +52,6 @@ class EngineCore:
         self._in_flight: list[Callable[[], PrefillOutput | DecodeOutput]] = []
         self._pause: Pause | None = None
         self._busy_since: float | None = None
-        self._busy_seconds = 0.0
         self._ended: RolloutError | None = None
         self._thread = threading.Thread(target=self._run, name="rollout-core", daemon=True)
         self._thread.start()
@@ -89,21 +89,7 @@ class EngineCore:
         return self._tracker.loads.copy()
 
     def stats(self) -> dict[str, float]:
-        scheduler, pages = self.scheduler, self.scheduler.cache.pool
-        tables = len(scheduler.limits.needs.windows)
-        return {
-            "generated_tokens": self._tracker.generated_tokens,
-            "prefill_tokens": scheduler.prefilled_tokens,
-            "cached_tokens": scheduler.cached_tokens,
-            "finished_requests": self._tracker.finished_requests,
-            "running_sequences": len(scheduler.running),
-            "waiting_sequences": len(scheduler.waiting) + self._tracker.held_sequences,
-            "preemptions": scheduler.preemptions,
-            "kv_used_tokens": (pages.size - pages.available) * PAGE // tables,
-            "kv_capacity_tokens": pages.size * PAGE // tables,
-            "cuda_graphs": len(self.runner.graphs),
-            "busy_seconds": self._busy_seconds,
-        }
+        return self._meter.stats() | {"cuda_graphs": len(self.runner.graphs)}
 
     def _run(self) -> None:
         try:
@@ -125,8 +111,7 @@ class EngineCore:
         step = None if self._holds_still() else self.scheduler.schedule()
         previous, self._in_flight = self._in_flight, self.runner.launch(step) if step else []
         self._record(previous)
-        if step or previous:
-            self._busy_seconds += time.monotonic() - self._busy_since
+        self._meter.tick(time.monotonic() - self._busy_since if step or previous else 0.0)
         self._busy_since = None
         if previous and not self._has_work():
             self._stream.give_way()
@@ -168,6 +153,9 @@ class EngineCore:
                 case Pause(running):
                     self._pause = command
                     if running == "abort":  # scoring is spared, since half a score is no result
+                        # With the last step recorded, the samples end where their recurrent states stand.
+                        self._record(self._in_flight)
+                        self._in_flight = []
                         self._tracker.end_all(lambda tracked: not tracked.request.scoring)
                 case Resume(state, change):
                     self._resume(state, change)
@@ -185,7 +173,7 @@ class EngineCore:
         elif state.not_ready_reason not in (None, before.not_ready_reason):
             self._tracker.end_all(lambda _: True, _ASLEEP if state.asleep else state.not_ready_reason)
         if isinstance(change, Update):
-            self.scheduler.weights_changed()
+            self.scheduler.weights_changed(change.keep_cache)
         if before.asleep and not (state.asleep or state.has_weights) and self._tracker.open:
             logger.warning("the requests that were kept through the sleep wait for a weight update")
         self._admit([tracked for tracked in self._tracker.open.values() if tracked.held])

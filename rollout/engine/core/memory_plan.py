@@ -2,10 +2,12 @@
 
 import bisect
 import logging
+import os
 import sys
 
 import torch
 
+from ...device.host_memory import free_host_bytes
 from ...errors import ConfigError, PlacementError
 from ...kernels.attention_plan import CHUNK
 from ...kernels.backend import cdiv
@@ -13,6 +15,7 @@ from ...kernels.kv_layout import PAGE, KVSpec
 from ..models.base import Dimensions
 from ..options import Options
 from .cache_layout import CacheLayout
+from .host_pool import HostPages
 from .scheduler import SchedulerConfig
 
 logger = logging.getLogger(__name__)
@@ -22,6 +25,7 @@ PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}
 DECODE_STEPS = {"cuda": 4, "cpu": 1}
 """Steps per round trip to the host. More would hide more of the host's work, and notice ended rows later."""
 _CPU_CACHE_BYTES = 2 * GIB
+_HOST_CACHE_ON_TRIAL = GIB // 4
 _DECODE_CHUNKS = 512 * 32
 """Summed over 512 rows or fewer. With longer sequences than that, fewer decode at once."""
 _RUNTIME_BYTES = GIB
@@ -87,7 +91,18 @@ def plan_memory(
             "raise kv_cache_bytes or gpu_memory_utilization, or lower max_model_len"
         )
     logger.info("the KV cache holds %d tokens", pages * PAGE // len(needs.windows))
-    return limits._replace(pages=pages, max_length=longest)
+    parked = _host_cache_bytes(pages * page if device.type == "cuda" else 0, options, host_bytes) // page
+    host_pages = HostPages(parked, min(parked, _HOST_CACHE_ON_TRIAL // page))
+    return limits._replace(pages=pages, max_length=longest, host_pages=host_pages)
+
+
+def _host_cache_bytes(gpu_cache: int, options: Options, share: int | None) -> int:
+    if share is None:  # each of a trainer's ranks on this node may have an engine
+        share = free_host_bytes() // max(torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    if options.host_cache_bytes is None:
+        return min(max(4 * gpu_cache, 2 * GIB), share // 4)
+    _spare_host_bytes(options.host_cache_bytes, "for host_cache_bytes", share)
+    return options.host_cache_bytes
 
 
 def _spare_host_bytes(needed: int, purpose: str, share: int | None) -> int:

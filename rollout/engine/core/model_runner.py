@@ -19,6 +19,7 @@ from ..models.base import Model
 from .batch_planner import BatchPlanner, Decoding
 from .cache_layout import CacheLayout
 from .extra_outputs import ExtraOutput, ExtraOutputs
+from .host_cache import HostCache
 from .memory_plan import largest_attention, logit_rows
 from .scheduler import PrefillChunk, RunningSequence, SchedulerConfig, Step
 from .scoring import PrefillOutput, score
@@ -42,6 +43,7 @@ class ModelRunner:
         layout = CacheLayout(sizes, dtype)
         self.kv_arena = Arena(limits.pages * layout.page_bytes, device)
         self._cache = layout.cache(self.kv_arena.bytes)
+        self.host_cache = HostCache(layout.by_page(self.kv_arena.bytes), limits.host_pages.most, stream)
         self._planner = BatchPlanner(sizes, layout, limits, stream)
 
         # A decode step writes nothing else, so that a graph of it can be replayed.
@@ -66,6 +68,8 @@ class ModelRunner:
                 self._capture_decode()
 
     def launch(self, step: Step) -> list[Callable[[], PrefillOutput | DecodeOutput]]:
+        for transfer in step.transfers:
+            self.host_cache.copy(transfer)
         if not step.seqs:
             return self._with_prefill(step.chunks, None)
         rows = len(step.seqs)

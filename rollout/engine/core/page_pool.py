@@ -1,7 +1,7 @@
 """The allocator of pages, which keeps those that nobody uses as a cache. Plain Python: a page is a number."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 
 class PagePool:
@@ -10,7 +10,8 @@ class PagePool:
     A block is used by sequences, or idle: unused, but kept under its key until its room is needed.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_evict: Callable[[Hashable, list[int]], None] | None = None) -> None:
+        self._on_evict = on_evict
         self.size = self.available = size
         """Free pages and those of idle blocks are available."""
         self.cached: dict[Hashable, int] = {}
@@ -27,7 +28,10 @@ class PagePool:
         """A block of `count` pages, which must be available. The blocks that have been idle longest make room."""
         while len(self._free) < count:
             evicted, _ = self._idle.popitem(last=False)
-            del self.cached[self._keys.pop(evicted)]
+            key = self._keys.pop(evicted)
+            del self.cached[key]
+            if self._on_evict:
+                self._on_evict(key, self.pages(evicted))
             self._dissolve(evicted)
         block = self._free.pop()
         if count > 1:

@@ -67,7 +67,7 @@ class RequestTracker:
         self.held_sequences -= tracked.held * len(tracked.sequences)
         self._candidate_bytes -= tracked.candidate_bytes
         for sequence in tracked.sequences:
-            self._scheduler.remove(sequence)
+            self._scheduler.finish(sequence)
             sequence.sample.finish_reason = sequence.sample.finish_reason or "abort"
         self._outcomes.append(Outcome(request_id, error or [sequence.sample for sequence in tracked.sequences]))
         self.finished_requests += 1
@@ -161,7 +161,7 @@ class RequestTracker:
 
     def _finish(self, sequence: Sequence, reason: str, stop_reason: int | str | None = None) -> None:
         sequence.sample.finish_reason, sequence.sample.stop_reason = reason, stop_reason
-        self._scheduler.remove(sequence)
+        self._scheduler.finish(sequence)
         sequence.tokens, sequence.stop_checker = sequence.request.prompt, None
         (tracked := self.open[sequence.request.id]).unfinished -= 1
         if not tracked.unfinished:

@@ -4,8 +4,8 @@ Prefill covers all of a sequence's tokens but the last, and never samples: every
 step. So a new sample, a sibling that shares its prompt, and a preempted or resumed one all start alike.
 """
 
+import itertools
 from array import array
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +14,9 @@ from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
 from ..protocol import Request, Sample
 from .cache_manager import Allocation, CacheManager, PageNeeds, StateMove
+from .host_pool import HostPages, Transfer
 from .stop_checker import StopChecker
+from .waiting_queue import WaitingQueue
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +29,10 @@ class Sequence:
     sample: Sample = field(default_factory=Sample)
     running: "RunningSequence | None" = None
     stop_checker: StopChecker | None = None
+    episode: int = 0
+    """Its place in the queue, which a later turn has from the first."""
+    known: int = 0
+    """How many of its tokens have been computed before. They count as recomputed if the cache has lost them."""
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +63,8 @@ class Step(NamedTuple):
     seqs: list[RunningSequence]
     steps: int
     """How often the sequences decode, which is once if there are chunks. One that ends early sits out the rest."""
+    transfers: list[Transfer]
+    """Pages to copy to and from the host first."""
 
 
 class SchedulerConfig(NamedTuple):
@@ -68,26 +76,42 @@ class SchedulerConfig(NamedTuple):
     decode_chunks: int
     """The most attention chunks, summed over its rows, that a decode step has room for."""
     needs: PageNeeds = PageNeeds()
+    host_pages: HostPages = HostPages()
 
 
 class Scheduler:
     def __init__(self, limits: SchedulerConfig) -> None:
         self.limits = limits
-        self.cache = CacheManager(limits.pages, limits.needs)
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.cache = CacheManager(limits.pages, limits.needs, limits.host_pages)
+        self.waiting: WaitingQueue[Sequence] = WaitingQueue()
+        """Older episodes go first, so that they end and leave their room to the others."""
         self.running: dict[RunningSequence, None] = {}
         """Oldest first."""
-        self.prefilled_tokens = self.cached_tokens = self.preemptions = 0
+        self.prefilled_tokens = self.cached_tokens = self.recomputed_tokens = 0
+        self.started_sequences = self.preemptions = 0
+        self.lacks_room = False
+        """Whether a sequence waited for pages when the last step was scheduled."""
+        self._episodes, self._requeued = itertools.count(), itertools.count(-1, -1)
         self._slots = list(reversed(range(limits.slots)))
         self._prefilling: RunningSequence | None = None
         self._trims = any(limits.needs.windows)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+        episode = None
+        if not sequence.request.scoring:
+            episode, sequence.known = self.cache.recognise(sequence.tokens)
+        sequence.episode = next(self._episodes) if episode is None else episode
+        self.waiting.add(sequence, sequence.episode)
+
+    def finish(self, sequence: Sequence) -> None:
+        """Remove a sequence that has its answer, and which a later turn may so go on from."""
+        if (seq := sequence.running) and sequence.sample.tokens:
+            self.cache.expect_turn(seq.allocation, sequence.episode, len(sequence.request.prompt), len(sequence.tokens))
+        self.remove(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Steps in flight may still write to its pages, but they run before any step that reuses them."""
-        self.waiting.pop(sequence, None)
+        self.waiting.remove(sequence)
         if seq := sequence.running:
             del self.running[seq]
             self.cache.release(seq.allocation, seq.computed)
@@ -99,27 +123,34 @@ class Scheduler:
     def schedule(self) -> Step | None:
         for seq in self.running if self._trims else ():
             self.cache.trim(seq.allocation)
+        self.lacks_room = False
         chunks = self._schedule_prefill()
         seqs, steps = self._schedule_decode(chunks)
         self.cache.step_scheduled()
-        return Step(chunks, seqs, steps) if chunks or seqs else None
+        return Step(chunks, seqs, steps, self.cache.host.take_transfers()) if chunks or seqs else None
 
     def recorded(self, seq: RunningSequence) -> None:
         """Note that the sequence has new tokens, whose pages follow-up prompts can reuse."""
         self.cache.publish(seq.allocation, seq.sequence.tokens, len(seq.sequence.tokens) - 1)
 
-    def weights_changed(self) -> None:
+    def weights_changed(self, keep_cache: bool = False) -> None:
         """Sequences with nothing to show yet start over, so that they owe nothing to the old weights."""
         for seq in reversed(list(self.running)):
             if not seq.sequence.sample.tokens:
                 self._requeue(seq.sequence)
-        self.cache.forget()
+        if not keep_cache:
+            self._forget()
 
     def cache_lost(self) -> None:
         """Every sequence is computed again."""
         for seq in reversed(list(self.running)):
             self._requeue(seq.sequence)
+        self._forget()
+
+    def _forget(self) -> None:
         self.cache.forget()
+        for sequence in self.waiting:
+            sequence.known = 0
 
     def _schedule_prefill(self) -> list[PrefillChunk]:
         # The decoding rows count too, so that a full step has a round number of rows.
@@ -133,6 +164,7 @@ class Scheduler:
                 break
             budget -= stop - start
             self.prefilled_tokens += stop - start
+            self.recomputed_tokens += max(min(stop, seq.sequence.known) - start, 0)
             seq.computed = stop
             # A layer writes all keys before it reads any, so even the rest of this batch can share these pages.
             self.cache.publish(allocation, tokens, stop)
@@ -146,13 +178,15 @@ class Scheduler:
     def _admit(self) -> RunningSequence | None:
         if not (self.waiting and self._slots):
             return None
-        sequence = next(iter(self.waiting))
+        sequence = self.waiting.head()
         # Only the host sees stop strings. A spare page for each running sequence keeps the newcomer from being
         # preempted at once.
         reuse, overruns = not sequence.request.scoring, bool(sequence.request.params.stop)
         if (allocation := self.cache.acquire(sequence.tokens, reuse, overruns, spare=len(self.running))) is None:
+            self.lacks_room = True
             return None
-        del self.waiting[sequence]
+        self.waiting.pop()
+        self.started_sequences += 1
         seq = sequence.running = RunningSequence(sequence, self._slots.pop(), allocation, allocation.published * PAGE)
         self.running[seq] = None
         self.cached_tokens += seq.computed
@@ -184,6 +218,7 @@ class Scheduler:
         """Preempt the youngest sequences until `seq` can grow, or has been preempted itself."""
         while not self.cache.grow(seq.allocation, length):
             youngest = next(reversed(self.running))
+            youngest.sequence.known = max(youngest.sequence.known, youngest.computed)
             self._requeue(youngest.sequence)
             self.preemptions += 1
             if youngest is seq:
@@ -192,5 +227,4 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        self.add(sequence)
-        self.waiting.move_to_end(sequence, last=False)
+        self.waiting.add(sequence, next(self._requeued))

@@ -41,7 +41,8 @@ class ModelSpec:
     def of(cls, config: Any, family: Family) -> "ModelSpec":
         if setting := unsupported_setting(config, family):
             raise ConfigError(
-                f"the model's config has {setting}, which native families lack; try family='transformers'"
+                f"the model's config has {setting}, which its native family lacks; if the family option is set, check "
+                "it, and otherwise try family='transformers'"
             )
         layers, limit = config.num_hidden_layers, context_limit(config)
         windows = [w if w is None else _integer("window", w, 1) for w in _per_layer("window", family.window, layers)]

@@ -11,6 +11,7 @@ from ...distributed.tensor_parallel import TPGroup
 from ...weights.quantisation import is_mxfp4
 from ...weights.settings import forward_settings
 from ...weights.store import Weights
+from ..core.host_pool import HostPages
 from ..core.memory_plan import plan_memory
 from ..core.model_runner import ModelRunner
 from ..loading.checkpoint import Checkpoint
@@ -58,8 +59,9 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
         "model", f"config {digest:x} in {dtype}, {len(tokenizer or ())} tokens and EOS {sorted(eos_ids)}"
     )
     limits = plan_memory(model.dimensions, dtype, plan.sizes(dtype), device, options, tp_group.size, worker.host_bytes)
-    pages, length = map(min, zip(*tp_group.share("limits", (limits.pages, limits.max_length)), strict=True))
-    limits = limits._replace(pages=pages, max_length=length)
+    own = (limits.pages, limits.max_length, *limits.host_pages)
+    pages, length, *host_pages = map(min, zip(*tp_group.share("limits", own), strict=True))
+    limits = limits._replace(pages=pages, max_length=length, host_pages=HostPages(*host_pages))
 
     stream = Stream(device)
     with stream.active(), ExitStack() as stack:

@@ -1,5 +1,6 @@
 """Where one rank's weights are, and which of its memory is mapped: awake, asleep, and while an update arrives."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import torch
@@ -8,12 +9,15 @@ from ...device.arena import Arena
 from ...device.host_memory import taking_host_memory
 from ...device.stream import Stream
 from ...weights.store import Weights
+from ..core.host_cache import HostCache
 
 
 class WeightOffloader:
     """Its methods run on the thread that has made `stream` active. Those that move weights need the loop paused."""
 
-    def __init__(self, live: Weights, staging: Weights | None, working: list[Arena], stream: Stream) -> None:
+    def __init__(
+        self, live: Weights, staging: Weights | None, working: Iterable[Arena | HostCache], stream: Stream
+    ) -> None:
         """`working` is the memory that generating needs beside the weights. Its contents need not be kept."""
         self._live, self._staging, self._stream = live, staging, stream
         self._working = [*working, *([staging.arena] if staging else [])]

@@ -48,7 +48,8 @@ class Worker(ReplicaApi, WorkerHandle):
         state = ReplicaState(not_ready_reason=EMPTY if options.loader == "empty" else None)
         self.core = EngineCore(runner, self.model, state, context.tp_group, self._outputs.deliver)
         side_stream = Stream(context.device)
-        self._offloader = WeightOffloader(self.weights, staging, [runner.kv_arena, runner.scratch_arena], side_stream)
+        working = (runner.kv_arena, runner.scratch_arena, runner.host_cache)
+        self._offloader = WeightOffloader(self.weights, staging, working, side_stream)
         self._rank_transaction = RankTransaction(self.core, self._offloader, side_stream, context.tp_group.size)
         self.coordinator = Coordinator([self, *followers], state, staging is not None, self._post_to_all, self.fail)
 

@@ -13,6 +13,7 @@ def audit(cache, allocations):
     used, idle = ([page for block in blocks for page in pool.pages(block)] for blocks in (users, pool._idle))
     assert pool._users == [users[page] for page in range(pool.size)]
     assert sorted([*used, *pool._free, *idle]) == list(range(pool.size))
+    assert cache.host.pool.available == cache.host.pool.size
     assert pool.available == pool.size - len(used)
     assert {block: key for key, block in pool.cached.items()} == pool._keys
     assert pool._idle.keys() <= pool._keys.keys() <= {*users, *pool._idle}

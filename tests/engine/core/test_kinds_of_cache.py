@@ -63,6 +63,7 @@ def test_so_it_does_after_a_stop_string_which_the_device_runs_past(tmp_path, dev
         turns = [output.prompt_token_ids + sample.token_ids for sample in output.outputs]
         assert any((len(turn) - 1) % 16 > 12 for turn in turns), "the device entered no further block"
         assert prefilled(engine, model, turns, fixed(2))[0] == sum((len(turn) - 1) % 16 for turn in turns)
+        assert prefilled(engine, model, [turn[:-4] + [5] * 4 for turn in turns], fixed(2))[0] < 16 * 20
 
 
 @pytest.mark.parametrize("length", [321, 324])
@@ -89,7 +90,8 @@ def test_the_same_memory_serves_many_states_or_one_long_sequence(model, folder, 
 
 def test_snapshots_are_evicted_oldest_first(model, folder, device):
     prompts = random_prompts(*[45] * 12)
-    with Engine(folder, device=device, kv_cache_bytes=cache_bytes(model.config, 400, states=5)) as engine:
+    size = cache_bytes(model.config, 400, states=5)
+    with Engine(folder, device=device, kv_cache_bytes=size, host_cache_bytes=0) as engine:
         for prompt in prompts:
             engine.generate([prompt], fixed(1))
         assert [prefilled(engine, model, [prompts[i]], fixed(1))[0] for i in (-1, 0)] == [12, 44]
@@ -145,6 +147,6 @@ def test_only_the_layers_without_a_window_keep_all_their_pages(checkpoint, devic
 def test_a_prefix_is_evicted_from_its_end_in_all_tables_alike(tmp_path, device):
     model, (first, second) = tiny_model("qwen2_window", sliding_window=500), random_prompts(160, 240)
     model.save_pretrained(tmp_path)
-    with Engine(tmp_path, device=device, kv_cache_bytes=cache_bytes(model.config, 320)) as engine:
+    with Engine(tmp_path, device=device, kv_cache_bytes=cache_bytes(model.config, 320), host_cache_bytes=0) as engine:
         counts = [prefilled(engine, model, [prompt], fixed(1))[0] for prompt in (first, second, first)]
     assert counts == [159, 239, 159 - (320 - 240)]

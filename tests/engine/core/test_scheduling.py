@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from rollout import SamplingParams
 from rollout.engine.core.batch_planner import in_waves
 from rollout.engine.core.cache_manager import PageNeeds
+from rollout.engine.core.host_pool import HostPages
 from rollout.engine.core.scheduler import Scheduler, SchedulerConfig, Sequence
 from rollout.engine.protocol import Request
 from rollout.kernels.kv_layout import PAGE
@@ -33,13 +34,16 @@ class Scheduling(RuleBasedStateMachine):
     @initialize(
         needs=st.sampled_from(NEEDS),
         spare=st.integers(0, 7) | st.integers(8, 40),
+        parked=st.sampled_from([0, 4, 30]),
         slots=st.integers(1, 6),
         budget=st.integers(1, 150),
         steps=st.integers(1, 5),
     )
-    def start(self, needs, spare, slots, budget, steps):
+    def start(self, needs, spare, parked, slots, budget, steps):
         pages, budget = needs.least(MAX_LENGTH) + spare, max(budget, PAGE if needs.state_pages else 1)
-        self.scheduler = Scheduler(SchedulerConfig(pages, slots, MAX_LENGTH, budget, steps, 4, needs))
+        self.scheduler = Scheduler(
+            SchedulerConfig(pages, slots, MAX_LENGTH, budget, steps, 4, needs, HostPages(parked, parked // 2))
+        )
         self.cells = {}  # (page, offset) -> what is there, the prefix that it stands for, and the weights behind it
         self.epoch, self.epochs, self.on_device = 0, {}, {}
         self.live, self.in_flight = [], None
@@ -64,10 +68,11 @@ class Scheduling(RuleBasedStateMachine):
         self.scheduler.remove(self.live.pop(pick % len(self.live)))
 
     @precondition(lambda self: self.live)
-    @rule(pick=st.integers(0, 99), new=st.integers(1, 20))
-    def abort_and_follow_up(self, pick, new):
+    @rule(pick=st.integers(0, 99), new=st.integers(1, 20), cut=st.sampled_from([0, 0, 9]))
+    def abort_and_follow_up(self, pick, new, cut):
         ended = self.live.pop(pick % len(self.live))
-        self.scheduler.remove(ended)
+        self.scheduler.finish(ended)
+        del ended.tokens[max(len(ended.tokens) - cut, 1) :]
         request = Request(("", 0), ended.tokens[:], SamplingParams(), min(len(ended.tokens) + new, MAX_LENGTH), [])
         self.live.append(Sequence(request, 0, ended.tokens[:], frozenset()))
         self.scheduler.add(self.live[-1])
@@ -88,6 +93,12 @@ class Scheduling(RuleBasedStateMachine):
             self.record(previous)
 
     def run(self, step):
+        for to_host, device_pages, host_pages in step.transfers:
+            for ours, theirs, offset in (
+                (*pair, at) for pair in zip(device_pages, host_pages, strict=True) for at in range(PAGE)
+            ):
+                cells = [(ours, offset), ("host", theirs, offset)][:: 1 if to_host else -1]
+                self.cells[cells[1]] = self.cells[cells[0]]
         assert not {chunk.seq for chunk in step.chunks} & set(step.seqs)
         if step.chunks:
             assert step.steps <= 1
@@ -158,7 +169,7 @@ class Scheduling(RuleBasedStateMachine):
                 sequence.sample.tokens.extend(tokens)
                 self.scheduler.recorded(seq)
                 if len(sequence.tokens) == sequence.request.max_length:
-                    self.scheduler.remove(sequence)
+                    self.scheduler.finish(sequence)
                     self.live.remove(sequence)
 
     @invariant()
