@@ -20,16 +20,17 @@ def main() -> None:
         (result["shape"], result["engine"], result["workload"]): result["seconds"]
         for result in sorted(results, key=lambda result: -result["seconds"])
     }
+    names = [name for name in WORKLOADS if any(name == workload for _, _, workload in best)]
     shapes = sorted({shape for shape, _, _ in best})
 
     figure = Figure(figsize=(4.5 * len(shapes), 3), layout="tight")
     for shape, axes in zip(shapes, figure.subplots(1, len(shapes), squeeze=False)[0], strict=True):
         for shift, (engine, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):
-            rows = {row + shift: best.get((shape, engine, name)) for row, name in enumerate(WORKLOADS)}
+            rows = {row + shift: best.get((shape, engine, name)) for row, name in enumerate(names)}
             timed = {row: seconds for row, seconds in rows.items() if seconds}
             bars = axes.barh(list(timed), list(timed.values()), height=0.38, color=colour, label=engine)
             axes.bar_label(bars, fmt="%.1f", padding=3)
-        axes.set_yticks(range(len(WORKLOADS)), WORKLOADS)
+        axes.set_yticks(range(len(names)), names)
         axes.set(title=shape, xlabel="seconds, lower is better")
         axes.invert_yaxis()
         axes.margins(x=0.12)

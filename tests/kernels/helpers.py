@@ -14,9 +14,9 @@ from rollout.kernels.kv_layout import PAGE
 from rollout.kernels.slots import new_slot_state
 
 
-def assert_close(actual, expected):
-    """Within two roundings of the output's type, relative to the largest element."""
-    tolerance = max(2 * torch.finfo(actual.dtype).eps, 1e-5) * expected.abs().max().item()
+def assert_close(actual, expected, roundings=2):
+    """Within so many roundings of the output's type, relative to the largest element."""
+    tolerance = max(roundings * torch.finfo(actual.dtype).eps, 1e-5) * expected.abs().max().item()
     torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=tolerance)
 
 

@@ -33,11 +33,14 @@ def test_prefill_and_decode_match_the_definition(triton_device, dtype, ops, spec
 
 
 def test_a_repeated_token_does_not_upset_the_solver(triton_device, dtype):
-    """With equal keys, no decay and full corrections, a series for the inverse would cancel terms in the thousands."""
+    """With equal keys, no decay and full corrections, a series for the inverse would cancel terms in the thousands.
+
+    Here a token's correction cancels one rounded term of at most 1 for each of the block's 16 tokens.
+    """
     net = DeltaNet(triton_device, dtype, StateSpec(1, 1, 16, 16, 4), sequences=1, length=48, states=1)
     net.inputs[:] = net.inputs[0, 0].clone()
     net.inputs[..., -2] = 9
-    assert_close(net.prefill((0, 0, 48, -1, 0))[0], net.exact(0))
+    assert_close(net.prefill((0, 0, 48, -1, 0))[0], net.exact(0), roundings=16)
 
 
 @pytest.mark.gpu

@@ -12,6 +12,12 @@ from ...models import SMOL, fixed, oracle_logits, oracle_logprobs, random_prompt
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)]
 TOKENS = 128
+REAL_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+"""A tiny head's output is now and then nearly zero, and its norm makes the largest error a matter of chance."""
+
+
+def model_of(family):
+    return tiny_model(family, **(REAL_HEADS if "qwen3_5" in family else {}))
 
 
 def sampled(source, dtype, folder, **settings):
@@ -69,14 +75,14 @@ def on_routes(model, ids, routes):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "qwen3_5", SMOL])
 def test_a_dense_model_is_about_as_close_as_transformers(family, dtype, tmp_path):
-    source = AutoModelForCausalLM.from_pretrained(SMOL) if family == SMOL else tiny_model(family)
+    source = AutoModelForCausalLM.from_pretrained(SMOL) if family == SMOL else model_of(family)
     assert max(ratios(f"{family} {dtype}", *errors(*sampled(source, dtype, tmp_path)))) <= 1.5
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "qwen3_5_moe"])
 def test_so_are_experts(family, dtype, tmp_path):
     """A rounding can tip a router, by chance and on either side, so the errors are also compared on equal routes."""
-    exact, stock, samples = sampled(tiny_model(family), dtype, tmp_path, return_routed_experts=True)
+    exact, stock, samples = sampled(model_of(family), dtype, tmp_path, return_routed_experts=True)
     mean, largest = ratios(f"{family} {dtype}", *errors(exact, stock, samples))
     assert mean <= 1.5
     if (family, dtype) != ("mixtral", torch.float16):  # there, a tipped router gives twice transformers' largest error
@@ -94,7 +100,7 @@ def test_so_are_experts(family, dtype, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 def test_over_8000_tokens_a_recurrent_state_is_no_further_off_than_transformers(family, dtype, tmp_path):
-    sizes = {"hidden_size": 512, "head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    sizes = {"hidden_size": 512, "head_dim": 256, **REAL_HEADS}
     layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
     source = tiny_model(family, **sizes, **layers, max_position_embeddings=8192, initializer_range=0.05)
     source.to(dtype).save_pretrained(tmp_path)

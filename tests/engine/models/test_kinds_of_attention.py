@@ -30,13 +30,14 @@ MLA = {
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}
+# With four layers and larger weights, transformers' own fp32 result is nearly 1e-4 from its fp64 one.
 SHARING = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": 2 * WINDOWS["layer_types"]}
 MODELS = {
     "gpt_oss": (
         "gpt_oss",
         WINDOWS | {"intermediate_size": 64, "num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": YARN},
     ),
-    "gemma4_sharing": ("gemma4_text", GEMMA4 | SHARING | {"use_double_wide_mlp": True, "initializer_range": 0.1}),
+    "gemma4_sharing": ("gemma4_text", GEMMA4 | SHARING | {"use_double_wide_mlp": True, "initializer_range": 0.05}),
     "gemma4_experts": (
         "gemma4_text",
         GEMMA4
