@@ -14,6 +14,8 @@ RECENT_SECONDS = 10.0
 _EFFICIENT_ROWS = 256
 """With more rows than this, a step takes about as much longer as it does more work."""
 LEAST_LOSS_SECONDS, _LEAST_LOSS_SHARE = 0.5, 0.25
+_LEAST_TOKENS = 512
+"""A shorter run says little about the cache, and much about the machine's other load."""
 
 
 class Meter:
@@ -35,11 +37,12 @@ class Meter:
             self._history.append(self._totals())
             while self._busy_seconds - self._history[0]["busy_seconds"] > RECENT_SECONDS and len(self._history) > 2:
                 self._history.popleft()
-        if self._warns and self._lost_seconds > max(LEAST_LOSS_SECONDS, _LEAST_LOSS_SHARE * self._busy_seconds):
+        is_costly = self._lost_seconds > max(LEAST_LOSS_SECONDS, _LEAST_LOSS_SHARE * self._busy_seconds)
+        if self._warns and is_costly and self._tokens >= _LEAST_TOKENS:
             self._warns = False
             logger.warning(
-                "the KV cache is too small, which has cost about %.0f%% of the time so far: sequences wait for room, "
-                "%d were preempted, and %d tokens were computed again. Raise gpu_memory_utilization or "
+                "the KV cache is too small, which has cost about %.0f%% of the time so far: sequences wait for room "
+                "(preemptions: %d, tokens computed again: %d). Raise gpu_memory_utilization or "
                 "kv_cache_bytes, and for episodes of several turns host_cache_bytes, or use more GPUs",
                 100 * self._lost_seconds / self._busy_seconds,
                 scheduler.preemptions,

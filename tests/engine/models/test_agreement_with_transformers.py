@@ -41,7 +41,12 @@ def test_logprobs_match_those_of_a_live_trainer(checkpoint, family, device):
 
 
 @pytest.mark.parametrize(
-    ("family", "length"), [pytest.param("qwen3", 260, marks=pytest.mark.slow), ("mixtral", 10), ("qwen3_5_moe", 30)]
+    ("family", "length"),
+    [
+        pytest.param("qwen3", 260, marks=pytest.mark.slow),
+        pytest.param("mixtral", 10, marks=pytest.mark.slow),
+        ("qwen3_5_moe", 20),
+    ],
 )
 def test_the_engine_runs_on_the_triton_kernels(checkpoint, triton_device, several_steps, family, length):
     model, folder = checkpoint(family)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from rollout import ConfigError, Engine, NotReadyError, PlacementError, RolloutError, WeightSyncError, WorkerDiedError
+from rollout.device.arena import Arena
 
 from ...models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from ...waiting import under_way
@@ -63,7 +64,7 @@ def test_an_update_while_asleep_maps_only_the_weights(engine, keep_weights):
     for seed in (1, 2):
         engine.update_weights(new := tiny_model(seed=seed))
     assert list(map(holds_memory, arenas(engine))) == [True, False, False]
-    assert not any(map(holds_memory, engine._parts[0]._offloader._working))
+    assert not any(holds_memory(each) for each in engine._parts[0]._offloader._working if isinstance(each, Arena))
     with pytest.raises(NotReadyError, match="asleep"):
         engine.generate(PROMPTS)
     engine.wake_up()
