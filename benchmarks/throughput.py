@@ -17,6 +17,20 @@ from engines import ENGINES, Rollout
 
 HERE = Path(__file__).parent
 WORKLOADS = json.loads((HERE / "workloads.json").read_text())
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECORD = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["admin", "editor", "viewer"]},
+    "active": {"type": "boolean"},
+}
+SCHEMA = {
+    "type": "array",
+    "items": {"type": "object", "properties": RECORD, "required": list(RECORD), "additionalProperties": False},
+    "minItems": 100,
+    "x-guidance": {"whitespace_flexible": False},
+}
+"""No sample reaches its end. A random model cannot stay in one string or in white space, where masks are cheap."""
 
 
 def timed(
@@ -80,6 +94,16 @@ def truncated(engine: Rollout) -> dict[str, float]:
     return {"seconds": timed(engine, WORKLOADS["grpo"], top_p=0.95, top_k=50)[0]}
 
 
+def structured(engine: Rollout) -> dict[str, float]:
+    """Half of grpo, which is 256 samples, all of one length: with a JSON schema, and then free."""
+    groups = WORKLOADS["grpo"][:32]
+    length = min(max(groups[0]["output_lens"]), 512)
+    groups = [group | {"output_lens": [length] * len(group["output_lens"])} for group in groups]
+    timed(engine, [{"prompt_len": 8, "output_lens": [2]}], structured_outputs={"json": SCHEMA})  # reads the tokenizer
+    constrained, free = timed(engine, groups, structured_outputs={"json": SCHEMA})[0], timed(engine, groups)[0]
+    return {"seconds": constrained, "seconds_if_free": free, "ratio": constrained / free}
+
+
 def unknown_lengths(engine: Rollout) -> dict[str, float]:
     """grpo's prompts with samples that end on stop tokens, then with those lengths given beforehand."""
     open_ended = [group | {"output_lens": [None] * len(group["output_lens"])} for group in WORKLOADS["grpo"]]
@@ -130,7 +154,7 @@ def profile(engine: Rollout, groups: list[dict]) -> dict[str, float]:
     return {"seconds": seconds_for(engine, groups), **ray.get(in_worker(kernel_times.stop))}
 
 
-VARIANTS = {variant.__name__: variant for variant in (submit, truncated, unknown_lengths, tenfold, independent)}
+VARIANTS = {each.__name__: each for each in (submit, truncated, structured, unknown_lengths, tenfold, independent)}
 
 
 def main() -> None:
@@ -141,6 +165,7 @@ def main() -> None:
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=[], help="for rollout only")
     parser.add_argument("--profile", nargs="*", choices=WORKLOADS, default=[], help="workloads to break down by kernel")
     parser.add_argument("--kv-cache-bytes", type=int, help="for rollout only")
+    parser.add_argument("--tokenizer", default=TOKENIZER, help="for the variant `structured`")
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--output", type=Path, help="a file to append each result to, as a line of JSON")
     args = parser.parse_args()
@@ -157,8 +182,10 @@ def main() -> None:
                 print(line, file=file)
 
     engine = ENGINES[args.engine]()
+    options = {"kv_cache_bytes": args.kv_cache_bytes} if args.kv_cache_bytes else {}
+    options |= {"tokenizer": args.tokenizer} if "structured" in args.variants else {}
     start = time.perf_counter()
-    with engine.serving(folder, **({"kv_cache_bytes": args.kv_cache_bytes} if args.kv_cache_bytes else {})):
+    with engine.serving(folder, **options):
         cache = {"kv_tokens": engine.pool.stats()["kv_capacity_tokens"]} if args.engine == "rollout" else {}
         report("start", seconds=time.perf_counter() - start, **cache)
         timed(engine, [{"prompt_len": 64, "output_lens": [8] * 4}])

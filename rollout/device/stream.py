@@ -44,6 +44,10 @@ class Stream:
     def upload_into(self, target: torch.Tensor, values: np.ndarray) -> None:
         target[: len(values)].copy_(self._staged(values), non_blocking=True)
 
+    def host_buffer(self, *shape: int) -> torch.Tensor:
+        """Unset int32 memory to fill in place, which `to(device, non_blocking=True)` uploads with no further copy."""
+        return torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=self._stream is not None)
+
     def _staged(self, values: np.ndarray) -> torch.Tensor:
         host = torch.from_numpy(values)
         return host.pin_memory() if self._stream else host

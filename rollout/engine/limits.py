@@ -3,7 +3,7 @@
 import logging
 
 from ..errors import InvalidRequestError
-from .params import SamplingParams
+from .params import SamplingParams, has_mask
 from .protocol import ModelInfo
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,8 @@ def least_candidate_bytes(params: SamplingParams, room: int, vocab_size: int) ->
         return 0
     may_stop = params.stop or params.stop_token_ids or not params.ignore_eos
     tokens = max(params.min_tokens, room // _SHORTEST_SHARE if params.max_tokens else 0, 1) if may_stop else room
-    kept = min(params.top_k, vocab_size) if params.top_p == 1 and not params.min_p else 1
+    top_k_alone = params.top_p == 1 and not (params.min_p or has_mask(params))
+    kept = min(params.top_k, vocab_size) if top_k_alone else 1
     return params.n * min(tokens, room) * candidate_bytes(params.top_logprobs, kept * params.return_kept_ids)
 
 

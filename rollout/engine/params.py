@@ -8,13 +8,15 @@ from typing import Any
 
 from ..common import validate
 from ..errors import InvalidRequestError
-from ..kernels.slots import MAX_BIASED_IDS
+from ..kernels.slots import MAX_BAD_WORDS, MAX_BIASED_IDS
+from .structured_outputs import check_structured_outputs
 
 MAX_N = 16_384
 MAX_TOP_LOGPROBS = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 256
+MAX_ALLOWED_TOKEN_IDS = 1 << 20
 MIN_TEMPERATURE = 1e-20
 
 _HINTS = {
@@ -23,17 +25,17 @@ _HINTS = {
     "logprob_token_ids": "it is not supported; score(sequences) gives the logprobs of tokens that you choose",
     "truncate_prompt_tokens": "it is not supported; pass the token ids that are to be kept",
     **dict.fromkeys(
-        ("allowed_token_ids", "bad_words", "bad_words_ids", "suppress_tokens"),
-        "it is not supported; logit_bias can favour single tokens, or ban them with -inf",
+        ("bad_words_ids", "suppress_tokens"), "bad_words bans strings, and logit_bias bans single tokens with -inf"
+    ),
+    **dict.fromkeys(
+        ("guided_decoding", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "response_format"),
+        "structured_outputs takes a mapping with one of json, regex, choice and grammar",
     ),
     **dict.fromkeys(
         ("skip_special_tokens", "include_stop_str_in_output"),
         "text always has special tokens and the stop string; decode token_ids for another form",
     ),
-    **dict.fromkeys(
-        ("structured_outputs", "guided_decoding", "logits_processors", "encoder_repetition_penalty"),
-        "it is not supported",
-    ),
+    **dict.fromkeys(("logits_processors", "encoder_repetition_penalty"), "it is not supported"),
 }
 """For fields of vLLM and transformers that have no counterpart of a similar name."""
 
@@ -67,6 +69,9 @@ class SamplingParams:
     top_logprobs: int = 0
     return_kept_ids: bool = False
     return_routed_experts: bool = False
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
+    structured_outputs: Any = None
 
     def __new__(cls, *_: Any, **fields: Any) -> "SamplingParams":
         check_names(fields, cls.__dataclass_fields__)
@@ -86,7 +91,7 @@ class SamplingParams:
             "presence_penalty": _real("presence_penalty", self.presence_penalty, -1e3, 1e3),
             "frequency_penalty": _real("frequency_penalty", self.frequency_penalty, -1e3, 1e3),
             "logit_bias": _check_bias(self.logit_bias),
-            "stop": _check_stops(self.stop),
+            "stop": _check_strings("stop", self.stop, MAX_STOP_STRINGS),
             "stop_token_ids": tuple(
                 _integer("an entry of stop_token_ids", token, 0)
                 for token in _entries("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS)
@@ -96,10 +101,16 @@ class SamplingParams:
             "top_logprobs": _integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             "return_kept_ids": _boolean("return_kept_ids", self.return_kept_ids),
             "return_routed_experts": _boolean("return_routed_experts", self.return_routed_experts),
+            "allowed_token_ids": _check_allowed(self.allowed_token_ids),
+            "bad_words": _check_strings("bad_words", self.bad_words, MAX_BAD_WORDS // 2),  # each has two spellings
+            "structured_outputs": check_structured_outputs(self.structured_outputs),
         }
         self.__dict__.update(checked)
-        if self.return_kept_ids and not truncates(self):
-            raise InvalidRequestError("return_kept_ids needs top_k, top_p or min_p: without them every id is kept")
+        if self.return_kept_ids and not (truncates(self) or has_mask(self)):
+            raise InvalidRequestError(
+                "return_kept_ids needs top_k, top_p or min_p, or else allowed_token_ids or structured_outputs: "
+                "without them every id is kept"
+            )
 
 
 def check_names(names: Iterable[Any], fields: Collection[str] = SamplingParams.__dataclass_fields__) -> None:
@@ -112,6 +123,10 @@ def truncates(params: SamplingParams) -> bool:
 
 def penalises(params: SamplingParams) -> bool:
     return params.repetition_penalty != 1 or params.presence_penalty != 0 or params.frequency_penalty != 0
+
+
+def has_mask(params: SamplingParams) -> bool:
+    return bool(params.allowed_token_ids or params.structured_outputs)
 
 
 def check_temperature(value: Any) -> float:
@@ -131,13 +146,26 @@ def _entries(name: str, values: Any, most: int) -> list[Any]:
     return entries
 
 
-def _check_stops(stop: Any) -> tuple[str, ...]:
-    stops = _entries("stop", [stop] if isinstance(stop, str) else stop, MAX_STOP_STRINGS)
-    for text in stops:
+def _check_strings(name: str, given: Any, most: int) -> tuple[str, ...]:
+    strings = _entries(name, [given] if isinstance(given, str) else given, most)
+    for text in strings:
         if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_LENGTH:
-            raise InvalidRequestError(f"stop must hold strings of 1 to {MAX_STOP_LENGTH} characters, not {text!r:.60}")
-        validate.text(InvalidRequestError, "a stop string", text)
-    return tuple(map(str, stops))
+            raise InvalidRequestError(
+                f"{name} must hold strings of 1 to {MAX_STOP_LENGTH} characters, not {text!r:.60}"
+            )
+        validate.text(InvalidRequestError, f"a {name} string", text)
+    return tuple(map(str, strings))
+
+
+def _check_allowed(given: Any) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    listed = given.tolist() if hasattr(given, "tolist") else given
+    if not (ids := _entries("allowed_token_ids", listed, MAX_ALLOWED_TOKEN_IDS)):
+        raise InvalidRequestError("allowed_token_ids is empty; pass None to allow every token")
+    if set(map(type, ids)) == {int} and min(ids) >= 0:  # it may list most of the vocabulary, for every prompt
+        return tuple(ids)
+    return tuple(_integer("an entry of allowed_token_ids", token, 0) for token in ids)
 
 
 def _check_bias(bias: Any) -> dict[int, float] | None:

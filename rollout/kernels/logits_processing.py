@@ -1,12 +1,13 @@
-"""From logits to the scores that are drawn from: bias, masks, penalties, temperature, min-p, top-k and top-p."""
+"""From logits to the scores that are drawn from: bias, penalties, masks, temperature, min-p, top-k and top-p."""
 
 from typing import NamedTuple
 
 import torch
+from torch.nn import functional
 
 from . import backend
 from .backend import cdiv, jit, pdl_wait, power_of_two, tl
-from .slots import MAX_BIASED_IDS, MAX_STOP_IDS, SlotState
+from .slots import BAD_WORD_TOKENS, MASK_BITS, MAX_BAD_WORDS, MAX_BIASED_IDS, MAX_STOP_IDS, SlotState
 from .topk_topp import LOWEST, cutoff, cutoff_reference, lane_tops
 
 _BLOCK = 8192
@@ -33,12 +34,15 @@ def process_logits(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, 
         _process_logits,
         (rows,),
         *(logits, state, slots, out, out.table.new_empty(rows, block + lanes * depth)),
-        *(vocab, state.tokens.stride(0)),
+        *(vocab, state.tokens.stride(0), state.mask.stride(0)),
         BLOCK=block,
         LANES=lanes,
         DEPTH=depth,
         BIASED_IDS=MAX_BIASED_IDS,
         STOP_IDS=MAX_STOP_IDS,
+        BAD_WORDS=MAX_BAD_WORDS,
+        WORD_TOKENS=BAD_WORD_TOKENS,
+        MASK_BITS=MASK_BITS,
         num_warps=16,
     )
 
@@ -67,6 +71,14 @@ def _edit_reference(logits: torch.Tensor, slot: SlotState) -> torch.Tensor:
     x = x - slot.frequency_penalty * counts - slot.presence_penalty * (counts > 0)
     if len(history) < slot.min_length:
         x[slot.stop_ids[: slot.stop_count]] = -torch.inf
+    if slot.bad_word_count:
+        words = slot.bad_words.view(-1, BAD_WORD_TOKENS)[: slot.bad_word_count]
+        recent = functional.pad(history[slot.prompt_length :], (BAD_WORD_TOKENS, 0), value=-1)[1 - BAD_WORD_TOKENS :]
+        begun = ((words[:, :-1] == recent) | (words[:, :-1] < 0)).all(dim=1)
+        x[words[begun, -1]] = -torch.inf
+    if slot.masked:
+        bits = slot.mask[:, None] >> torch.arange(MASK_BITS, dtype=torch.int32, device=x.device) & 1
+        x.masked_fill_(bits.view(-1)[: len(x)] == 0, -torch.inf)
     return x
 
 
@@ -101,10 +113,36 @@ def _score(x, counts, repetition, presence, frequency, temperature):
 
 
 @jit
+def _ban_bad_words(scores, words, count, history, prompt_length, length, WORD_TOKENS: tl.constexpr):
+    """Ban the last token of each word whose other tokens are the last that were generated."""
+    column = tl.arange(0, WORD_TOKENS)[None, :]
+    at = length - (WORD_TOKENS - 1) + column
+    recent = tl.load(history + at, mask=(at >= prompt_length) & (at < length), other=-1)
+    for first in range(0, count, 64):
+        word = first + tl.arange(0, 64)
+        tokens = tl.load(words + word[:, None] * WORD_TOKENS + column)
+        differs = (tokens >= 0) & (tokens != recent) & (column < WORD_TOKENS - 1)
+        begun = (tl.max(differs.to(tl.int32), axis=1) == 0) & (word < count)
+        tl.store(scores + tl.load(words + word * WORD_TOKENS + WORD_TOKENS - 1), float("-inf"), mask=begun)
+    tl.debug_barrier()
+
+
+@jit
+def _apply_mask(scores, vocab, mask, MASK_BITS: tl.constexpr, BLOCK: tl.constexpr):
+    for first in range(0, vocab, BLOCK):
+        ids = first + tl.arange(0, BLOCK)
+        bits = tl.load(mask + ids // MASK_BITS, mask=ids < vocab, other=0) >> (ids % MASK_BITS)
+        x = tl.load(scores + ids, mask=ids < vocab)
+        tl.store(scores + ids, tl.where((bits & 1) != 0, x, float("-inf")), mask=ids < vocab)
+    tl.debug_barrier()
+
+
+@jit
 def _process_logits(
-    logits, state, slots, out, scratch, vocab, tokens_width,
+    logits, state, slots, out, scratch, vocab, tokens_width, mask_width,
     BLOCK: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr,
-    BIASED_IDS: tl.constexpr, STOP_IDS: tl.constexpr, PDL: tl.constexpr,
+    BIASED_IDS: tl.constexpr, STOP_IDS: tl.constexpr, BAD_WORDS: tl.constexpr, WORD_TOKENS: tl.constexpr,
+    MASK_BITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
@@ -121,8 +159,8 @@ def _process_logits(
 
     # The row of scores first serves as the table of counts. Atomics bypass L1, so its readers must too.
     counted = tl.where((repetition != 1) | (presence != 0) | (frequency != 0), vocab, 0)
+    history = state.tokens + slot * tokens_width
     if counted > 0:
-        history = state.tokens + slot * tokens_width
         _count_tokens(scores, vocab, history, tl.load(state.prompt_length + slot), length, BLOCK)
     entry = tl.arange(0, BIASED_IDS)
     biased = entry < tl.load(state.bias_count + slot)
@@ -147,11 +185,18 @@ def _process_logits(
     held_back = stop < tl.where(length < tl.load(state.min_length + slot), tl.load(state.stop_count + slot), 0)
     tl.store(scores + tl.load(state.stop_ids + slot * STOP_IDS + stop, held_back, other=0), float("-inf"), held_back)
     tl.debug_barrier()
+    bad_words, masked = tl.load(state.bad_word_count + slot), tl.load(state.masked + slot)
+    if bad_words > 0:
+        words = state.bad_words + slot * BAD_WORDS * WORD_TOKENS
+        _ban_bad_words(scores, words, bad_words, history, tl.load(state.prompt_length + slot), length, WORD_TOKENS)
+    if masked != 0:
+        _apply_mask(scores, vocab, state.mask + slot * mask_width, MASK_BITS, BLOCK)
 
     min_p, top_k, top_p = tl.load(state.min_p + slot), tl.load(state.top_k + slot), tl.load(state.top_p + slot)
     lowest = -1e38
     if (min_p > 0) | (top_k > 0) | (top_p < 1):
-        if (tl.load(state.bias_count + slot) > 0) | (length < tl.load(state.min_length + slot)):
+        edits = tl.load(state.bias_count + slot) + bad_words + masked
+        if (edits > 0) | (length < tl.load(state.min_length + slot)):
             tops = lane_tops(scores, vocab, BLOCK)
         scratch += row * (BLOCK + LANES * DEPTH)
         lowest = cutoff(scores, vocab, tops, scratch, min_p, top_k, top_p, LANES, DEPTH)

@@ -5,11 +5,14 @@ from typing import NamedTuple
 import torch
 
 from . import backend
-from .backend import jit, pdl_wait, tl
+from .backend import cdiv, jit, pdl_wait, tl
 
 MAX_STOP_IDS = 512
 MAX_BIASED_IDS = 4096
 """Enough to ban the padding of a head."""
+MAX_BAD_WORDS = 512
+BAD_WORD_TOKENS = 16
+MASK_BITS = 32
 FAILED = -1
 """Stands for the token of a row that had no valid distribution to draw from."""
 
@@ -27,7 +30,7 @@ class SlotState(NamedTuple):
     temperature: torch.Tensor
     """0 for greedy."""
     processed: torch.Tensor
-    """Whether any of the settings from here to `bias_values` is not neutral."""
+    """Whether any of the settings from here to `mask` is not neutral."""
     top_k: torch.Tensor
     top_p: torch.Tensor
     min_p: torch.Tensor
@@ -37,12 +40,19 @@ class SlotState(NamedTuple):
     bias_count: torch.Tensor
     bias_ids: torch.Tensor
     bias_values: torch.Tensor
+    bad_word_count: torch.Tensor
+    bad_words: torch.Tensor
+    """`BAD_WORD_TOKENS` entries for each word: -1 as padding, and then its tokens."""
+    masked: torch.Tensor
+    mask: torch.Tensor
+    """If `masked`, token `i` can be drawn only if bit `i % MASK_BITS` of entry `i // MASK_BITS` is set."""
     stop_count: torch.Tensor
     stop_ids: torch.Tensor
 
 
-def new_slot_state(slots: int, max_length: int, device: torch.device) -> SlotState:
+def new_slot_state(slots: int, max_length: int, vocab: int, device: torch.device) -> SlotState:
     widths = {"tokens": max_length, "bias_ids": MAX_BIASED_IDS, "bias_values": MAX_BIASED_IDS, "stop_ids": MAX_STOP_IDS}
+    widths |= {"bad_words": MAX_BAD_WORDS * BAD_WORD_TOKENS, "mask": cdiv(vocab, MASK_BITS)}
     floats = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
     dtypes = {"key": torch.int64, **dict.fromkeys((*floats, "bias_values"), torch.float32)}
 

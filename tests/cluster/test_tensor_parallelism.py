@@ -1,14 +1,16 @@
 import math
 import os
+import re
 
 import pytest
 import torch
 
-from rollout import ConfigError, Engine, RolloutPool, SamplingParams, WeightSyncError
+from rollout import ConfigError, Engine, RolloutError, RolloutPool, SamplingParams, WeightSyncError
 from rollout.engine.models.family import find_family
 from rollout.engine.models.sharding import layout
 from rollout.engine.models.spec import ModelSpec
 
+from ..byte_tokenizer import byte_tokenizer
 from ..models import (
     assert_matches_oracle,
     assert_routes_match,
@@ -45,6 +47,7 @@ def tp_group(request, local_ray, tmp_path_factory):
     """A pool of one replica with a cache so small that it must preempt, its model, and the model's folder."""
     model, folder = variant(request.param, 0), tmp_path_factory.mktemp("sharded")
     model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     room = cache_bytes(model.config, 400) // model.config.num_key_value_heads
     with start(folder, request.param, max_num_seqs=8, max_prefill_tokens=100, kv_cache_bytes=room) as pool:
         yield pool, model, folder
@@ -70,6 +73,23 @@ def test_it_samples_what_one_device_does(tp_group):
     assert tokens_of(outputs) == tokens_of(expected)
     assert {sample.finish_reason for output in outputs for sample in output.outputs} == {"stop", "length"}
     assert list(outputs[0].outputs[0].top_logprobs[0]) == list(expected[0].outputs[0].top_logprobs[0])
+
+
+def test_every_rank_follows_the_same_constraints(tp_group):
+    pool, _, folder = tp_group
+    pattern = "([a-f]=[0-9];){5}"
+    params = [
+        SamplingParams(n=2, seed=1, structured_outputs={"regex": pattern}, return_kept_ids=True),
+        fixed(20, allowed_token_ids=[70, 71, 322], bad_words=["de"]),
+        fixed(20),
+    ]
+    failing = pool.submit(PROMPTS[3], {"structured_outputs": {"grammar": 'start: "x" loop\nloop: loop "a"'}})
+    outputs = pool.generate(PROMPTS[:3], params)
+    with Engine(folder, max_num_seqs=8) as engine:
+        assert tokens_of(outputs) == tokens_of(engine.generate(PROMPTS[:3], params))
+    assert all(re.fullmatch(pattern, sample.text) for sample in outputs[0].outputs)
+    with pytest.raises(RolloutError, match="structured_outputs failed after 1 tokens"):
+        failing.result()
 
 
 def test_every_rank_is_a_process_of_its_own_that_keeps_to_loopback(tp_group):

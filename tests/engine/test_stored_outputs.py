@@ -1,5 +1,6 @@
 """What users stored with a release opens in every later one."""
 
+import dataclasses
 import pickle
 from pathlib import Path
 
@@ -19,6 +20,7 @@ def test_an_output_in_format_1_loads_and_resumes(checkpoint):
     model, folder = checkpoint("qwen3_moe")
     stored = pickle.loads(Path(__file__).with_name("request_output_v1.pickle").read_bytes())
     assert to_tensors(stored)["completion_mask"].sum(dim=1).tolist() == [24, 7, 0]
+    assert stored.params == dataclasses.replace(stored.params, allowed_token_ids=None, structured_outputs=None)
     with Engine(folder, device="cpu") as engine:
         resumed = engine.resume(stored).result()
     assert tokens_of([resumed]) == [

@@ -37,7 +37,8 @@ IMPORT = """
 import importlib.util, sys
 for name in sys.argv[1:]:
     importlib.import_module(name)
-print(*filter(importlib.util.find_spec, ["accelerate", "deepspeed", "fastapi", "peft", "pytest", "tests", "trl"]))
+absent = ["accelerate", "deepspeed", "fastapi", "llguidance", "peft", "pytest", "tests", "trl"]
+print(*filter(importlib.util.find_spec, absent))
 """
 
 

@@ -302,7 +302,8 @@ def test_any_form_of_vllm_s_prompts_and_parameters(actor, trainer):
         max_tokens: int = 16
         seed: int | None = None
         top_k: int = -1
-        bad_words: tuple = ()
+        allowed_token_ids: list | None = None
+        extra_args: dict | None = None
         _derived: int = 0
 
     fields = {"max_tokens": 5, "seed": 1}
@@ -311,8 +312,9 @@ def test_any_form_of_vllm_s_prompts_and_parameters(actor, trainer):
     for params in (fields, SamplingParams(**fields), Theirs(**fields, _derived=4), [fields, Theirs(**fields)]):
         assert tokens_of(ray.get(actor.generate.remote(wrapped, params, use_tqdm=False))) == expected
     assert tokens_of(ray.get(actor.generate.remote(wrapped[0], fields))) == expected[:1]
-    with pytest.raises(InvalidRequestError, match="bad_words"):
-        ray.get(actor.generate.remote(PROMPTS, Theirs(bad_words=("no",))))
+    assert tokens_of(ray.get(actor.generate.remote(wrapped[0], Theirs(3, allowed_token_ids=[9])))) == [[[9, 9, 9]]]
+    with pytest.raises(InvalidRequestError, match="extra_args"):
+        ray.get(actor.generate.remote(PROMPTS, Theirs(extra_args={"a": 1})))
     with pytest.raises(InvalidRequestError, match="multi_modal_data"):
         ray.get(actor.generate.remote([wrapped[0] | {"multi_modal_data": {}}]))
 

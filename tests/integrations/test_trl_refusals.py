@@ -45,7 +45,7 @@ def assert_refused(trainer, engine, message, error=ConfigError):
         ({"max_completion_length": 64}, "completions of 64 tokens .* the engine holds 64"),
         ({"generation_kwargs": {"max_new_tokens": 99}}, "completions of 99 tokens"),
         ({"top_p": 1.5}, "top_p must be"),
-        ({"vllm_structured_outputs_regex": "a+"}, "vllm_structured_outputs_regex"),
+        ({"generation_kwargs": {"structured_outputs": {"regexp": "a+"}}}, "did you mean 'regex'"),
         ({"use_transformers_continuous_batching": True}, "use_transformers_continuous_batching"),
         ({"vllm_tensor_parallel_size": 2}, "give tensor_parallel_size to the RolloutPool"),
         ({"loss_type": "vespo"}, "vllm_importance_sampling_mode"),

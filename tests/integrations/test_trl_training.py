@@ -1,4 +1,5 @@
 import math
+import re
 
 import peft
 import pytest
@@ -7,8 +8,9 @@ import transformers
 
 from rollout.integrations.trl import attach
 
+from ..byte_tokenizer import byte_tokenizer
 from ..marks import slow_except
-from ..models import EOS, oracle_logits
+from ..models import EOS, oracle_logits, tiny_model
 from ..multimodal import tiny_wrapper
 from .trl_runs import (
     CHATS,
@@ -202,6 +204,10 @@ def test_evaluation_after_training_uses_the_best_model(attached):
         ({"top_p": 0.8, "min_p": 0.05}, False, True),
         ({"top_k": 5, "repetition_penalty": 1.5}, False, True),
         ({"top_k": 5, "generation_kwargs": {"logit_bias": {5: 3.0}}}, False, True),
+        pytest.param({"generation_kwargs": {"bad_words": ["ab"]}}, False, True, marks=pytest.mark.slow),
+        pytest.param(
+            {"top_k": 9, "generation_kwargs": {"allowed_token_ids": [5, 6]}}, True, False, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_the_importance_ratio_is_one_whatever_shapes_the_distribution(attached, caplog, settings, replayed, warned):
@@ -211,6 +217,18 @@ def test_the_importance_ratio_is_one_whatever_shapes_the_distribution(attached, 
     assert params.return_kept_ids == replayed
     assert ("the importance correction leaves out" in caplog.text) == warned
     assert len(gaps(trainer)) == 1 and max(gaps(trainer)) <= 1e-4
+
+
+def test_completions_follow_the_trainer_s_regex(tmp_path):
+    model, tokenizer = tiny_model("llama"), byte_tokenizer()
+    model.config.save_pretrained(tmp_path / "policy")
+    with RecordingEngine(tmp_path / "policy", device="cpu", tokenizer=tokenizer) as engine:
+        settings = {"vllm_structured_outputs_regex": "[0-9]{2}", "extras": {"processing_class": tokenizer}}
+        trainer = new_trainer(engine, tmp_path, model=model, max_steps=1, **settings)
+        attach(trainer, engine)
+        trained(trainer)
+    samples = [output.outputs[0] for output in trainer.batches[0].turns[0]]
+    assert samples and all(re.fullmatch("[0-9]{2}", sample.text) and sample.stop_reason == EOS for sample in samples)
 
 
 @pytest.mark.parametrize("corrected", [True, False])

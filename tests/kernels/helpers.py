@@ -11,7 +11,9 @@ from rollout.kernels.attention_plan import (
     plan_prefill,
 )
 from rollout.kernels.kv_layout import PAGE
-from rollout.kernels.slots import new_slot_state
+from rollout.kernels.slots import BAD_WORD_TOKENS, new_slot_state
+
+LARGEST_VOCAB = 151_936
 
 
 def assert_close(actual, expected, roundings=2):
@@ -46,9 +48,19 @@ def decode_batch(table, slots, positions, heads, group, dim, trimmed=None):
     return AttentionMetadata(table, slots, positions, None, decode), plan.order
 
 
-def slot_state(rows, device, history=(1, 2, 3), prompt_length=2, bias=None, stop_ids=(), **settings):
+def slot_state(
+    rows, device, history=(1, 2, 3), prompt_length=2, bias=None, stop_ids=(), bad_words=(), allowed=None, **settings
+):
     """`rows` live sequences that differ only in their keys."""
-    state = new_slot_state(rows, len(history) + 8, device)
+    state = new_slot_state(rows, len(history) + 8, LARGEST_VOCAB, device)
+    padded = [token for word in bad_words for token in [-1] * (BAD_WORD_TOKENS - len(word)) + list(word)]
+    state.bad_words[:, : len(padded)] = ints(padded, device)
+    if allowed is not None:
+        bits = np.isin(np.arange(LARGEST_VOCAB), allowed)
+        state.mask[:] = ints(np.packbits(bits, bitorder="little").view(np.int32), device)
+        settings["masked"] = 1
+    if bad_words:
+        settings["bad_word_count"] = len(bad_words)
     state.tokens[:, : len(history)] = ints(history, device)
     state.key.copy_(torch.randint(-(2**63), 2**63 - 1, (rows,), generator=torch.Generator().manual_seed(1)))
     bias = bias or {}

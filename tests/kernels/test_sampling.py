@@ -23,6 +23,8 @@ SETTINGS = {
     "penalties": {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": -0.7, "bias": {7: 9.0}},
     "greedy_with_bias": {"temperature": 0.0, "bias": {3000: 50.0, 16_999: 99.0}},
     "stop_held_back": {"min_length": 9, "stop_ids": [7, 2100]},
+    "sparse_mask": {"allowed": [31, 32, 9000, 16_999], "bias": {7: 90.0}, "top_k": 40, "top_p": 0.99},
+    "dense_mask_and_bad_words": {"allowed": range(8, VOCAB, 2), "bad_words": [[7, 2100], [16_960]], "top_k": 3},
 }
 
 
@@ -49,6 +51,21 @@ def test_bad_logits_fail_their_own_row_only(triton_device, op, settings):
     logits[0, 3000], logits[1, 5], logits[2] = torch.nan, torch.inf, -torch.inf
     tokens = draw(op, logits, *slot_state(4, triton_device, **settings))[0].tokens
     assert (tokens == FAILED).tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("op", [sample, sample_reference])
+def test_masks_and_bad_words_exclude_exactly_their_tokens(triton_device, op):
+    prompt, generated = [40, 41], list(range(50, 64))
+    begun = [[1], [63, 2], [62, 63, 3], [*generated, 4]]
+    others = [[62, 5], [61, 63, 6], [41, *generated, 7], *([9, 8] for _ in range(70))]
+    words = [*others, *begun]
+    state, slots = slot_state(3, triton_device, prompt + generated, bad_words=words, allowed=[*range(9), 31, 32, 99])
+    state.masked[1], state.mask[2] = 0, 0
+    scores = new_processed_logits(3, 100, triton_device)
+    tokens = op(torch.randn(3, 100, device=triton_device), state, slots, scores).tokens
+    kept = [row.isfinite().nonzero()[:, 0].tolist() for row in scores.table]
+    assert kept == [[0, 5, 6, 7, 8, 31, 32, 99], [0, *range(5, 100)], []]
+    assert (tokens == FAILED).tolist() == [False, False, True]
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ import torch
 import rollout
 from rollout.common.environment import temporary_environment
 
+from ..byte_tokenizer import byte_tokenizer
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from ..processes import PATH, ROOT, run_program
 from .pages import PAGES, code_of, prose_of
@@ -99,6 +100,7 @@ def clone(tmp_path):
     }
     (tmp_path / "benchmarks/workloads.json").write_text(json.dumps(workloads))
     tiny_model("llama", vocab_size=49152).save_pretrained(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    byte_tokenizer().save_pretrained(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
     return tmp_path
 
 

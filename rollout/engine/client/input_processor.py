@@ -16,6 +16,7 @@ from ..limits import CandidateBudget, least_candidate_bytes, require_queue_room
 from ..outputs import Completion, RequestOutput
 from ..params import SamplingParams, check_names, check_temperature
 from ..protocol import ModelInfo, Sample, Start
+from .constraints import ConstraintChecker
 from .output_processor import OutputProcessor
 from .prompts import Encoder, TooLongError, as_batch, is_sequence, iterate
 from .seeds import SeedSequence, stable_hash
@@ -51,6 +52,7 @@ class InputProcessor:
         self._model, self._version = model, version
         self._encoder = Encoder(model.tokenizer, model.vocab_size, model.max_model_len)
         self._outputs = OutputProcessor(model)
+        self._constraints = ConstraintChecker(model)
         small = ", which is all that the KV cache holds; raise kv_cache_bytes or gpu_memory_utilization"
         self._limit = f"{model.max_model_len}{small if model.max_model_len < model.context_limit else ''}"
         self._seeds = None if model.seed is None else SeedSequence(model.seed, identity)
@@ -151,7 +153,7 @@ class InputProcessor:
         if type(params) is not SamplingParams:  # a worker may be unable to import the subclass
             params = SamplingParams(**{name: getattr(params, name) for name in SamplingParams.__dataclass_fields__})
         vocab_size = self._model.vocab_size
-        for name in ("stop_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             if (highest := max(getattr(params, name) or [0])) >= vocab_size:
                 raise InvalidRequestError(f"{name} holds {highest}, but token ids go from 0 to {vocab_size - 1}")
         if params.top_logprobs > vocab_size:
@@ -160,6 +162,7 @@ class InputProcessor:
             raise InvalidRequestError("return_routed_experts needs a model with experts, of a native family")
         if params.stop and self._model.tokenizer is None:
             raise InvalidRequestError("stop strings need a tokenizer, and the model has none")
+        self._constraints.check(params)
         return params
 
     def _job(

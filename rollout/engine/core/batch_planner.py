@@ -41,8 +41,10 @@ class Decoding(NamedTuple):
 
 
 class BatchPlanner:
-    def __init__(self, model: Dimensions, layout: CacheLayout, limits: SchedulerConfig, stream: Stream) -> None:
-        self.inputs, self._stream, self._state_pages = InputBatch(limits, stream), stream, limits.needs.state_pages
+    def __init__(
+        self, model: Dimensions, layout: CacheLayout, limits: SchedulerConfig, inputs: InputBatch, stream: Stream
+    ) -> None:
+        self.inputs, self._stream, self._state_pages = inputs, stream, limits.needs.state_pages
         self._layers = [
             (layout.table(i), _Heads(layer.heads // layer.kv_heads, layer.kv_heads))
             if isinstance(layer, KVSpec)

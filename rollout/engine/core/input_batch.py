@@ -10,9 +10,10 @@ from ...device.stream import Stream
 from ...kernels.attention_plan import CHUNK, STRIDE
 from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
-from ...kernels.slots import new_slot_state
-from ..params import penalises, truncates
+from ...kernels.slots import BAD_WORD_TOKENS, new_slot_state
+from ..params import has_mask, penalises, truncates
 from .cache_manager import first_seen
+from .constraints import Constraints
 from .scheduler import RunningSequence, SchedulerConfig
 
 _NUMPY = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
@@ -21,11 +22,11 @@ _Run = tuple[int, int, Values[Any]]
 
 
 class InputBatch:
-    def __init__(self, limits: SchedulerConfig, stream: Stream) -> None:
+    def __init__(self, limits: SchedulerConfig, constraints: Constraints, stream: Stream) -> None:
         self.empty_slot = limits.slots
         """Never holds a sequence, and so can pad a batch."""
         shape = (limits.slots + 1, cdiv(limits.max_length, CHUNK) * CHUNK // PAGE)
-        self.state = new_slot_state(shape[0], limits.max_length, stream.device)
+        self.state = new_slot_state(shape[0], limits.max_length, constraints.vocab_size, stream.device)
         self._windows, state_pages = limits.needs
         # A row's length is a multiple of 16, so all tables are aligned alike.
         self.page_tables = self.state.tokens.new_zeros(len(self._windows), *shape).unbind()
@@ -33,7 +34,7 @@ class InputBatch:
         self._host_table = np.full(shape, -1, dtype=np.int32)
         self._seqs: list[RunningSequence | None] = [None] * limits.slots
         self._known_pages = [[0] * limits.slots for _ in self._windows]
-        self._stream = stream
+        self._constraints, self._stream = constraints, stream
 
     def stride_ends(self, slots: np.ndarray) -> np.ndarray:
         return self._host_table[slots, STRIDE // PAGE - 1 :: STRIDE // PAGE]
@@ -55,6 +56,17 @@ class InputBatch:
         for seq in seqs if self._windows[0] else ():  # a page that has been given up stands for no prefix
             self._host_table[seq.slot, : first_seen(self._windows[0], seq.allocation.trimmed)] = -1
 
+    def sync_grammars(self, seqs: list[RunningSequence]) -> None:
+        """Upload the masks for the next tokens of these sequences, whose tokens must all have been recorded."""
+        if not (seqs := [seq for seq in seqs if seq.sequence.running is seq]):
+            return
+        masks = self._stream.host_buffer(len(seqs), self._constraints.start_parses(seqs))
+        self._constraints.fill_masks(seqs, masks.numpy())
+        self._set_masks(seqs, masks.to(self._stream.device, non_blocking=True)[:, : self._constraints.words])
+
+    def _set_masks(self, seqs: list[RunningSequence], masks: torch.Tensor) -> None:
+        self.state.mask.index_copy_(0, self._stream.upload([seq.slot for seq in seqs], np.int64), masks)
+
     def _add_sequences(self, seqs: list[RunningSequence]) -> None:
         for seq in seqs:
             self._seqs[seq.slot], self._host_table[seq.slot] = seq, -1
@@ -64,12 +76,16 @@ class InputBatch:
         if self.state_table.numel():
             states = [(seq.allocation.states[0], seq.allocation.states[-1]) for seq in seqs]
             self.state_table.index_copy_(0, slots, self._stream.upload(states))
-        settings, runs = zip(*map(_describe, seqs), strict=True)
+        settings, runs = zip(*(_describe(seq, self._constraints) for seq in seqs), strict=True)
         for name in settings[0]:
             target = getattr(self.state, name)
             target.index_copy_(0, slots, self._stream.upload([row[name] for row in settings], _NUMPY[target.dtype]))
         for name in runs[0]:
             self._scatter(getattr(self.state, name), [row[name] for row in runs if row[name][2]])
+        if limited := [(seq, ids) for seq in seqs if (ids := seq.sequence.request.params.allowed_token_ids)]:
+            distinct = {id(ids): ids for _, ids in limited}  # even hashing a long list for each sample would be slow
+            masks = {key: self._constraints.mask_of(ids) for key, ids in distinct.items()}
+            self._set_masks([seq for seq, _ in limited], self._stream.upload([masks[id(ids)] for _, ids in limited]))
 
     def _scatter(self, table: torch.Tensor, runs: list[_Run]) -> None:
         if not runs:
@@ -81,19 +97,21 @@ class InputBatch:
         table.view(-1).index_copy_(0, index, self._stream.upload(np.concatenate(values), _NUMPY[table.dtype]))
 
 
-def _describe(seq: RunningSequence) -> tuple[dict[str, Any], dict[str, _Run]]:
+def _describe(seq: RunningSequence, constraints: Constraints) -> tuple[dict[str, Any], dict[str, _Run]]:
     """Its values for the fields of `SlotState`: those with one value per slot, and those with a row."""
     sequence = seq.sequence
     request, tokens = sequence.request, sequence.tokens
     params, bias = request.params, request.params.logit_bias or {}
+    bad_words = constraints.bad_words(params.bad_words)
+    min_tokens = 0 if params.structured_outputs else params.min_tokens  # a grammar's mask sees to it
     settings = {
         "position": len(tokens) - 1,
         "prompt_length": len(request.prompt),
-        "min_length": min(len(request.prompt) + params.min_tokens, request.max_length),
+        "min_length": min(len(request.prompt) + min_tokens, request.max_length),
         "max_length": request.max_length,
         "key": sequence.key,
         "temperature": params.temperature,
-        "processed": bool(truncates(params) or penalises(params) or bias),
+        "processed": bool(truncates(params) or penalises(params) or bias or bad_words or has_mask(params)),
         "top_k": params.top_k,
         "top_p": params.top_p,
         "min_p": params.min_p,
@@ -101,12 +119,15 @@ def _describe(seq: RunningSequence) -> tuple[dict[str, Any], dict[str, _Run]]:
         "presence_penalty": params.presence_penalty,
         "frequency_penalty": params.frequency_penalty,
         "bias_count": len(bias),
+        "bad_word_count": len(bad_words) // BAD_WORD_TOKENS,
+        "masked": has_mask(params),
         "stop_count": len(sequence.stop_ids),
     }
-    first = 0 if penalises(params) else len(tokens) - 1  # only penalties look back
+    first = 0 if penalises(params) or bad_words else len(tokens) - 1  # only these look back
     return settings, {
         "tokens": (seq.slot, first, tokens[first:]),
         "bias_ids": (seq.slot, 0, list(bias)),
         "bias_values": (seq.slot, 0, list(bias.values())),
+        "bad_words": (seq.slot, 0, bad_words),
         "stop_ids": (seq.slot, 0, list(sequence.stop_ids)),
     }

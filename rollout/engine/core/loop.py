@@ -106,11 +106,16 @@ class EngineCore:
             self.fail(failure)
 
     def _step(self) -> None:
-        """Launch the next step before recording the last, so that the device never waits for the host."""
+        """Launch the next step before recording the last, so that the device never waits for the host.
+
+        A step with a grammar has the last one recorded sooner: between its forward pass and its sampling.
+        """
         self._busy_since = time.monotonic()
         step = None if self._holds_still() else self.scheduler.schedule()
-        previous, self._in_flight = self._in_flight, self.runner.launch(step) if step else []
-        self._record(previous)
+        previous = bool(self._in_flight)
+        launched = self.runner.launch(step, self._record_in_flight) if step else []
+        self._record_in_flight()
+        self._in_flight = launched
         self._meter.tick(time.monotonic() - self._busy_since if step or previous else 0.0)
         self._busy_since = None
         if previous and not self._has_work():
@@ -121,7 +126,8 @@ class EngineCore:
             self.paused_at = time.perf_counter()
             self.paused_for = self._pause.txn_id
 
-    def _record(self, waits: list[Callable[[], PrefillOutput | DecodeOutput]]) -> None:
+    def _record_in_flight(self) -> None:
+        waits, self._in_flight = self._in_flight, []
         for wait in waits:
             self._tracker.record(wait(), self._state.version)
 
@@ -154,8 +160,7 @@ class EngineCore:
                     self._pause = command
                     if running == "abort":  # scoring is spared, since half a score is no result
                         # With the last step recorded, the samples end where their recurrent states stand.
-                        self._record(self._in_flight)
-                        self._in_flight = []
+                        self._record_in_flight()
                         self._tracker.end_all(lambda tracked: not tracked.request.scoring)
                 case Resume(state, change):
                     self._resume(state, change)

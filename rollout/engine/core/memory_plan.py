@@ -123,7 +123,8 @@ def _working_bytes(model: Dimensions, dtype: torch.dtype, limits: SchedulerConfi
     widest = largest_attention(model)
     partials = limits.decode_chunks * widest.heads * (widest.head_dim + 4) * 4
     tables = limits.max_length * ((4 + cdiv(len(limits.needs.windows), 4)) * limits.slots + 4 * widest.head_dim)
-    return activations + logits + partials + tables + _RUNTIME_BYTES
+    masks = 2 * limits.slots * model.vocab_size // 8  # the table, and a step's upload
+    return activations + logits + partials + tables + masks + _RUNTIME_BYTES
 
 
 def _gpu_cache_bytes(fixed: int, device: torch.device, options: Options) -> int:

@@ -1,8 +1,7 @@
-"""Runs scheduled steps on the device. Launching never waits: it returns functions that wait for the results."""
+"""Runs scheduled steps on the device. Launching does not wait for a step: it returns functions that do."""
 
-import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +17,10 @@ from ...kernels.slots import advance, new_sampler_output
 from ..models.base import Model
 from .batch_planner import BatchPlanner, Decoding
 from .cache_layout import CacheLayout
+from .constraints import Constraints
 from .extra_outputs import ExtraOutput, ExtraOutputs
 from .host_cache import HostCache
+from .input_batch import InputBatch
 from .memory_plan import largest_attention, logit_rows
 from .scheduler import PrefillChunk, RunningSequence, SchedulerConfig, Step
 from .scoring import PrefillOutput, score
@@ -37,14 +38,17 @@ class DecodeOutput(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, model: Model, dtype: torch.dtype, limits: SchedulerConfig, stream: Stream) -> None:
+    def __init__(
+        self, model: Model, dtype: torch.dtype, limits: SchedulerConfig, constraints: Constraints, stream: Stream
+    ) -> None:
         sizes, device = model.dimensions, stream.device
         self._model, self.limits, self.stream = model, limits, stream
         layout = CacheLayout(sizes, dtype)
         self.kv_arena = Arena(limits.pages * layout.page_bytes, device)
         self._cache = layout.cache(self.kv_arena.bytes)
         self.host_cache = HostCache(layout.by_page(self.kv_arena.bytes), limits.host_pages.most, stream)
-        self._planner = BatchPlanner(sizes, layout, limits, stream)
+        self._inputs = InputBatch(limits, constraints, stream)
+        self._planner = BatchPlanner(sizes, layout, limits, self._inputs, stream)
 
         # A decode step writes nothing else, so that a graph of it can be replayed.
         self._counts = torch.zeros_like(self._planner.slots)
@@ -59,15 +63,18 @@ class ModelRunner:
         self._record = new_sampler_output(limits.slots, limits.decode_steps, device=device)
 
         self._sizes: list[int] = []
-        self.graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
-        """By the number of rows, and whether attention has wide work items."""
+        self.graphs: dict[tuple[Any, ...], torch.cuda.CUDAGraph] = {}
+        """Of `_forward` and `_sample`, by name and arguments. They are apart so that masks can be uploaded between."""
         if device.type == "cuda":
             compile_ahead(self._launch_every_kernel)
             self._launch_every_kernel()
             if model.capturable:
                 self._capture_decode()
 
-    def launch(self, step: Step) -> list[Callable[[], PrefillOutput | DecodeOutput]]:
+    def launch(
+        self, step: Step, record_earlier: Callable[[], None]
+    ) -> list[Callable[[], PrefillOutput | DecodeOutput]]:
+        """A grammar's mask depends on the last token. So a step that has one calls `record_earlier`, which waits."""
         for transfer in step.transfers:
             self.host_cache.copy(transfer)
         if not step.seqs:
@@ -78,15 +85,19 @@ class ModelRunner:
         seqs, wide = self._planner.plan_decode(step.seqs, rows)
         self._counts.zero_()
         extras, waits = ExtraOutputs(seqs, self.stream), []
-        for _ in range(step.steps):
+        with_grammar = [seq for seq in seqs if seq.sequence.request.params.structured_outputs]
+        for left in reversed(range(step.steps)):
             if step.chunks:
                 waits = self._with_prefill(step.chunks, Decoding(rows, wide, self._partials))
-            elif self.graphs:
-                self.graphs[rows, wide].replay()
             else:
-                self._decode_step(rows, wide)
+                self._replay(self._forward, rows, wide)
+            if not left:  # before anything is recorded, since a sequence that ends gives up its pages
+                extras.read_routes(self._cache.routes)
+            if with_grammar:  # on a GPU, this runs beside the forward pass
+                record_earlier()
+                self._inputs.sync_grammars(with_grammar)
+            self._replay(self._sample, rows)
             extras.read_step(self._logits, self._scores)
-        extras.read_routes(self._cache.routes)
         wait = self.stream.download(*(tensor[: len(seqs)] for tensor in (self._counts, *self._record)))
         return [*waits, lambda: DecodeOutput(seqs, *wait(), extras.result())]  # type: ignore[call-arg, arg-type]
 
@@ -98,22 +109,30 @@ class ModelRunner:
         hidden = self._model.forward(tokens, self._cache, batch, cache_only=not scoring)
         wait = score(self._model, hidden[rows:], chunks, self._logits, self.stream)
         if rows:
-            self._sample(hidden[:rows])
+            self._model.logits(hidden[:rows], self._logits[:rows])
         return [wait]
 
-    def _decode_step(self, rows: int, wide: bool) -> None:
+    def _forward(self, rows: int, wide: bool) -> None:
         tokens, batch = self._planner.decode(Decoding(rows, wide, self._partials))
-        self._sample(self._model.forward(tokens, self._cache, batch))
+        self._model.logits(self._model.forward(tokens, self._cache, batch), self._logits[:rows])
 
-    def _sample(self, hidden: torch.Tensor) -> None:
-        state, slots = self._planner.inputs.state, self._planner.slots[: len(hidden)]
-        draws = sample(self._model.logits(hidden, self._logits[: len(hidden)]), state, slots, self._scores)
+    def _sample(self, rows: int) -> None:
+        state, slots = self._inputs.state, self._planner.slots[:rows]
+        draws = sample(self._logits[:rows], state, slots, self._scores)
         self._model.tp_group.broadcast(draws.tokens)  # ranks on unlike chips must not drift apart
         advance(state, slots, draws, self._record, self._counts)
 
+    def _replay(self, work: Callable[..., None], *args: int) -> None:
+        """From its graph, if it has one."""
+        if graph := self.graphs.get((work.__name__, *args)):
+            graph.replay()
+        else:
+            work(*args)
+
     def _launch_every_kernel(self) -> None:
         """Launch, on rows that take no part, all that a request can, so that none waits for the compiler."""
-        self._decode_step(self.limits.slots, wide=True)
+        self._forward(self.limits.slots, wide=True)
+        self._sample(self.limits.slots)
         tokens, batch = self._planner.idle_prefill()
         self._model.forward(tokens, self._cache, batch)
         logprobs(self._logits[:1], self._counts[:1, None], self._scores.cutoffs[:1])
@@ -125,13 +144,18 @@ class ModelRunner:
         self._sizes = [*(size for size in steps if size < most), most]
         pool = torch.cuda.graph_pool_handle()
         # The largest go first, so that the others fit in their memory.
-        for rows, wide in itertools.product(reversed(self._sizes), (True, False)):
-            if wide:  # nothing may be compiled or loaded during a capture
-                self._decode_step(rows, wide)
-            graph = self.graphs[rows, wide] = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                self._decode_step(rows, wide)
-            finally:
-                graph.capture_end()
+        for rows in reversed(self._sizes):
+            self._forward(rows, wide=True)  # nothing may be compiled or loaded during a capture
+            self._sample(rows)
+            self._capture(pool, self._forward, rows, True)
+            self._capture(pool, self._forward, rows, False)
+            self._capture(pool, self._sample, rows)
         self.stream.synchronize()
+
+    def _capture(self, pool: Any, work: Callable[..., None], *args: int) -> None:
+        graph = self.graphs[work.__name__, *args] = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            work(*args)
+        finally:
+            graph.capture_end()

@@ -126,7 +126,7 @@ class RequestTracker:
 
             if failed and stop_string is None:
                 cause = f"{_NOT_FINITE} at position {len(sequence.tokens) - 1}, or every token was excluded"
-                self.end(request.id, RolloutError(cause))
+                self.end(request.id, RolloutError(seq.failure or cause))
             elif tokens[count - 1] in sequence.stop_ids:
                 seq.computed = len(sequence.tokens) - 1  # the device has stopped there too
                 self._finish(sequence, "stop", tokens[count - 1])

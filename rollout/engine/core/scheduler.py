@@ -46,6 +46,8 @@ class RunningSequence:
     """Tokens that are in the cache, or will be once the scheduled steps have run."""
     routes_read: int = 0
     """Tokens whose experts have been read off, if the request asks for them."""
+    failure: str | None = None
+    """Why its grammar cannot go on."""
 
 
 class PrefillChunk(NamedTuple):
@@ -62,7 +64,7 @@ class Step(NamedTuple):
     chunks: list[PrefillChunk]
     seqs: list[RunningSequence]
     steps: int
-    """How often the sequences decode, which is once if there are chunks. One that ends early sits out the rest."""
+    """How often the sequences decode, which is once with chunks or a grammar. One that ends early sits out the rest."""
     transfers: list[Transfer]
     """Pages to copy to and from the host first."""
 
@@ -195,10 +197,10 @@ class Scheduler:
     def _schedule_decode(self, chunks: list[PrefillChunk]) -> tuple[list[RunningSequence], int]:
         """Beside a prefill nothing is preempted, since the youngest sequences are those that it has just admitted."""
         seqs, most_steps, room = [], 0, self.limits.decode_chunks
-        prefilling, wanted = (
-            {self._prefilling, *(chunk.seq for chunk in chunks)},
-            1 if chunks else self.limits.decode_steps,
-        )
+        prefilling = {self._prefilling, *(chunk.seq for chunk in chunks)}
+        # The host makes a grammar's mask, and needs each token for the next.
+        once = chunks or any(seq.sequence.request.params.structured_outputs for seq in self.running)
+        wanted = 1 if once else self.limits.decode_steps
         for seq in list(self.running):
             steps = min(wanted, seq.sequence.request.max_length - 1 - seq.computed)
             if steps == 0 or seq in prefilling or seq not in self.running:

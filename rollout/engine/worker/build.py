@@ -11,6 +11,7 @@ from ...distributed.tensor_parallel import TPGroup
 from ...weights.quantisation import is_mxfp4
 from ...weights.settings import forward_settings
 from ...weights.store import Weights
+from ..core.constraints import Constraints
 from ..core.host_pool import HostPages
 from ..core.memory_plan import plan_memory
 from ..core.model_runner import ModelRunner
@@ -75,7 +76,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
         if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
             torch.cuda.empty_cache()
         model.attach(weights.stored, length)
-        runner = ModelRunner(model, dtype, limits, stream)
+        runner = ModelRunner(model, dtype, limits, Constraints(tokenizer, vocab_size, eos_ids), stream)
     route_shape = (model.dimensions.routed_layers, model.dimensions.experts_per_token)
     info = ModelInfo(
         manifest=weights.manifest,

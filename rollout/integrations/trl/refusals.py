@@ -6,7 +6,7 @@ from typing import Any
 from transformers import ProcessorMixin
 
 from ...engine.client.engine_client import EngineClient
-from ...engine.params import SamplingParams, penalises, truncates
+from ...engine.params import SamplingParams, has_mask, penalises, truncates
 from ...errors import ConfigError
 from .backend import REPLACED_METHODS
 
@@ -33,8 +33,6 @@ def check_settings(trainer: Any) -> None:
             raise ConfigError(f"{name}=True asks for another way to generate; leave it off, the engine takes its place")
     if trainer.rollout_func is not None:
         raise ConfigError("the trainer has a rollout_func, which would generate in place of the engine; remove it")
-    if args.vllm_structured_outputs_regex is not None:
-        raise ConfigError("vllm_structured_outputs_regex is not supported: the engine has no structured outputs")
     if args.vllm_tensor_parallel_size != 1:
         raise ConfigError("vllm_tensor_parallel_size must be 1; give tensor_parallel_size to the RolloutPool instead")
     if trainer.get_tp_size() > 1:
@@ -71,9 +69,9 @@ def check_length(params: SamplingParams, engine: EngineClient) -> None:
 
 
 def check_correction(args: Any, params: SamplingParams) -> None:
-    processed = truncates(params) or penalises(params) or params.logit_bias
+    processed = truncates(params) or penalises(params) or params.logit_bias or params.bad_words or has_mask(params)
     if args.vllm_importance_sampling_correction and processed and not params.return_kept_ids:
         logging.getLogger("rollout").warning(
-            "the importance correction leaves out the sampler's truncation, penalties and biases; "
+            "the importance correction leaves out the sampler's truncation, penalties, biases and constraints; "
             "it covers them only with top_k set, and no penalty or finite logit_bias"
         )

@@ -11,7 +11,7 @@ _CONFIG_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 _OWN_NAMES = (
     *_CONFIG_FIELDS,
     *("max_tokens", "min_tokens", "presence_penalty", "frequency_penalty", "logit_bias"),
-    *("stop", "stop_token_ids", "ignore_eos", "seed"),
+    *("stop", "stop_token_ids", "ignore_eos", "seed", "allowed_token_ids", "bad_words", "structured_outputs"),
 )
 _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
 _TRANSLATED = ("do_sample", "eos_token_id", "suppress_tokens")
@@ -33,6 +33,8 @@ def sampling_params(trainer: Any) -> SamplingParams:
     fields |= {_RENAMED.get(name, name): value for name, value in given.items() if name in (*_OWN_NAMES, *_RENAMED)}
     if given.get("do_sample") is False:
         fields["temperature"] = 0.0
+    if args.vllm_structured_outputs_regex is not None:  # as in TRL, it wins over generation_kwargs
+        fields["structured_outputs"] = {"regex": args.vllm_structured_outputs_regex}
     try:
         params = SamplingParams(**{name: value for name, value in fields.items() if value is not None})
         ends = [] if params.ignore_eos else _as_list(given.get("eos_token_id", trainer.eos_token_ids))

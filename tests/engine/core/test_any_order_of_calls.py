@@ -46,9 +46,9 @@ class Calls(RuleBasedStateMachine):
         """A GPU would end nearly every request before the next call came."""
         launch = self.core.runner.launch
 
-        def slowly(step):
+        def slowly(*arguments):
             time.sleep(0.01)
-            return launch(step)
+            return launch(*arguments)
 
         self.core.runner.launch = slowly
 

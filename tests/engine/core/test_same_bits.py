@@ -120,6 +120,7 @@ def test_nothing_is_compiled_after_the_start(start, monkeypatch):
         for lengths in ([2], [17], [34], [66], [130], [300], [900], [1000] * 9):
             prompts = random_prompts(*lengths, seed=lengths[0], vocab=VOCAB)
             engine.generate(prompts, fixed(5, n=lengths[0] // 16 + 1, top_logprobs=1, top_k=5, return_kept_ids=True))
+            engine.generate(prompts, fixed(5, n=3, allowed_token_ids=[5, 6]))
             engine.score(prompts)
     assert not compiled
 

@@ -1,0 +1,95 @@
+"""Compiles `structured_outputs` with llguidance. The caller does so to check a request, and each rank to serve it."""
+
+import functools
+import json
+from collections.abc import Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from tokenizers import Tokenizer
+
+from ..errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_CACHED_GRAMMARS = 256
+_END = "<|end of the grammar|>"
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+"""Where the text is fixed, llguidance would allow only its usual tokens, which another setting may have banned."""
+
+
+def import_llguidance() -> ModuleType:
+    try:
+        import llguidance
+        import llguidance.numpy
+    except ImportError as error:
+        raise InvalidRequestError(
+            "structured_outputs needs llguidance; install the extra with pip install 'rollout-actor[grammar]'"
+        ) from error
+    return llguidance
+
+
+def to_lark(kind: str, source: Any) -> str:
+    """An entry of `structured_outputs` as a grammar in llguidance's dialect of Lark."""
+    llguidance = import_llguidance()
+    if kind == "json":
+        return f"{_OPTIONS}start: %json {source}"
+    if kind == "regex":
+        return f"{_OPTIONS}start: /{llguidance.regex_to_lark(source, '')}/" if source else f'{_OPTIONS}start: ""'
+    if kind == "choice":
+        return f"{_OPTIONS}start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, source))}"
+    try:
+        return f"{llguidance.gbnf_to_lark.any_to_lark(source)}\n{_OPTIONS}"
+    except Exception as error:  # its parser raises plain exceptions
+        raise InvalidRequestError(
+            f"structured_outputs['grammar'] has no Lark rule 'start', and is not valid GBNF: {error!s:.300}"
+        ) from None
+
+
+def error_of(matcher: "LLMatcher") -> str:
+    error = matcher.get_error().partition("<state>")[0].strip()[:600]
+    return "no token can continue the text" if error.startswith("NoExtension") else error
+
+
+class Grammars:
+    """The grammars of one model. Nothing is imported or built before the first is asked for."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    @functools.cached_property
+    def vocabulary(self) -> "LLTokenizer":
+        """Its EOS token is one of our own, which a mask allows when the text is complete. It is never sampled.
+
+        The tokens that end a sample differ between requests, and a model may have none.
+        """
+        llguidance = import_llguidance()
+        if (backend := getattr(self._tokenizer, "backend_tokenizer", None)) is None:
+            has = "none" if self._tokenizer is None else f"a {type(self._tokenizer).__name__}"
+            raise InvalidRequestError(
+                f"structured_outputs needs a tokenizer with a tokenizer.json; the model has {has}"
+            )
+        extended = Tokenizer.from_str(backend.to_str())
+        extended.add_special_tokens([_END])
+        end = extended.token_to_id(_END)
+        assert end is not None
+        try:
+            return llguidance.LLTokenizer(extended.to_str(), n_vocab=max(self._vocab_size, end + 1), eos_token=end)
+        except ValueError as error:
+            raise InvalidRequestError(
+                f"structured_outputs needs a byte-level tokenizer, or one with byte fallback: {error!s:.300}"
+            ) from None
+
+    def matcher(self, structured_outputs: Mapping[str, Any]) -> "LLMatcher":
+        """A new one, at the start of the text."""
+        ((kind, source),) = structured_outputs.items()
+        return self._compiled(kind, source).deep_copy()
+
+    def _compile(self, kind: str, source: Any) -> "LLMatcher":
+        matcher = import_llguidance().LLMatcher(self.vocabulary, to_lark(kind, source), log_level=0)
+        matcher.compute_bitmask()  # some faults show only here
+        if matcher.is_error():
+            raise InvalidRequestError(f"structured_outputs[{kind!r}] cannot be served: {error_of(matcher)}")
+        return matcher
