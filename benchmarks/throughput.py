@@ -7,6 +7,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -145,6 +146,34 @@ def independent(engine: Rollout) -> dict[str, float]:
     }
 
 
+def streamed(engine: Rollout) -> dict[str, float]:
+    """grpo through one `stream` per sample, all read in one event loop."""
+
+    async def read(prompt: list[int], params: Any) -> Any:
+        async for _ in (stream := engine.pool.stream(prompt, params)):
+            pass
+        return await stream
+
+    async def read_all(prompts: list, params: list) -> list:
+        return await asyncio.gather(*map(read, prompts, params))
+
+    return {"seconds": timed(engine, WORKLOADS["grpo"], lambda *batch: asyncio.run(read_all(*batch)))[0]}
+
+
+def score_top_k(engine: Rollout) -> dict[str, float]:
+    """Random sequences as long as grpo's samples with their prompts, scored with k=20 and then with `score`."""
+    lengths = [group["prompt_len"] + length for group in WORKLOADS["grpo"] for length in group["output_lens"]]
+    rng, figures = np.random.default_rng(), {}
+    sequences = [rng.integers(100_000, size=length).tolist() for length in lengths]
+    for name, score in (("seconds", partial(engine.pool.score_top_k, k=20)), ("seconds_of_score", engine.pool.score)):
+        score(sequences[:16])
+        gc.collect()
+        start = time.perf_counter()
+        score(sequences)
+        figures[name] = time.perf_counter() - start
+    return figures | {"tokens": sum(lengths)}
+
+
 def profile(engine: Rollout, groups: list[dict]) -> dict[str, float]:
     import ray
 
@@ -154,7 +183,10 @@ def profile(engine: Rollout, groups: list[dict]) -> dict[str, float]:
     return {"seconds": seconds_for(engine, groups), **ray.get(in_worker(kernel_times.stop))}
 
 
-VARIANTS = {each.__name__: each for each in (submit, truncated, structured, unknown_lengths, tenfold, independent)}
+VARIANTS = {
+    each.__name__: each
+    for each in (submit, truncated, structured, unknown_lengths, tenfold, independent, streamed, score_top_k)
+}
 
 
 def main() -> None:

@@ -1,9 +1,9 @@
 """On-policy distillation, with two models on the devices that you choose: a student samples, and a teacher scores.
 
-A token's advantage is the teacher's logprob minus the student's, so training lowers their KL divergence. The reward
-is only printed. Each model has its own pool, and only the student's is updated. The trainer runs in this process, on
-the CPU. Naming a device as `cuda:N`, as the defaults do, also initialises CUDA in this process, and updates then pass
-through the first GPU.
+At each sampled position the teacher gives its 20 likeliest tokens. The loss is KL(teacher || student) over those, with
+all other tokens counted as one. The reward is only printed. Each model has its own pool, and only the student's is
+updated. The trainer runs in this process, on the CPU. Naming a device as `cuda:N`, as the defaults do, also initialises
+CUDA in this process, and updates then pass through the first GPU.
 
     python examples/two_models.py --student-devices 0 --teacher-devices 2 3
 """
@@ -13,6 +13,7 @@ import random
 from contextlib import AbstractContextManager, nullcontext
 from statistics import mean
 
+import numpy as np
 import torch
 from sums import MAX_TOKENS, add_model_arguments, device, model_from, new_problem, reward, saved, tiny_model
 from torch.nn.utils.rnn import pad_sequence
@@ -20,7 +21,7 @@ from transformers import AutoModelForCausalLM
 
 import rollout
 
-PROMPTS, SAMPLES = 4, 8
+PROMPTS, SAMPLES, TOP_K = 4, 2, 20
 
 
 def teacher_from(args: argparse.Namespace) -> AbstractContextManager[str]:
@@ -42,21 +43,32 @@ def teacher_from(args: argparse.Namespace) -> AbstractContextManager[str]:
     return saved(model, tokenizer)
 
 
+def with_the_rest(logprobs: torch.Tensor) -> torch.Tensor:
+    """Adds a column for all the tokens that have none."""
+    rest = (1 - logprobs.exp().sum(dim=1, keepdim=True)).clamp(min=1e-6)
+    return torch.cat([logprobs, rest.log()], dim=1)
+
+
 def train_step(
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer,
     groups: list[rollout.RequestOutput],
-    scores: list[list[float]],
+    scores: list[tuple[np.ndarray, np.ndarray]],
 ) -> float:
-    """Returns the KL divergence per token, as these samples estimate it."""
+    """Returns the KL divergence per sampled token."""
     batch = rollout.to_tensors(groups)
-    mask, sampled = batch["completion_mask"][:, 1:].bool(), batch["logprobs"][:, 1:]
-    advantages = (pad_sequence(list(map(torch.tensor, scores)), batch_first=True) - sampled)[mask]
-    logprobs = rollout.token_logprobs(model, batch["input_ids"], batch["attention_mask"])[mask]
-    (-((advantages - advantages.mean()) * logprobs).mean()).backward()
+    mask = batch["completion_mask"][:, 1:].bool()
+    ids, teacher = (
+        pad_sequence(list(map(torch.from_numpy, arrays)), batch_first=True)[mask]
+        for arrays in zip(*scores, strict=True)
+    )
+    logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits[:, :-1][mask]
+    student, teacher = with_the_rest(logits.log_softmax(dim=1).gather(1, ids)), with_the_rest(teacher)
+    divergence = (teacher.exp() * (teacher - student)).sum(dim=1).mean()
+    divergence.backward()
     optimizer.step()
     optimizer.zero_grad()
-    return -advantages.mean().item()
+    return divergence.item()
 
 
 def distil(
@@ -71,8 +83,8 @@ def distil(
     for step in range(1, args.steps + 1):
         prompts, answers = zip(*(new_problem(rng) for _ in range(PROMPTS)), strict=True)
         groups = student.generate(prompts, rollout.SamplingParams(n=SAMPLES, max_tokens=MAX_TOKENS))
-        scores = teacher.score([group.prompt_token_ids + own.token_ids for group in groups for own in group.outputs])
-        divergence = train_step(model, optimizer, groups, scores)
+        sequences = [group.prompt_token_ids + own.token_ids for group in groups for own in group.outputs]
+        divergence = train_step(model, optimizer, groups, teacher.score_top_k(sequences, TOP_K))
         student.update_weights(model)
 
         score = mean(

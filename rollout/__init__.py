@@ -14,6 +14,7 @@ from .errors import WorkerDiedError as WorkerDiedError
 
 _HOMES = {
     "Completion": "engine.outputs",
+    "Delta": "engine.outputs",
     "Device": "cluster.placement",
     "Engine": "engine.engine",
     "Family": "engine.models.family",
@@ -26,8 +27,9 @@ _HOMES = {
     "UpdateReport": "weight_sync.sender",
     "WorkerInfo": "engine.protocol",
     "align": "alignment.align",
+    "episodes_to_tensors": "engine.tensors",
     "start_local_ray": "cluster.local_ray",
-    "to_tensors": "engine.outputs",
+    "to_tensors": "engine.tensors",
     "token_logprobs": "alignment.logprobs.token_logprobs",
 }
 
@@ -40,10 +42,12 @@ if TYPE_CHECKING:
     from .engine.loading.loaders import LoadContext as LoadContext
     from .engine.models.family import Family as Family
     from .engine.outputs import Completion as Completion
+    from .engine.outputs import Delta as Delta
     from .engine.outputs import RequestOutput as RequestOutput
-    from .engine.outputs import to_tensors as to_tensors
     from .engine.params import SamplingParams as SamplingParams
     from .engine.protocol import WorkerInfo as WorkerInfo
+    from .engine.tensors import episodes_to_tensors as episodes_to_tensors
+    from .engine.tensors import to_tensors as to_tensors
     from .pool import RolloutPool as RolloutPool
     from .weight_sync.sender import UpdateReport as UpdateReport
     from .weights.manifest import Shard as Shard

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import ray
 from ray.util.metrics import Gauge
 
@@ -86,11 +87,22 @@ class RolloutActor:
     async def generate(
         self, prompts: Any, params: Any = None, *, chat_template_kwargs: Any = None, progress: bool = False
     ) -> list[RequestOutput]:
-        start = partial((await self._own_engine())._start_prompts, as_batch(prompts), params, chat_template_kwargs)
-        return await _run(start, "prompt", progress)
+        engine = await self._own_engine()
+        start = partial(engine._start_prompts, as_batch(prompts), params, chat_template_kwargs)
+        return await _run(start, "prompt", engine._connection().dispatcher.counts if progress else None)
+
+    async def abort_all(self) -> None:
+        """Makes the calls of `generate` that are under way on this actor return what they have."""
+        await asyncio.wrap_future(in_thread((await self._own_engine()).abort_all))
 
     async def score(self, sequences: Any, *, temperature: float = 1.0) -> list[list[float]]:
         return await _run(partial((await self._own_engine())._start_scoring, sequences, temperature), "sequence")
+
+    async def score_top_k(
+        self, sequences: Any, k: int, *, temperature: float = 1.0
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        start = partial((await self._own_engine())._start_top_k_scoring, sequences, k, temperature)
+        return await _run(start, "sequence")
 
     async def sleep(self, keep_weights: bool = True, *, running: str = "wait", timeout: float = TIMEOUT) -> None:
         sleep = partial((await self._own_engine()).sleep, keep_weights, running=running, timeout=timeout)
@@ -136,11 +148,11 @@ class RolloutActor:
         return self._engine
 
 
-async def _run(start: Callable[[], list[Any]], kind: str, progress: bool = False) -> list[Any]:
+async def _run(start: Callable[[], list[Any]], kind: str, counts: Callable[[], Any] | None = None) -> list[Any]:
     """Start requests and wait for them off the event loop. `ray.cancel` ends them."""
     starting = in_thread(start)
     try:
-        return await asyncio.wrap_future(in_thread(lambda: gather(starting.result(), kind, progress)))
+        return await asyncio.wrap_future(in_thread(lambda: gather(starting.result(), kind, counts)))
     except asyncio.CancelledError:
         in_thread(lambda: [future.cancel() for future in starting.result()])
         raise

@@ -147,6 +147,16 @@ def assert_matches_oracle(model, outputs):
     assert oracle_errors(model, outputs).max() <= 1e-4
 
 
+def assert_top_k_matches_oracle(model, sequences, results, temperature=1.0):
+    """Rounding may swap tokens that nearly tie, so the ids are judged by their logprobs."""
+    for sequence, (ids, logprobs) in zip(sequences, results, strict=True):
+        ids, logprobs = torch.tensor(ids), torch.tensor(logprobs)
+        expected = (oracle_logits(model, sequence)[:-1] / temperature).log_softmax(dim=1)
+        torch.testing.assert_close(logprobs, expected.topk(ids.shape[1]).values, rtol=0, atol=1e-4)
+        torch.testing.assert_close(logprobs, expected.gather(1, ids), rtol=0, atol=1e-4)
+        assert (logprobs.diff() <= 0).all() and ids.sort().values.diff().all()
+
+
 @torch.no_grad()
 def oracle_routes(model, ids):
     """`[tokens, layers with experts, experts per token]`, the likeliest first."""

@@ -15,11 +15,13 @@ import rollout
 import rollout.integrations
 from rollout.__main__ import _parser
 from rollout.engine.client.future import RequestFuture
+from rollout.engine.client.stream import RequestStream
 from rollout.engine.options import Options
 
 from .models import tiny_model
 
 PROTOCOLS = {"__aenter__", "__aexit__", "__await__", "__call__", "__enter__", "__exit__", "__getitem__", "__iter__"}
+PROTOCOLS |= {"__aiter__", "__anext__", "__next__"}
 
 
 class Verbatim(str):
@@ -133,8 +135,10 @@ def describe_keys():
         tiny_model("mixtral").config.save_pretrained(folder)
         with rollout.Engine(folder, device="cpu", loader="dummy", max_num_seqs=1) as engine:
             yield block("keys of stats()", sorted(engine.stats()))
-            outputs = engine.generate([[5]], {"max_tokens": 1, "return_routed_experts": True})
+            extras = {"return_routed_experts": True, "top_logprobs": 1, "top_k": 1, "return_kept_ids": True}
+            outputs = engine.generate([[5]], {"max_tokens": 1, **extras})
             yield block("keys of to_tensors()", sorted(rollout.to_tensors(outputs)))
+            yield block("keys of episodes_to_tensors()", sorted(rollout.episodes_to_tensors([outputs])))
 
 
 def block(title, lines):
@@ -151,6 +155,7 @@ def present_form():
             "result of submit() and resume()",
             [line for line in describe("future", RequestFuture) if "__init__" not in line],
         ),
+        block("result of stream()", [line for line in describe("stream", RequestStream) if "__init__" not in line]),
         *describe_keys(),
         *describe_commands(),
         *map(describe_module, public_modules(rollout.integrations)),

@@ -60,8 +60,8 @@ def test_async_rl_learns_from_samples_of_older_versions(arguments):
 
 @pytest.mark.slow
 def test_tool_use_trains_on_exactly_the_sampled_tokens():
-    output = run("tool_use.py", "--steps", "4")
-    assert sum(column(output, "calls")) > 0
+    output = run("tool_use.py", "--steps", "24")
+    assert rise(output) > 0.15
     assert max(column(output, "gap")) < 1e-4
     assert column(output, "rate")[-1] > 0.7
 

@@ -131,6 +131,7 @@ import ray
 from rollout import Device, RolloutPool
 from rollout.cluster.local_ray import kept_local
 from tests.models import fixed, random_prompts, tiny_model
+from tests.streams import assert_add_up
 
 address, folder, first, second, results = sys.argv[1:]
 with kept_local():
@@ -138,6 +139,9 @@ with kept_local():
 prompts, loader = random_prompts(40, 7), lambda context: tiny_model().state_dict()
 with RolloutPool(folder, devices=[Device(1, second), Device(0, first)], tensor_parallel_size=2, loader=loader) as pool:
     before = pool.generate(prompts, fixed(4))
+    deltas = list(stream := pool.stream(prompts[0], fixed(20, n=2)))
+    assert_add_up(deltas, stream.result())
+    before.append(stream.result())
     pool.update_weights(tiny_model(seed=1))
     with pickle.loads(pickle.dumps(pool)) as copy, open(results, "wb") as file:
         pickle.dump((pool.workers(), before, copy.generate(prompts, fixed(4))), file)

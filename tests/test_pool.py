@@ -25,7 +25,7 @@ from rollout.cluster.reservation import Reservation
 from rollout.weight_sync.buckets import BUCKET_BYTES
 
 from .buckets import SMALL_BUCKET
-from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
+from .models import assert_matches_oracle, assert_top_k_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
 from .processes import LOOPBACK, addresses, family, wait_until_gone
 from .waiting import wait_for
 
@@ -136,6 +136,15 @@ def test_a_pickled_copy_drives_the_same_replicas_with_samples_of_its_own(pool):
     assert_matches_oracle(new, pool.generate(PROMPTS, fixed(4)))
 
 
+def test_abort_all_reaches_every_replica_and_leaves_other_handles_alone(pool):
+    with pickle.loads(pickle.dumps(pool)) as copy:
+        spared = copy.submit(PROMPTS[0], fixed(100))
+        futures = [pool.submit(prompt, fixed(900, n=8)) for prompt in PROMPTS]
+        pool.abort_all()
+        assert {sample.finish_reason for future in futures for sample in future.result().outputs} == {"abort"}
+        assert spared.result().outputs[0].finish_reason == "length"
+
+
 def test_replicas_on_different_versions_serve_nothing_until_a_full_update(pool, model):
     with RolloutPool.from_actors(pool._actors[:1]) as half:
         half.update_weights(tiny_model(seed=1))
@@ -198,6 +207,7 @@ def test_an_actor_serves_alone_or_in_a_pool_and_its_death_is_an_error(local_ray,
     assert_matches_oracle(model, ray.get(actor.generate.remote(PROMPTS, fixed(4))))
     with pytest.raises(InvalidRequestError, match="prompt 0"):
         ray.get(actor.generate.remote([[]]))
+    assert_top_k_matches_oracle(model, PROMPTS, ray.get(actor.score_top_k.remote(PROMPTS, 3)))
     new = tiny_model(seed=1)
     with RolloutPool.from_actors([actor]) as pool:
         pool.update_weights(new)
@@ -213,10 +223,20 @@ def test_an_actor_serves_alone_or_in_a_pool_and_its_death_is_an_error(local_ray,
     ray.cancel(cancelled)
     wait_for(lambda: not ray.get(actor.stats.remote())["running_sequences"])
 
+    aborted = actor.generate.remote([[5]], fixed(1000, n=4096))
+    wait_for(lambda: ray.get(actor.stats.remote())["running_sequences"])
+    ray.get(actor.abort_all.remote())
+    assert ray.get(aborted)[0].outputs[-1].finish_reason == "abort"
+
     with RolloutPool.from_actors([actor]) as pool:
-        future = pool.submit([5], fixed(1000, n=256))
+        future, stream = pool.submit([5], fixed(1000, n=256)), pool.stream([5], fixed(1000, n=256))
         os.kill(ray.get(actor.workers.remote())[0].pid, signal.SIGKILL)
-        for call in (future.result, lambda: pool.generate(PROMPTS), lambda: pool.update_weights(new)):
+        for call in (
+            future.result,
+            lambda: list(stream),
+            lambda: pool.generate(PROMPTS),
+            lambda: pool.update_weights(new),
+        ):
             with pytest.raises(WorkerDiedError):
                 call()
 

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import pickle
+import re
 import signal
 import threading
 
@@ -10,8 +11,18 @@ import pytest
 import torch
 
 from rollout import Engine, InvalidRequestError, RolloutError, RolloutPool, to_tensors
+from rollout.engine.client import progress_bar
 
-from .models import assert_matches_oracle, fixed, oracle_logprobs, random_prompts, tiny_model, tokens_of
+from .models import (
+    assert_matches_oracle,
+    assert_top_k_matches_oracle,
+    fixed,
+    oracle_logprobs,
+    random_prompts,
+    tiny_model,
+    tokens_of,
+)
+from .streams import assert_add_up
 from .waiting import under_way, wait_for
 
 pytestmark = pytest.mark.any_device
@@ -209,6 +220,13 @@ def test_score_gives_the_logprob_of_every_token_but_the_first(front, model):
     assert is_idle(front)
 
 
+def test_score_top_k_gives_the_likeliest_tokens_as_arrays(front, model):
+    sequences = random_prompts(2, 400, 1)
+    results = front.score_top_k(sequences, 20)
+    assert [(ids.shape, ids.dtype) for ids, _ in results] == [((rows, 20), "int64") for rows in (1, 399, 0)]
+    assert_top_k_matches_oracle(model, sequences, results)
+
+
 def test_to_tensors_lines_up_with_the_model_s_logits(front, model):
     outputs = front.generate([PROMPT, OTHER, PROMPT], [fixed(3, n=2), fixed(30), fixed(5)])
     batch = to_tensors(outputs, pad_token_id=1)
@@ -236,8 +254,22 @@ def test_stats_are_flat_numbers_and_only_progress_prints(front, capfd):
     assert changes == {"generated_tokens": 10, "cached_tokens": 32, "finished_requests": 1}
     assert min(stats[name] for name in ("tokens_per_second", "cache_hit_rate", "last_update_seconds")) > 0
 
-    front.generate([PROMPT, OTHER], fixed(2), progress=True)
-    assert "2/2" in capfd.readouterr().err
+    front.generate([PROMPT, OTHER], fixed(2, n=3), progress=True)
+    assert re.search(r"6/6 .*sample.* [1-9][\d,]* tokens/s", capfd.readouterr().err)
+
+
+@pytest.mark.slow
+def test_the_progress_bar_counts_the_samples_of_a_request_that_is_under_way(front, capfd, monkeypatch):
+    def abort_once_some_have_finished(bar):
+        draw(bar)
+        if bar._samples:
+            front.abort_all()
+
+    draw = progress_bar.ProgressBar._draw
+    monkeypatch.setattr(progress_bar.ProgressBar, "_draw", abort_once_some_have_finished)
+    front.generate([PROMPT], fixed(20, n=16_384), progress=True)
+    counts = re.findall(r"(\d+)/16384 .*? [1-9][\d,]* tokens/s", capfd.readouterr().err)
+    assert any(0 < int(count) < 16_384 for count in counts) and counts[-1] == "16384"
 
 
 def test_a_callback_that_would_deadlock_gets_an_error(front):
@@ -264,6 +296,88 @@ def test_asyncio_wait_picks_the_first_groups_and_the_rest_can_be_aborted(front):
         return await long
 
     assert asyncio.run(main()).outputs[-1].finish_reason == "abort"
+
+
+def test_a_stream_s_deltas_add_up_to_what_submit_gives(front):
+    async def read():
+        async with front.stream(PROMPT, params) as stream:
+            return [delta async for delta in stream], await stream
+
+    params = fixed(40, n=3, stop_token_ids=range(10), top_k=50, top_logprobs=2, return_kept_ids=True)
+    stream, expected = front.stream(PROMPT, params), front.submit(PROMPT, params).result()
+    assert len({len(sample.token_ids) for sample in expected.outputs}) > 1
+    for deltas, output in ((list(stream), stream.result()), asyncio.run(read())):
+        assert_add_up(deltas, output)
+        assert_same_samples(output, expected)
+        for ours, theirs in zip(output.outputs, expected.outputs, strict=True):
+            assert ours.kept_ids == theirs.kept_ids
+            assert list(map(list, ours.top_logprobs)) == list(map(list, theirs.top_logprobs))
+    with pytest.raises(InvalidRequestError, match="prompt 0"):
+        front.stream([])
+
+
+def test_a_reader_that_falls_behind_gets_one_delta_for_each_sample(front):
+    output = (stream := front.stream(PROMPT, fixed(30, n=2))).result()
+    assert_add_up(deltas := list(stream), output)
+    assert len(deltas) == 2
+
+
+def test_a_stream_goes_on_through_an_update_and_gives_its_last_deltas_after_an_abort(front):
+    def read_until(version):
+        while not deltas or deltas[-1].weight_versions[-1] != version:
+            deltas.append(next(stream))
+
+    stream, deltas = front.stream(PROMPT, fixed(LONG, n=256)), []
+    read_until(0)
+    front.update_weights(tiny_model(seed=1), running="keep")
+    read_until(1)
+    stream.abort()
+    assert_add_up([*deltas, *stream], stream.result())
+    assert stream.result().outputs[-1].finish_reason == "abort"
+
+
+def test_closing_a_stream_aborts_its_request_which_can_be_resumed(front):
+    with front.stream(PROMPT, fixed(LONG)) as stream:
+        first = next(stream)
+    (sample,) = (partial := stream.result()).outputs
+    assert list(stream) == [] and is_idle(front)
+    assert (sample.finish_reason, sample.token_ids[: len(first.token_ids)]) == ("abort", first.token_ids)
+    params = fixed(len(sample.token_ids) + 5)
+    resumed = front.resume(dataclasses.replace(partial, params=params)).result()
+    assert_same_samples(resumed, front.submit(PROMPT, params).result())
+
+
+def test_a_stream_whose_reader_is_gone_frees_its_pages(front):
+    async def cancel(wait):
+        stream = front.stream(PROMPT, params)
+        await anext(stream)
+        task = asyncio.ensure_future(wait(stream))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        return await stream
+
+    async def read(stream):
+        return [delta async for delta in stream]
+
+    before, params = front.stats()["generated_tokens"], fixed(LONG, n=1024)
+    next(front.stream(PROMPT, params))
+    wait_for(lambda: is_idle(front))
+    for wait in (read, lambda stream: stream):
+        assert asyncio.run(cancel(wait)).outputs[-1].finish_reason == "abort"
+    assert front.stats()["generated_tokens"] - before < 1024 * LONG / 4
+
+
+def test_abort_all_ends_running_and_queued_requests_and_spares_scoring(front, model):
+    running, stream = under_way(front, PROMPT, fixed(LONG, n=256)), front.stream(OTHER, fixed(LONG, n=256))
+    (scoring,) = front._start_scoring([PROMPT], 1.0)
+    front.abort_all()
+    later = front.submit(OTHER, fixed(3))
+    assert_add_up(list(stream), stream.result())
+    assert running.result().outputs[0].token_ids
+    assert {output.outputs[-1].finish_reason for output in (running.result(), stream.result())} == {"abort"}
+    assert (len(scoring.result()), later.result().outputs[0].finish_reason) == (len(PROMPT) - 1, "length")
+    assert is_idle(front)
 
 
 def test_an_update_that_aborts_does_not_cut_a_score_short(front):

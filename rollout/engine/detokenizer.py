@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models
@@ -120,6 +120,34 @@ class TextStream:
         if self._from_prompt and text.startswith(REPLACEMENT):  # with byte fallback, each side garbles the other
             return self._detokenizer.decode(ids[self._from_prompt :])
         return text
+
+
+class DeltaText:
+    """The text of a streamed sample, in parts that add up to the text of its `Completion`.
+
+    Besides a cut character, it holds back an EOS token, which has text only if another token follows, and text that
+    may be the start of a stop string. So the stop string that ends a sample lies wholly in the last part.
+    """
+
+    def __init__(self, stream: TextStream, eos_ids: Collection[int], stops: Sequence[str]) -> None:
+        self._stream, self._eos_ids, self._stops = stream, eos_ids, stops
+        self._longest = max(map(len, stops), default=0)
+        self._held_eos: list[int] = []
+        self._held_text = ""
+
+    def add(self, tokens: Iterable[int], last: bool) -> str:
+        ids = [*self._held_eos, *tokens]
+        self._held_eos = [ids.pop()] if ids and ids[-1] in self._eos_ids else []
+        text = self._held_text + "".join(map(self._stream.step, ids))
+        if last:
+            return text + self._stream.preview()
+        starts = range(max(len(text) - self._longest, 0), len(text))
+        cut = next((at for at in starts if self._may_become_a_stop(text[at:])), len(text))
+        self._held_text = text[cut:]
+        return text[:cut]
+
+    def _may_become_a_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
 
 
 def _as_backend(tokenizer: Any) -> Tokenizer:

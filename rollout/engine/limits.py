@@ -13,6 +13,8 @@ MAX_CANDIDATE_BYTES = 4 << 30
 """For `top_logprobs` and `kept_ids`: in one call's results, and in the requests that a replica has under way."""
 _TOP_LOGPROB_BYTES, _KEPT_ID_BYTES = 64, 8
 """What each takes in the caller's dicts and lists."""
+ID_AND_LOGPROB_BYTES = 12
+"""What a top logprob takes in arrays."""
 _SHORTEST_SHARE = 16
 """A call is refused at once if it would not fit even with samples this many times shorter than their `max_tokens`."""
 
@@ -52,6 +54,22 @@ def too_many_candidates(whose: str) -> InvalidRequestError:
         f"the top_logprobs and kept_ids of {whose} would take more than the limit of {MAX_CANDIDATE_BYTES / 2**30:g} "
         "GiB; lower top_logprobs or top_k, or ask for fewer tokens at once"
     )
+
+
+def require_top_k_room(tokens: int, k: int) -> None:
+    if (size := tokens * k * ID_AND_LOGPROB_BYTES) > MAX_CANDIDATE_BYTES:
+        raise InvalidRequestError(
+            f"k={k} for {tokens} tokens would take {size / 2**30:.1f} GiB, and the limit is "
+            f"{MAX_CANDIDATE_BYTES / 2**30:g} GiB; lower k, or score fewer sequences at once"
+        )
+
+
+def require_padding_room(name: str, shape: tuple[int, ...], size: int) -> None:
+    if size > MAX_CANDIDATE_BYTES:
+        raise InvalidRequestError(
+            f"padded to {list(shape)}, {name} would take {size / 2**30:.1f} GiB, and the limit is "
+            f"{MAX_CANDIDATE_BYTES / 2**30:g} GiB; convert fewer samples at once, or set their {name} to None"
+        )
 
 
 class CandidateBudget:

@@ -21,7 +21,7 @@ MIN_TEMPERATURE = 1e-20
 
 _HINTS = {
     "logprobs": "a completion always has them, as one float per token; top_logprobs=k adds the likeliest tokens",
-    "prompt_logprobs": "score(sequences) gives the logprobs of a prompt",
+    "prompt_logprobs": "score(sequences) gives the logprobs of a prompt, and score_top_k its likeliest tokens",
     "logprob_token_ids": "it is not supported; score(sequences) gives the logprobs of tokens that you choose",
     "truncate_prompt_tokens": "it is not supported; pass the token ids that are to be kept",
     **dict.fromkeys(

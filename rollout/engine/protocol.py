@@ -34,9 +34,11 @@ class Request(NamedTuple):
     max_length: int
     starts: list[Start]
     scoring: bool = False
-    """Asks for the logprobs of the prompt, and for no new tokens."""
+    """Asks for no new tokens, but for the prompt's logprobs, or for its `params.top_logprobs` likeliest tokens."""
     moved: bool = False
     """Whether it comes from a replica that was serving when it got the request, and has been lost since."""
+    streamed: bool = False
+    """Asks for a `Progress` after every step. Its `Outcome` then has only what came after the last of them."""
 
 
 def session_of(client_id: str) -> str:
@@ -50,7 +52,7 @@ def cost(request: Any) -> int:
 
 @dataclass(slots=True)
 class Sample:
-    """The new tokens of one sample. When scoring, only `logprobs` is filled."""
+    """The new tokens of one sample. Scoring fills only `logprobs`, or else `top`, with an entry for each chunk."""
 
     tokens: array = field(default_factory=lambda: array("i"))
     logprobs: array = field(default_factory=lambda: array("f"))
@@ -66,10 +68,59 @@ class Sample:
     finish_reason: str = ""
     stop_reason: int | str | None = None
 
+    def since(self, tokens: int, routed_tokens: int) -> "Sample":
+        """The part after so many tokens, and after the routes of so many. Its `candidate_bytes` is left at 0."""
+        return Sample(
+            tokens=self.tokens[tokens:],
+            logprobs=self.logprobs[tokens:],
+            sampler_logprobs=self.sampler_logprobs[tokens:],
+            versions=self.versions[tokens:],
+            top=self.top[tokens:],
+            kept=self.kept[tokens:],
+            routes=self.routes[routed_tokens * self._route_width() :],
+            routed_tokens=self.routed_tokens,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+        )
+
+    def extend(self, part: "Sample") -> None:
+        """Append the next part. If it comes from another replica, it repeats earlier routes, which are left out."""
+        self.tokens += part.tokens
+        self.logprobs += part.logprobs
+        self.sampler_logprobs += part.sampler_logprobs
+        self.versions += part.versions
+        self.top += part.top
+        self.kept += part.kept
+        if (new := part.routed_tokens - self.routed_tokens) > 0:
+            self.routes += part.routes[-new * self._route_width() :] if self.routes else part.routes
+            self.routed_tokens = part.routed_tokens
+        self.finish_reason, self.stop_reason = part.finish_reason, part.stop_reason
+
+    def _route_width(self) -> int:
+        return len(self.routes) // (self.routed_tokens or 1)
+
 
 class Outcome(NamedTuple):
     id: tuple[str, int]
     result: list[Sample] | RolloutError
+
+
+class Progress(NamedTuple):
+    """What a streamed request has gained. At least one of its samples is unfinished."""
+
+    id: tuple[str, int]
+    parts: dict[int, Sample]
+    """By the sample's place in `Request.starts`."""
+
+
+Report = Outcome | Progress
+
+
+class Counts(NamedTuple):
+    """How far a request has got."""
+
+    finished_samples: int
+    tokens: int
 
 
 class Add(NamedTuple):
@@ -166,8 +217,11 @@ class ReplicaApi(Protocol):
 
     def post(self, client_id: str, commands: list[Command], epoch: int) -> None: ...
 
-    def collect(self, client_id: str, known: Status, epoch: int, seconds: float) -> tuple[list[Outcome], Status]:
-        """The client's finished requests. It waits this long for the first, or for a change of status."""
+    def collect(self, client_id: str, known: Status, epoch: int, seconds: float) -> tuple[list[Report], Status]:
+        """The news of the client's requests. It waits this long for the first, or for a change of status."""
+
+    def counts(self, client_id: str) -> dict[int, Counts]:
+        """By their numbers, those of the client's open requests that have tokens."""
 
     def call_roll(self, seconds: float) -> None:
         """Raise `Status.roll_calls`, and wait this long for every client to collect again."""

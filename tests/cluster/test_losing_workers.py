@@ -1,5 +1,6 @@
 import concurrent.futures
 import contextlib
+import dataclasses
 import math
 import os
 import pickle
@@ -17,6 +18,7 @@ from rollout.common import deadline
 
 from ..models import VOCAB, assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
 from ..processes import family, python, wait_until_gone
+from ..streams import assert_add_up
 from ..waiting import wait_for
 
 pytestmark = pytest.mark.any_device
@@ -68,6 +70,25 @@ def test_a_killed_replica_loses_no_sample_and_is_back_at_once_if_there_has_been_
     assert pool.stats()["serving_replicas"] == 2
     with RolloutPool.from_actors(pool._actors[:1]) as restarted:
         assert_matches_oracle(model, restarted.generate(PROMPTS, fixed(4)))
+
+
+def test_a_stream_goes_on_from_its_tokens_when_its_replica_is_killed(pool):
+    def generated():
+        return [ray.get(actor.stats.remote())["generated_tokens"] for actor in pool._actors]
+
+    params = dataclasses.replace(LONG, n=6, max_tokens=LONG.max_tokens // 2, top_logprobs=1, frequency_penalty=0.1)
+    expected, before, workers = pool.generate(PROMPTS[:1], params), generated(), pids(pool)
+    stream, deltas = pool.stream(PROMPTS[0], params), []
+    while not deltas or deltas[-1].index < 4:  # there are four slots, so by then four samples have finished
+        deltas.append(next(stream))
+    other = [now == earlier for now, earlier in zip(generated(), before, strict=True)].index(True)
+    os.kill(workers[1 - other], signal.SIGKILL)
+    delivered = sum(len(delta.token_ids) for delta in deltas)
+    assert_add_up([*deltas, *stream], stream.result())
+    assert_same_samples([stream.result()], expected)
+    assert {len(sample.top_logprobs) for sample in stream.result().outputs} == {params.max_tokens}
+    wait_for_restart(pool, workers[1 - other], 2)
+    assert 0 < generated()[other] - before[other] <= 6 * params.max_tokens - delivered
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from ..byte_tokenizer import byte_tokenizer
 from ..models import (
     assert_matches_oracle,
     assert_routes_match,
+    assert_top_k_matches_oracle,
     cache_bytes,
     fixed,
     oracle_logprobs,
@@ -22,6 +23,7 @@ from ..models import (
     tokens_of,
 )
 from ..processes import LOOPBACK, addresses, family
+from ..streams import assert_add_up
 
 pytestmark = pytest.mark.any_device
 ON_GPU = torch.cuda.is_available()
@@ -60,6 +62,14 @@ def test_it_matches_the_oracle_through_chunking_preemption_and_cache_hits(tp_gro
     assert stats["preemptions"] and stats["cached_tokens"] and bool(stats["cuda_graphs"]) == ON_GPU
     for prompt, scores in zip(PROMPTS, pool.score(PROMPTS, temperature=0.7), strict=True):
         assert (torch.tensor(scores) - oracle_logprobs(model, prompt, 0.7)).abs().max() <= 1e-4
+
+
+def test_it_streams_and_scores_the_likeliest_tokens(tp_group):
+    pool, model, _ = tp_group
+    deltas = list(stream := pool.stream(PROMPTS[0], fixed(12, n=2)))
+    assert_add_up(deltas, stream.result())
+    assert_matches_oracle(model, [stream.result()])
+    assert_top_k_matches_oracle(model, PROMPTS[:2], pool.score_top_k(PROMPTS[:2], 20))
 
 
 def test_it_samples_what_one_device_does(tp_group):

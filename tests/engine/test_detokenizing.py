@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from rollout import Engine
 from rollout.engine.core.stop_checker import StopChecker
-from rollout.engine.detokenizer import Detokenizer, TextStream
+from rollout.engine.detokenizer import DeltaText, Detokenizer, TextStream
 
 from ..models import SMOL, VOCAB, fixed
 
@@ -72,6 +72,25 @@ def test_a_stop_string_is_found_at_the_token_that_completes_it(tokenizer, prompt
         checker = StopChecker(TextStream(detokenizer, first), [stop])
         found = itertools.accumulate((checker.step(token) == stop for token in new), max)
         assert list(found) == expected and any(expected) == (stop in completion)
+
+
+@settings(deadline=None, derandomize=True, max_examples=300)
+@given(st.data())
+def test_deltas_add_up_to_the_text_of_any_tokens_however_they_are_split(tokenizer, data):
+    detokenizer, eos = Detokenizer(tokenizer), tokenizer.eos_token_id
+    tokens = st.sampled_from([*tokenizer.encode(LETTERS + " blue\ufffd", add_special_tokens=False), eos, 99_999])
+    prompt, parts = data.draw(st.lists(tokens, min_size=1)), data.draw(st.lists(st.lists(tokens), min_size=1))
+    text = DeltaText(TextStream(detokenizer, prompt), {eos}, data.draw(st.lists(st.text(LETTERS, min_size=1))))
+    deltas, ids = [text.add(part, at == len(parts)) for at, part in enumerate(parts, 1)], [*itertools.chain(*parts)]
+    assert "".join(deltas) == detokenizer.text(prompt, ids[:-1] if ids[-1:] == [eos] else ids)
+
+
+def test_text_is_held_back_only_while_it_may_become_a_stop_string():
+    tokenizer = sentencepiece()
+    text = DeltaText(TextStream(Detokenizer(tokenizer), tokenizer.encode("The")), (), ["aab", "y is"])
+    ids = tokenizer.convert_tokens_to_ids(["▁sky", "▁blue", "a", "a", "a", "b"])
+    deltas = [text.add([token], at == len(ids)) for at, token in enumerate(ids, 1)]
+    assert deltas == [" sk", "y blue", "", "", "a", "aab"]
 
 
 def test_a_long_run_of_broken_bytes_is_kept_whole_and_decoded_a_few_at_a_time(tokenizer):

@@ -123,13 +123,14 @@ def test_generation(reader, pool):
         return len(text)
 
     outputs, future = pool.generate(PROMPTS, fixed(5, temperature=0.7)), pool.submit(PROMPTS[0], fixed(50))
-    names = reader.run(
-        "generation", model=policy(), pool=pool, outputs=outputs, future=future, temperature=0.7, reward=reward
-    )
+    given = {"outputs": outputs, "future": future, "prompt": PROMPTS[0], "tool_ids": PROMPTS[1]}
+    names = reader.run("generation", model=policy(), pool=pool, temperature=0.7, reward=reward, **given)
     assert names["log_ratio"].shape == (2, 13) and names["log_ratio"].abs().max() <= 1e-4
     assert len(asyncio.run(names["episode"](PROMPTS[0]))) == 8
     assert len(names["output"].outputs[0].token_ids) == 50
-    assert_matches_oracle(policy(), [names["output"]])
+    assert_matches_oracle(policy(), [names["output"], names["streamed"]])
+    assert names["rows"]["attention_mask"].sum() - names["rows"]["completion_mask"].sum() == 9 + 4
+    assert names["ids"].shape == names["top"].shape == (8, 5)
 
 
 @pytest.mark.slow

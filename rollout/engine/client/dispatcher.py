@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import threading
-from concurrent.futures import InvalidStateError
+from collections.abc import Iterable
+from concurrent.futures import Future, InvalidStateError, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from ...common.deadline import ANSWER_SECONDS, Deadline, answer
 from ...common.interrupts import deferring_interrupts
 from ...errors import NotReadyError, RolloutError, WorkerDiedError, fresh_copy
 from ..limits import require_queue_room
-from ..protocol import Abort, Add, Command, Outcome, ReplicaApi, Request, Sample
+from ..protocol import Abort, Add, Command, Counts, Outcome, Progress, ReplicaApi, Request, Sample
 from .future import RequestFuture
 from .input_processor import Job
 from .replica_client import ReplicaClient
@@ -20,6 +21,9 @@ from .replica_set import ReplicaSet
 from .router import Router
 
 logger = logging.getLogger(__name__)
+
+_COUNTS_SECONDS = 0.25
+"""How long a progress bar waits for a replica."""
 
 
 @dataclass(slots=True)
@@ -57,11 +61,28 @@ class Dispatcher:
                 self._send(list(range(first, self._next_number)), serving or clients)
             except BaseException:  # Ctrl-C
                 with deferring_interrupts():
+                    self._abort(range(first, self._next_number))
                     for number in range(first, self._next_number):
-                        self._abort(number)
                         self._remove(number)
                 raise
             return futures
+
+    def abort_all(self) -> None:
+        """Scoring is spared, since half a score is no result."""
+        with self._lock:
+            self._abort([number for number, pending in self._pending.items() if not pending.job.scoring])
+
+    def counts(self) -> dict[Future, Counts]:
+        """How far the requests under way have got, on the replicas that answer soon."""
+        calls = {client.call(ReplicaApi.counts, client.id): client for client in self._replicas.clients}
+        answers = [(calls[call], call.result()) for call in wait(calls, _COUNTS_SECONDS).done if not call.exception()]
+        with self._lock:
+            return {
+                self._pending[number].future: counts
+                for client, answered in answers
+                for number, counts in answered.items()
+                if self._is_with(client, number)
+            }
 
     def refuse_to_block_a_collector(self) -> None:
         if any(threading.current_thread() is client.collector for client in self._replicas.clients):
@@ -74,6 +95,11 @@ class Dispatcher:
             pending = self._remove(outcome.id[1]) if self._is_with(client, outcome.id[1]) else None
         if pending:
             _resolve(pending, outcome.result)
+
+    def on_progress(self, client: ReplicaClient, progress: Progress) -> None:
+        with self._lock:  # or the request could move on from fewer tokens than its reader gets
+            if self._is_with(client, progress.id[1]) and (stream := self._pending[progress.id[1]].job.stream):
+                stream.add(progress.parts.items())
 
     def on_failure(self, client: ReplicaClient) -> None:
         with self._lock:
@@ -96,7 +122,7 @@ class Dispatcher:
             future.set_result(job.finish([]))
             return future
         number, self._next_number = self._next_number, self._next_number + 1
-        pending = _Pending(job, RequestFuture(partial(self._abort, number), owner))
+        pending = _Pending(job, RequestFuture(partial(self._abort, (number,)), owner, len(job.starts)))
         self.queued_samples += len(job.starts)
         self._pending[number] = pending
         self._warn_if_repeated(job)
@@ -123,17 +149,23 @@ class Dispatcher:
             pending, (client, commands) = self._pending[number], batches[replica]
             request_id, moved = (client.id, number), pending.accepted and pending.losses > 0
             pending.client, pending.accepted = client, pending.accepted or client.status.state.serving
-            request = Request(request_id, job.prompt, job.params, job.max_length, job.starts, job.scoring, moved)
+            starts, streamed = (job.stream.remaining(job.starts), True) if job.stream else (job.starts, False)
+            request = Request(request_id, job.prompt, job.params, job.max_length, starts, job.scoring, moved, streamed)
             commands += [Add(request), Abort(request_id)] if pending.aborted else [Add(request)]
         for client, commands in batches.values():
             if commands:
                 client.enqueue(commands)
 
-    def _abort(self, number: int) -> None:
+    def _abort(self, numbers: Iterable[int]) -> None:
+        """A replica gets them in one batch, so that none starts in the room that another leaves."""
         with self._lock:
-            if (pending := self._pending.get(number)) and pending.client:
-                pending.aborted = True
-                pending.client.enqueue([Abort((pending.client.id, number))])
+            batches: dict[ReplicaClient, list[Command]] = {}
+            for number in numbers:
+                if (pending := self._pending.get(number)) and pending.client:
+                    pending.aborted = True
+                    batches.setdefault(pending.client, []).append(Abort((pending.client.id, number)))
+            for client, commands in batches.items():
+                client.enqueue(commands)
 
     def _remove(self, number: int) -> _Pending | None:
         if pending := self._pending.pop(number, None):
@@ -148,7 +180,10 @@ class Dispatcher:
         return number in self._pending and self._pending[number].client is client
 
     def _move(self, client: ReplicaClient, numbers: list[int], error: RolloutError) -> None:
-        """Start the jobs over elsewhere, with the same random keys. With nowhere to go, they get the error."""
+        """Send the jobs elsewhere, with the same random keys. With nowhere to go, they get the error.
+
+        A streamed one goes on from the tokens that have arrived, and any other starts over.
+        """
         # A job that brings workers down must not do so for ever, but all replicas may well be lost in turn.
         most_losses = len(self._replicas.clients) + 2
         with self._lock:
@@ -182,6 +217,9 @@ def _resolve(pending: _Pending, result: list[Sample] | RolloutError) -> None:
         try:
             if isinstance(result, RolloutError):
                 raise result
+            if stream := pending.job.stream:
+                stream.add(enumerate(result))
+                result = stream.samples
             value = pending.job.finish(result)
         except Exception as error:
             pending.future.set_exception(error)

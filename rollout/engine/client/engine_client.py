@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+import numpy as np
 from torch import distributed as dist
 from torch import nn
 
@@ -22,6 +23,8 @@ from .future import RequestFuture, gather
 from .input_processor import Job
 from .prompts import as_batch
 from .session import ClientSession
+from .stream import RequestStream
+from .stream_buffer import StreamBuffer
 
 Params = SamplingParams | Mapping[str, Any]
 TIMEOUT = 600.0
@@ -61,14 +64,33 @@ class EngineClient:
 
         `params` is one for all prompts, or a list with one each. All are checked before any runs.
         """
-        self._connection().dispatcher.refuse_to_block_a_collector()
-        return gather(self._start_prompts(as_batch(prompts), params, chat_template_kwargs), "prompt", progress)
+        (dispatcher := self._connection().dispatcher).refuse_to_block_a_collector()
+        started = self._start_prompts(as_batch(prompts), params, chat_template_kwargs)
+        return gather(started, "prompt", dispatcher.counts if progress else None)
 
     def submit(
         self, prompt: Any, params: Params | None = None, *, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> RequestFuture[RequestOutput]:
         """Start one prompt. The future gives its `RequestOutput`; it can be awaited, aborted or cancelled."""
         return self._start_prompts([prompt], [params], chat_template_kwargs)[0]
+
+    def stream(
+        self, prompt: Any, params: Params | None = None, *, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> RequestStream:
+        """Start one prompt, and iterate over its samples' `Delta`s as they come, with `for` or `async for`.
+
+        Closing the stream aborts the request. Its `result()` is the `RequestOutput`.
+        """
+        session = self._connection()
+        inputs, dispatcher = session.inputs, session.dispatcher
+        (job,) = inputs.for_prompts([prompt], [params], chat_template_kwargs, dispatcher.queued_samples)
+        buffer, texts = StreamBuffer(len(job.starts)), inputs.outputs.delta_texts(job.prompt, job.params)
+        (future,) = self._start([job._replace(stream=buffer)])
+        return RequestStream(future, buffer, texts, dispatcher.refuse_to_block_a_collector)
+
+    def abort_all(self) -> None:
+        """Abort every request that this handle has under way, as `abort` on each future would. Scoring goes on."""
+        self._connection().dispatcher.abort_all()
 
     def resume(self, output: RequestOutput) -> RequestFuture[RequestOutput]:
         """Like `submit`, continuing the aborted samples of an output from any engine with this model."""
@@ -78,6 +100,14 @@ class EngineClient:
         """For each sequence, the logprob of every token but the first."""
         self._connection().dispatcher.refuse_to_block_a_collector()
         return gather(self._start_scoring(sequences, temperature), "sequence")
+
+    def score_top_k(self, sequences: Any, k: int, *, temperature: float = 1.0) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each sequence, the ids and the logprobs of the `k` likeliest tokens in place of each but the first.
+
+        Both are `[length - 1, k]`, with the likeliest first.
+        """
+        self._connection().dispatcher.refuse_to_block_a_collector()
+        return gather(self._start_top_k_scoring(sequences, k, temperature), "sequence")
 
     def update_weights(
         self,
@@ -169,6 +199,11 @@ class EngineClient:
     def _start_scoring(self, sequences: Any, temperature: float) -> list[RequestFuture]:
         session = self._connection()
         return self._start(session.inputs.for_scoring(sequences, temperature, session.dispatcher.queued_samples))
+
+    def _start_top_k_scoring(self, sequences: Any, k: int, temperature: float) -> list[RequestFuture]:
+        session = self._connection()
+        inputs, queued = session.inputs, session.dispatcher.queued_samples
+        return self._start(inputs.for_scoring(sequences, temperature, queued, inputs.check_k(k)))
 
     def _start(self, jobs: list[Job]) -> list[RequestFuture]:
         session = self._connection()

@@ -1,15 +1,16 @@
 """The future that `submit` returns, which serves threads and asyncio alike."""
 
 import asyncio
+import contextlib
 import queue
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from tqdm.auto import tqdm
-
 from ...common.interrupts import deferring_interrupts
 from ...errors import RolloutError
+from ..protocol import Counts
+from .progress_bar import REFRESH_SECONDS, ProgressBar
 
 Result = TypeVar("Result")
 
@@ -17,9 +18,9 @@ Result = TypeVar("Result")
 class RequestFuture(Future[Result]):
     """A request under way. It can be awaited. Cancelling it ends the request and discards what it had."""
 
-    def __init__(self, abort: Callable[[], None] = lambda: None, owner: Any = None) -> None:
+    def __init__(self, abort: Callable[[], None] = lambda: None, owner: Any = None, samples: int = 0) -> None:
         super().__init__()
-        self._abort = abort
+        self._abort, self._samples = abort, samples
         self._owner = owner  # an engine must not be collected while somebody waits for it
         self._loop_callbacks: list[Callable[[Any], Any]] = []
         super().add_done_callback(RequestFuture._let_go)
@@ -59,19 +60,39 @@ class RequestFuture(Future[Result]):
         self._abort, self._owner = lambda: None, None
 
 
-def gather(started: list[RequestFuture], kind: str, progress: bool = False) -> list[Any]:
-    """The futures' results. If one fails, or the wait is interrupted, the others are cancelled."""
+def gather(
+    started: list[RequestFuture], kind: str, counts: Callable[[], Mapping[Future, Counts]] | None = None
+) -> list[Any]:
+    """The futures' results. If one fails, or the wait is interrupted, the others are cancelled.
+
+    With `counts`, which says how far requests have got, it shows a progress bar.
+    """
     ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    bar = None
     try:
+        bar = ProgressBar({future: future._samples for future in started}, counts) if counts else None
         with deferring_interrupts():  # Ctrl-C could leave a future locked
             for future in started:
                 Future.add_done_callback(future, ended.put)  # not in the caller's event loop, which this blocks
-        for _ in tqdm(started, unit=kind) if progress else started:
-            if isinstance(error := (done := ended.get()).exception(), RolloutError):
+        for _ in started:
+            done = _refresh_until_next(ended, bar) if bar else ended.get()
+            if isinstance(error := done.exception(), RolloutError):
                 raise type(error)(f"{kind} {started.index(done)}: {error}") from error.__cause__
+            if bar:
+                bar.answered(done)
         return [future.result() for future in started]
     except BaseException:
         with deferring_interrupts():
             for future in started:
                 future.cancel()
         raise
+    finally:
+        if bar:
+            bar.close()
+
+
+def _refresh_until_next(ended: queue.SimpleQueue[Any], bar: ProgressBar) -> Any:
+    while True:
+        bar.refresh()
+        with contextlib.suppress(queue.Empty):
+            return ended.get(timeout=REFRESH_SECONDS)

@@ -11,15 +11,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ...common import validate
 from ...errors import InvalidRequestError
-from ..limits import CandidateBudget, least_candidate_bytes, require_queue_room
+from ..limits import CandidateBudget, least_candidate_bytes, require_queue_room, require_top_k_room
 from ..outputs import Completion, RequestOutput
-from ..params import SamplingParams, check_names, check_temperature
+from ..params import MAX_TOP_LOGPROBS, SamplingParams, check_names, check_temperature
 from ..protocol import ModelInfo, Sample, Start
 from .constraints import ConstraintChecker
 from .output_processor import OutputProcessor
 from .prompts import Encoder, TooLongError, as_batch, is_sequence, iterate
 from .seeds import SeedSequence, stable_hash
+from .stream_buffer import StreamBuffer
 
 
 class Job(NamedTuple):
@@ -32,6 +36,8 @@ class Job(NamedTuple):
     starts: list[Start]
     scoring: bool
     finish: Callable[[list[Sample]], Any]
+    stream: StreamBuffer | None = None
+    """Where its tokens go as they come, if it is streamed."""
 
 
 def _digest(prompt: array) -> bytes:
@@ -51,7 +57,7 @@ class InputProcessor:
         """`identity` tells this session from the others in a way that is the same in every run."""
         self._model, self._version = model, version
         self._encoder = Encoder(model.tokenizer, model.vocab_size, model.max_model_len)
-        self._outputs = OutputProcessor(model)
+        self.outputs = OutputProcessor(model)
         self._constraints = ConstraintChecker(model)
         small = ", which is all that the KV cache holds; raise kv_cache_bytes or gpu_memory_utilization"
         self._limit = f"{model.max_model_len}{small if model.max_model_len < model.context_limit else ''}"
@@ -98,8 +104,10 @@ class InputProcessor:
                         raise InvalidRequestError(f"sample {completion.index} already has max_tokens tokens")
             return self._job(tokens, _digest(tokens), params, output.seed, list(output.outputs), CandidateBudget())
 
-    def for_scoring(self, sequences: Any, temperature: Any, queued: int) -> list[Job]:
-        params, batch = SamplingParams(temperature=check_temperature(temperature)), as_batch(sequences)
+    def for_scoring(self, sequences: Any, temperature: Any, queued: int, k: int = 0) -> list[Job]:
+        """With `k`, which `check_k` has passed, for the likeliest tokens in place of the given ones."""
+        params, batch = SamplingParams(temperature=check_temperature(temperature), top_logprobs=k), as_batch(sequences)
+        finish = functools.partial(_top_scores, k) if k else _scores
         require_queue_room(queued + len(batch))
         jobs = []
         for i, sequence in enumerate(batch):
@@ -108,8 +116,12 @@ class InputProcessor:
                 if len(tokens) > self._model.max_model_len:
                     raise InvalidRequestError(f"it has {len(tokens)} tokens, and the limit is {self._limit}")
             starts = [Start(0, array("i"))] if len(tokens) > 1 else []
-            jobs.append(Job(tokens, _digest(tokens), params, len(tokens), starts, True, _scores))
+            jobs.append(Job(tokens, _digest(tokens), params, len(tokens), starts, True, finish))
+        require_top_k_room(sum(len(job.prompt) - 1 for job in jobs), k)
         return jobs
+
+    def check_k(self, k: Any) -> int:
+        return validate.integer(InvalidRequestError, "k", k, 1, min(MAX_TOP_LOGPROBS, self._model.vocab_size))
 
     def _encode(self, prompt: Any, template_kwargs: Any = None) -> array:
         try:
@@ -182,7 +194,7 @@ class InputProcessor:
 
         def finish(samples: list[Sample]) -> RequestOutput:
             budget.spend(sum(sample.candidate_bytes for sample in samples))
-            return self._outputs.output(prompt, params, seed, so_far, samples)
+            return self.outputs.output(prompt, params, seed, so_far, samples)
 
         max_length = self._max_length(len(prompt), params) if starts else len(prompt)
         return Job(prompt, digest, params, max_length, starts, False, finish)
@@ -190,3 +202,10 @@ class InputProcessor:
 
 def _scores(samples: list[Sample]) -> list[float]:
     return samples[0].logprobs.tolist() if samples else []
+
+
+def _top_scores(k: int, samples: list[Sample]) -> tuple[np.ndarray, np.ndarray]:
+    if not samples:
+        return np.empty((0, k), np.int64), np.empty((0, k), np.float32)
+    ids, logprobs = zip(*samples[0].top, strict=True)
+    return np.concatenate(ids, dtype=np.int64), np.concatenate(logprobs)

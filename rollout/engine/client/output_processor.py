@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from array import array
+from collections.abc import Callable
 
 import numpy as np
 
-from ..detokenizer import Detokenizer
+from ..detokenizer import DeltaText, Detokenizer, TextStream
 from ..outputs import Completion, RequestOutput
 from ..params import SamplingParams
 from ..protocol import ModelInfo, Sample
@@ -27,6 +28,12 @@ class OutputProcessor:
             for old in so_far
         ]
         return RequestOutput(prompt.tolist(), params, seed, outputs)
+
+    def delta_texts(self, prompt: array, params: SamplingParams) -> Callable[[], DeltaText] | None:
+        """What starts the text of a streamed sample, if there is a tokenizer."""
+        if (detokenizer := self._detokenizer) is None:
+            return None
+        return lambda: DeltaText(TextStream(detokenizer, prompt), self._model.eos_ids, params.stop)
 
     def _extend(self, prompt: array, old: Completion, sample: Sample, params: SamplingParams) -> Completion:
         ids = [*old.token_ids, *sample.tokens]

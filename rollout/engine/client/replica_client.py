@@ -11,11 +11,13 @@ from ...common.deadline import answer
 from ...common.rpc import WorkerHandle
 from ...errors import RolloutError, WorkerDiedError, fresh_copy
 from ...weight_sync.transaction import Target
-from ..protocol import Command, Handshake, Outcome, ReplicaApi, Status
+from ..protocol import Command, Handshake, Outcome, Progress, ReplicaApi, Status
 
 
 class Listener(Protocol):
     def on_outcome(self, client: "ReplicaClient", outcome: Outcome) -> None: ...
+
+    def on_progress(self, client: "ReplicaClient", progress: Progress) -> None: ...
 
     def on_failure(self, client: "ReplicaClient") -> None: ...
 
@@ -110,10 +112,13 @@ class ReplicaClient(Target):
             self._changed.notify_all()
 
     def _collect(self) -> None:
-        outcomes, status = answer(self.call(ReplicaApi.collect, self.id, known := self.status, self._epoch(), 1.0))
+        reports, status = answer(self.call(ReplicaApi.collect, self.id, known := self.status, self._epoch(), 1.0))
         # A commit of this session may have overtaken the answer. If not, the next answer comes at once.
         self.set_status(status if self.status is known else status._replace(state=self.status.state))
-        for outcome in outcomes:
-            self._listener.on_outcome(self, outcome)
+        for report in reports:
+            if isinstance(report, Progress):
+                self._listener.on_progress(self, report)
+            else:
+                self._listener.on_outcome(self, report)
         if status.roll_calls > known.roll_calls:
             self._listener.on_roll_call()

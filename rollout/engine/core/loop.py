@@ -15,7 +15,7 @@ from ...distributed.tensor_parallel import STEP_TIMEOUT, TPGroup
 from ...errors import NotReadyError, RolloutError, WorkerDiedError, fresh_copy
 from ...weight_sync.replica_state import ReplicaState
 from ...weight_sync.transaction import Change, Sleep, Update
-from ..protocol import Abort, Add, Close, Command, Disconnect, ModelInfo, Outcome, Pause, Resume
+from ..protocol import Abort, Add, Close, Command, Counts, Disconnect, ModelInfo, Pause, Report, Resume
 from .meter import Meter
 from .model_runner import DecodeOutput, ModelRunner
 from .request_tracker import RequestTracker, TrackedRequest
@@ -39,7 +39,7 @@ class EngineCore:
         model: ModelInfo,
         state: ReplicaState,
         tp_group: TPGroup,
-        deliver: Callable[[list[Outcome]], None],
+        deliver: Callable[[list[Report]], None],
     ) -> None:
         self.runner, self.scheduler = runner, Scheduler(runner.limits)
         self._tracker = RequestTracker(self.scheduler, model)
@@ -85,6 +85,9 @@ class EngineCore:
         self._in_flight = []
         return True
 
+    def counts(self, client_id: str) -> dict[int, Counts]:
+        return self._tracker.counts(client_id)
+
     def loads(self) -> dict[str, int]:
         return self._tracker.loads.copy()
 
@@ -120,8 +123,8 @@ class EngineCore:
         self._busy_since = None
         if previous and not self._has_work():
             self._stream.give_way()
-        if outcomes := self._tracker.take_outcomes():
-            self._deliver(outcomes)
+        if reports := self._tracker.take_reports():
+            self._deliver(reports)
         if self._pause and not self.paused_for and not self._has_work():
             self.paused_at = time.perf_counter()
             self.paused_for = self._pause.txn_id

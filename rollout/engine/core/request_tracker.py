@@ -10,7 +10,7 @@ from ...errors import NotReadyError, RolloutError
 from ...kernels.slots import FAILED
 from .. import limits
 from ..detokenizer import Detokenizer, TextStream
-from ..protocol import ModelInfo, Outcome, Request, cost
+from ..protocol import Counts, ModelInfo, Outcome, Progress, Report, Request, Sample, cost
 from .extra_outputs import ExtraOutput
 from .model_runner import DecodeOutput
 from .scheduler import Scheduler, Sequence
@@ -21,6 +21,21 @@ _NOT_FINITE = "the model gave NaN or infinite logits"
 
 
 @dataclass(slots=True)
+class StreamCursor:
+    """How much of a streamed sample has been reported."""
+
+    place: int
+    tokens: int = 0
+    routed_tokens: int = 0
+
+    def advance(self, sample: Sample) -> Sample:
+        """Gives the part that it passes."""
+        part = sample.since(self.tokens, self.routed_tokens)
+        self.tokens, self.routed_tokens = len(sample.tokens), sample.routed_tokens
+        return part
+
+
+@dataclass(slots=True)
 class TrackedRequest:
     request: Request
     sequences: list[Sequence]
@@ -28,6 +43,8 @@ class TrackedRequest:
     held: bool = True
     """Whether the scheduler has yet to get it."""
     candidate_bytes: int = 0
+    cursors: dict[Sequence, StreamCursor] | None = None
+    """If it is streamed."""
 
 
 class RequestTracker:
@@ -38,6 +55,8 @@ class RequestTracker:
         self.loads: dict[str, int] = {}
         """The cost of the open requests, for each client that has any."""
         self._outcomes: list[Outcome] = []
+        self._unreported: dict[Sequence, None] = {}
+        """The sequences of streamed requests that have new tokens."""
         self.generated_tokens = self.finished_requests = self.held_sequences = self._candidate_bytes = 0
 
     def add(self, request: Request) -> TrackedRequest:
@@ -47,6 +66,8 @@ class RequestTracker:
             for key, tokens in request.starts
         ]
         tracked = self.open[request.id] = TrackedRequest(request, sequences, len(sequences))
+        if request.streamed:
+            tracked.cursors = {sequence: StreamCursor(place) for place, sequence in enumerate(sequences)}
         self.loads[request.id[0]] = self.loads.get(request.id[0], 0) + cost(request)
         self.held_sequences += len(sequences)
         return tracked
@@ -69,16 +90,31 @@ class RequestTracker:
         for sequence in tracked.sequences:
             self._scheduler.finish(sequence)
             sequence.sample.finish_reason = sequence.sample.finish_reason or "abort"
-        self._outcomes.append(Outcome(request_id, error or [sequence.sample for sequence in tracked.sequences]))
+        cursors = tracked.cursors
+        samples = [cursors[each].advance(each.sample) if cursors else each.sample for each in tracked.sequences]
+        self._outcomes.append(Outcome(request_id, error or samples))
         self.finished_requests += 1
 
     def end_all(self, which: Callable[[TrackedRequest], bool], not_ready_reason: str | None = None) -> None:
         for tracked in list(filter(which, self.open.values())):
             self.end(tracked.request.id, NotReadyError(not_ready_reason) if not_ready_reason else None)
 
-    def take_outcomes(self) -> list[Outcome]:
-        outcomes, self._outcomes = self._outcomes, []
-        return outcomes
+    def take_reports(self) -> list[Report]:
+        parts: dict[tuple[str, int], dict[int, Sample]] = {}
+        for sequence in self._unreported:
+            if (tracked := self.open.get(sequence.request.id)) and (cursor := (tracked.cursors or {}).get(sequence)):
+                parts.setdefault(sequence.request.id, {})[cursor.place] = cursor.advance(sequence.sample)
+        reports: list[Report] = [*(Progress(*each) for each in parts.items()), *self._outcomes]
+        self._outcomes, self._unreported = [], {}
+        return reports
+
+    def counts(self, client_id: str) -> dict[int, Counts]:
+        """Any thread may call this."""
+        counts = {}
+        for (sender, number), tracked in self.open.copy().items():
+            if sender == client_id and (tokens := sum(len(each.sample.tokens) for each in tracked.sequences)):
+                counts[number] = Counts(len(tracked.sequences) - tracked.unfinished, tokens)
+        return counts
 
     def record(self, result: PrefillOutput | DecodeOutput, version: int) -> None:
         if isinstance(result, PrefillOutput):
@@ -90,14 +126,18 @@ class RequestTracker:
                 self.end(largest, limits.too_many_candidates("a replica's requests, of which this is the largest,"))
 
     def _record_scores(self, result: PrefillOutput) -> None:
-        for (seq, start, stop, _), values in result.chunks:
+        for (seq, start, stop, _), ids, values in result.chunks:
             sequence = seq.sequence
             if sequence.running is not seq:
                 continue
             if np.isnan(values).any():
                 self.end(sequence.request.id, RolloutError(_NOT_FINITE))
                 continue
-            sequence.sample.logprobs[start:] = array("f", values.tobytes())
+            sample = sequence.sample
+            if sequence.request.params.top_logprobs:
+                sample.top = [*(sample.top if start else ()), (ids.copy(), values.copy())]  # it may have started over
+            else:
+                sample.logprobs[start:] = array("f", values.tobytes())
             if stop == len(sequence.tokens) - 1:
                 self._finish(sequence, "length")
 
@@ -121,6 +161,8 @@ class RequestTracker:
             sample.versions.extend(version * count)
             if extra := result.extras.get(row):
                 self._record_extra(sequence, extra, count)
+            if request.streamed:
+                self._unreported[sequence] = None
             self.generated_tokens += count
             self._scheduler.recorded(seq)
 

@@ -1,4 +1,4 @@
-"""The logprobs of tokens that were given, from the hidden states of a prefill."""
+"""The logprobs of tokens that were given, or of the likeliest ones, from the hidden states of a prefill."""
 
 import itertools
 from collections.abc import Callable
@@ -9,14 +9,23 @@ import torch
 
 from ...device.stream import Stream
 from ...kernels.logprobs import logprobs
+from ...kernels.top_ids import top_ids
 from ..models.base import Model
 from .scheduler import PrefillChunk
 
 
-class PrefillOutput(NamedTuple):
-    """The result of a prefill: for chunks that are scored, the logprob of each token's successor."""
+class ChunkScores(NamedTuple):
+    """A row for each token: its successor and that one's logprob, or else the `top_logprobs` likeliest successors."""
 
-    chunks: list[tuple[PrefillChunk, np.ndarray]]
+    chunk: PrefillChunk
+    ids: np.ndarray
+    logprobs: np.ndarray
+
+
+class PrefillOutput(NamedTuple):
+    """The result of a prefill, for the chunks that are scored."""
+
+    chunks: list[ChunkScores]
 
 
 def score(
@@ -24,21 +33,39 @@ def score(
 ) -> Callable[[], PrefillOutput]:
     """`hidden` has the rows of `chunks`, if any is scored. As many logits as `buffer` holds are made at once."""
     firsts = itertools.accumulate((chunk.stop - chunk.start for chunk in chunks), initial=0)
-    placed = [
-        (chunk, first) for chunk, first in zip(chunks, firsts, strict=False) if chunk.seq.sequence.request.scoring
-    ]
-    if not placed:  # the loop still waits, or it would run any number of steps ahead of the device
-        done = stream.download()
-        return lambda: PrefillOutput(list(zip([], done(), strict=True)))
-    scored = [chunk for chunk, _ in placed]
-    lengths = [chunk.stop - chunk.start for chunk in scored]
+    by_k: dict[int, list[tuple[PrefillChunk, int]]] = {}
+    for chunk, first in zip(chunks, firsts, strict=False):
+        if (request := chunk.seq.sequence.request).scoring:
+            by_k.setdefault(request.params.top_logprobs, []).append((chunk, first))
+    waits = [_score_alike(model, hidden, placed, k, buffer, stream) for k, placed in by_k.items()]
+    done = stream.download()
+
+    def result() -> PrefillOutput:
+        done()  # even with nothing to score, or the loop would run any number of steps ahead of the device
+        return PrefillOutput([scores for wait in waits for scores in wait()])
+
+    return result
+
+
+def _score_alike(
+    model: Model,
+    hidden: torch.Tensor,
+    placed: list[tuple[PrefillChunk, int]],
+    k: int,
+    buffer: torch.Tensor,
+    stream: Stream,
+) -> Callable[[], list[ChunkScores]]:
+    """`placed` has chunks with their first rows in `hidden`. All ask for the `k` likeliest tokens, or for none."""
+    chunks = [chunk for chunk, _ in placed]
+    lengths = [chunk.stop - chunk.start for chunk in chunks]
     rows = np.concatenate([first + np.arange(length) for (_, first), length in zip(placed, lengths, strict=True)])
-    targets = np.concatenate([seq.sequence.tokens[start + 1 : stop + 1] for seq, start, stop, _ in scored])
-    temperatures = np.repeat([chunk.seq.sequence.request.params.temperature or 1.0 for chunk in scored], lengths)
-    upload, parts = stream.upload, []
+    targets = np.concatenate([seq.sequence.tokens[start + 1 : stop + 1] for seq, start, stop, _ in chunks])
+    temperatures = np.repeat([chunk.seq.sequence.request.params.temperature or 1.0 for chunk in chunks], lengths)
+    upload, ids, values = stream.upload, [], []
     for first in range(0, len(rows), len(buffer)):
         part = slice(first, first + len(buffer))
         logits = model.logits(hidden.index_select(0, upload(rows[part])), buffer[: len(rows[part])])
-        parts.append(logprobs(logits, upload(targets[part, None]), upload(temperatures[part], np.float32)))
-    wait = stream.download(torch.cat(parts)[:, 0])
-    return lambda: PrefillOutput(list(zip(scored, np.split(wait()[0], np.cumsum(lengths)[:-1]), strict=True)))
+        ids.append(top_ids(logits, k) if k else upload(targets[part, None]))
+        values.append(logprobs(logits, ids[-1], upload(temperatures[part], np.float32)))
+    wait, ends = stream.download(torch.cat(ids), torch.cat(values)), np.cumsum(lengths)[:-1]
+    return lambda: list(map(ChunkScores, chunks, *(np.split(array, ends) for array in wait())))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...errors import WorkerDiedError
-from ..protocol import Outcome
+from ..protocol import Outcome, Progress, Report
 
 
 @dataclass
@@ -14,7 +14,22 @@ class _Queue:
     roll_calls: int
     """How many the client has answered."""
     outcomes: list[Outcome] = field(default_factory=list)
+    progress: dict[tuple[str, int], Progress] = field(default_factory=dict)
+    """One for each request, however long the client stays away."""
     collected_at: float = field(default_factory=time.monotonic)
+
+    def put(self, report: Report) -> None:
+        if isinstance(report, Outcome):
+            self.outcomes.append(report)
+        elif (waiting := self.progress.setdefault(report.id, report)) is not report:
+            for place, part in report.parts.items():
+                if waiting.parts.setdefault(place, part) is not part:
+                    waiting.parts[place].extend(part)
+
+    def take(self) -> list[Report]:
+        reports: list[Report] = [*self.progress.values(), *self.outcomes]
+        self.outcomes, self.progress, self.collected_at = [], {}, time.monotonic()
+        return reports
 
 
 class OutputQueues:
@@ -37,22 +52,21 @@ class OutputQueues:
             raise WorkerDiedError("a worker has been restarted")
         return queue
 
-    def deliver(self, outcomes: list[Outcome]) -> None:
-        """Even with no outcomes, this makes all who wait look again."""
+    def deliver(self, reports: list[Report]) -> None:
+        """Even with no reports, this makes all who wait look again."""
         with self._changed:
-            for outcome in outcomes:
-                if queue := self._queues.get(outcome.id[0]):
-                    queue.outcomes.append(outcome)
+            for report in reports:
+                if queue := self._queues.get(report.id[0]):
+                    queue.put(report)
             self._changed.notify_all()
 
-    def take(self, client_id: str, roll_calls: int, seconds: float, has_news: Callable[[], bool]) -> list[Outcome]:
+    def take(self, client_id: str, roll_calls: int, seconds: float, has_news: Callable[[], bool]) -> list[Report]:
         with self._changed:
             if roll_calls > (queue := self.queue_of(client_id)).roll_calls:
                 queue.roll_calls = roll_calls
                 self._changed.notify_all()
-            self._changed.wait_for(lambda: self.queue_of(client_id).outcomes or has_news(), seconds)
-            outcomes, queue.outcomes, queue.collected_at = queue.outcomes, [], time.monotonic()
-            return outcomes
+            self._changed.wait_for(lambda: self.queue_of(client_id).outcomes or queue.progress or has_news(), seconds)
+            return queue.take()
 
     def call_roll(self, seconds: float) -> None:
         with self._changed:

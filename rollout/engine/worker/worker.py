@@ -21,7 +21,7 @@ from ...weight_sync.replica_state import EMPTY, ReplicaState
 from ...weight_sync.transports import gpu_uuid
 from ..core.loop import EngineCore
 from ..options import Options
-from ..protocol import Close, Command, Disconnect, Handshake, Outcome, ReplicaApi, Status, WorkerInfo, session_of
+from ..protocol import Close, Command, Counts, Disconnect, Handshake, ReplicaApi, Report, Status, WorkerInfo, session_of
 from .build import WorkerContext, build_model
 from .coordinator import Coordinator
 from .offload import WeightOffloader
@@ -86,13 +86,16 @@ class Worker(ReplicaApi, WorkerHandle):
             self._outputs.queue_of(client_id)  # raises if the client is unknown
             self._post_to_all(commands)
 
-    def collect(self, client_id: str, known: Status, epoch: int, seconds: float) -> tuple[list[Outcome], Status]:
+    def collect(self, client_id: str, known: Status, epoch: int, seconds: float) -> tuple[list[Report], Status]:
         def has_news() -> bool:
             self.check_alive()
             return (self.coordinator.state, self._outputs.roll_calls) != (known.state, known.roll_calls)
 
         self.coordinator.hear_of(epoch)
         return self._outputs.take(client_id, known.roll_calls, seconds, has_news), self._status(client_id)
+
+    def counts(self, client_id: str) -> dict[int, Counts]:
+        return self.core.counts(client_id)
 
     def call_roll(self, seconds: float) -> None:
         self._outputs.call_roll(seconds)

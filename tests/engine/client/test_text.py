@@ -9,6 +9,7 @@ from rollout import Engine, InvalidRequestError, SamplingParams
 from rollout.engine.client.prompts import Encoder
 
 from ...models import SMOL, fixed, tiny_model
+from ...streams import assert_add_up
 
 TEMPLATE = (
     "{{ bos_token }}{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
@@ -88,6 +89,20 @@ def test_a_stop_string_may_span_tokens_and_end_inside_one(engine, tokenizer):
         assert len(sample.logprobs) == len(sample.weight_versions) == last + 1
     assert engine.generate("Hello", fixed(30, stop=stop, min_tokens=20))[0].outputs[0].finish_reason == "length"
     assert engine.generate("Hello", fixed(30, stop="Hello"))[0].outputs[0].token_ids == free.token_ids
+
+
+def test_a_stream_gives_the_text_of_its_completion_and_a_stop_string_only_at_the_end(engine, tokenizer):
+    (free,) = engine.generate("Hello", fixed(30))[0].outputs
+    stop = tokenizer.decode(free.token_ids[10:25])
+    deltas = list(stream := engine.stream("Hello", fixed(30, stop=stop)))
+    assert_add_up(deltas, stream.result())
+    assert deltas[-1].text.endswith(stop) and free.text.startswith(stream.result().outputs[0].text)
+
+    some_eos = fixed(12, n=8, logit_bias={tokenizer.eos_token_id: 12})
+    deltas = list(stream := engine.stream(CHAT, some_eos, chat_template_kwargs={"enable_thinking": True}))
+    assert_add_up(deltas, stream.result())
+    assert any(tokenizer.eos_token in delta.text for delta in deltas)
+    assert tokenizer.decode(stream.result().prompt_token_ids).endswith("<think>")
 
 
 def test_a_stop_string_is_found_across_a_resume(engine, tokenizer):

@@ -28,6 +28,7 @@ from ...models import (
     tiny_model,
     tokens_of,
 )
+from ...streams import assert_add_up
 from ...waiting import under_way
 
 pytestmark = pytest.mark.usefixtures("several_steps")
@@ -206,6 +207,13 @@ def test_a_sample_resumes_from_any_token(engine, device):
             for values in (sample.token_ids, sample.logprobs, sample.sampler_logprobs, sample.weight_versions):
                 del values[length:]
         assert_same([future.result() for future in list(map(engine.resume, cut))], whole, device)
+
+
+def test_a_constrained_sample_can_be_streamed(engine):
+    pattern = "(好é[0-9]){3}"
+    deltas = list(stream := engine.stream(PROMPT, structured("regex", pattern, max_tokens=100)))
+    assert_add_up(deltas, stream.result())
+    assert re.fullmatch(pattern, "".join(delta.text for delta in deltas))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import json
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
@@ -108,6 +109,16 @@ def test_prefill_gives_a_token_the_logprob_that_decode_gave(start, alone):
     assert [own[-150:] for own in scores] == [sample.logprobs for sample in alone]
 
 
+def test_the_likeliest_tokens_have_the_same_bits_in_any_batch_and_those_of_decode(start, alone):
+    sequences = [PROMPT + sample.token_ids for sample in alone]
+    with start(max_num_seqs=4) as engine:
+        together = engine.score_top_k(sequences, 20, temperature=0.7)
+        ((ids, logprobs),) = engine.score_top_k(sequences[-1:], 50, temperature=0.7)
+    assert (ids[:, :20] == together[-1][0]).all() and (logprobs[:, :20] == together[-1][1]).all()
+    rows, columns = (ids[-150:] == np.array(alone[-1].token_ids)[:, None]).nonzero()
+    assert len(rows) and logprobs[-150:][rows, columns].tolist() == [alone[-1].logprobs[row] for row in rows]
+
+
 def test_nothing_is_compiled_after_the_start(start, monkeypatch):
     import triton
 
@@ -122,6 +133,7 @@ def test_nothing_is_compiled_after_the_start(start, monkeypatch):
             engine.generate(prompts, fixed(5, n=lengths[0] // 16 + 1, top_logprobs=1, top_k=5, return_kept_ids=True))
             engine.generate(prompts, fixed(5, n=3, allowed_token_ids=[5, 6]))
             engine.score(prompts)
+            engine.score_top_k(prompts, 20)
     assert not compiled
 
 
