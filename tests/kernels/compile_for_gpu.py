@@ -61,7 +61,7 @@ def check_instead_of_launching(kernel, grid, *args, **meta):
     print(compiled.name, compiled.metadata.shared)
 
 
-def call_every_op(dtype):
+def call_every_op(dtype, thorough):
     def empty(*shape):
         return torch.empty(shape, dtype=dtype)
 
@@ -86,7 +86,7 @@ def call_every_op(dtype):
     attention(
         rope_and_cache(empty(1, 48 * 128), torch.empty(16, 128), unpaged, batch), unpaged, batch, log_totals=totals
     )
-    for dim in (256, 512):  # as Qwen3.5 and Gemma 4 have them
+    for dim in (256, 512) if thorough else (256,):  # as Qwen3.5 and Gemma 4 have them
         cache, norm = LayerCache(*empty(2, 32, 8, PAGE, dim)), HeadNorm(empty(dim), empty(dim), 1e-6, 1.0)
         for each in (batch, decoding):
             queries = rope_and_cache(empty(len(each.slots), 80 * dim), torch.empty(16, 64), cache, each, norm, True)
@@ -107,7 +107,8 @@ def call_every_op(dtype):
 
 if __name__ == "__main__":
     pretend_to_have(int(sys.argv[1]))
-    work = partial(call_every_op, getattr(torch, sys.argv[2]))
+    # The widest heads take long to compile, and are left to the slow tests.
+    work = partial(call_every_op, getattr(torch, sys.argv[2]), thorough=sys.argv[1:] != ["90", "bfloat16"])
     backend.compile_ahead(work)
     late = []
     triton.knobs.runtime.jit_cache_hook = lambda **call: late.append(call["repr"])

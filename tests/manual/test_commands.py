@@ -116,6 +116,7 @@ def run_in(clone, command):
     command = re.sub(r".*--engine vllm.*", "", command)
     for placeholder, value in PLACEHOLDERS.items():
         command = command.replace(placeholder, value)
+    command = re.sub(r"--kv-cache-bytes \d+", f"--kv-cache-bytes {1 << 26}", command)
     variables = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "HF_HUB_OFFLINE": "1"}
     if ON_GPU:
         gc.collect()
