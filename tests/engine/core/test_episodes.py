@@ -141,7 +141,7 @@ def test_an_update_keeps_the_cache_only_if_asked_and_scores_never_use_it(checkpo
 def test_running_sequences_decode_while_a_long_prompt_is_prefilled(model, folder, device):
     with Engine(folder, device=device, max_num_seqs=4, max_prefill_tokens=20) as engine:
         steps, runner = [], engine._parts[0].core.runner
-        runner.launch = lambda step, launch=runner.launch: steps.append(step) or launch(step)
+        runner.launch = lambda step, record, launch=runner.launch: steps.append(step) or launch(step, record)
         prompts = random_prompts(3, 600)
         outputs = engine.generate(prompts, [fixed(20, top_logprobs=2), fixed(3)])
     assert sum(bool(step.chunks and step.seqs) for step in steps) == 20
