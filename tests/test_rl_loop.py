@@ -268,8 +268,8 @@ def test_the_progress_bar_counts_the_samples_of_a_request_that_is_under_way(fron
     draw = progress_bar.ProgressBar._draw
     monkeypatch.setattr(progress_bar.ProgressBar, "_draw", abort_once_some_have_finished)
     front.generate([PROMPT], fixed(20, n=16_384), progress=True)
-    counts = re.findall(r"(\d+)/16384 .*? [1-9][\d,]* tokens/s", capfd.readouterr().err)
-    assert any(0 < int(count) < 16_384 for count in counts) and counts[-1] == "16384"
+    counts = re.findall(r"(\d+)/16384 [^\r]*? [1-9][\d,]* tokens/s", shown := capfd.readouterr().err)
+    assert any(0 < int(count) < 16_384 for count in counts) and counts[-1] == "16384", shown
 
 
 def test_a_callback_that_would_deadlock_gets_an_error(front):
