@@ -1,5 +1,7 @@
 """Tiny checkpoints, and transformers' forward pass as the oracle."""
 
+import functools
+
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -103,6 +105,18 @@ def tiny_model(family="qwen2", seed=0, **overrides):
         "eos_token_id": EOS,
     }
     return random_model(AutoConfig.for_model(**sizes | FAMILIES[family] | overrides), seed)
+
+
+def saving(build, tmp_path_factory):
+    """A function from a name to the model that `build` makes of it, and the folder that it is saved in."""
+
+    @functools.cache
+    def make(name):
+        model, folder = build(name), tmp_path_factory.mktemp(name)
+        model.save_pretrained(folder)
+        return model, folder
+
+    return make
 
 
 def random_prompts(*lengths, seed=0, vocab=VOCAB):

@@ -32,9 +32,14 @@ class PageNeeds(NamedTuple):
     """For each page table, how many tokens its layers look back. The furthest comes first."""
     state_pages: int = 0
 
+    @property
+    def most_state_pages(self) -> int:
+        """Those of one sequence, which may have two states, and start from a third."""
+        return 3 * self.state_pages
+
     def least(self, length: int) -> int:
-        """With so many pages, one sequence can reach `length`. It may have two states, and start from a third."""
-        return sum(_span(window, cdiv(length, PAGE)) for window in self.windows) + 3 * self.state_pages
+        """With so many pages, one sequence can reach `length`."""
+        return sum(_span(window, cdiv(length, PAGE)) for window in self.windows) + self.most_state_pages
 
 
 def _span(window: int | None, pages: int) -> int:

@@ -62,7 +62,7 @@ def plan_memory(
     chunks, layout = cdiv(length, CHUNK), CacheLayout(model, dtype)
     needs = layout.needs
     limits = SchedulerConfig(
-        pages=options.max_num_seqs * (len(needs.windows) * cdiv(length, PAGE) + 3 * needs.state_pages),
+        pages=options.max_num_seqs * (len(needs.windows) * cdiv(length, PAGE) + needs.most_state_pages),
         slots=options.max_num_seqs,
         max_length=length,
         # A recurrent state can only be taken up again where a page starts.
@@ -85,7 +85,7 @@ def plan_memory(
 
     longest = bisect.bisect_right(range(1, length + 1), pages, key=needs.least)
     if longest < shortest:
-        states = f" beside {3 * needs.state_pages * page} bytes of recurrent states" if needs.state_pages else ""
+        states = f" beside {needs.most_state_pages * page} bytes of recurrent states" if needs.state_pages else ""
         raise ConfigError(
             f"a KV cache of {room} bytes holds {longest} tokens{states}, but one sequence may need {shortest}; "
             "raise kv_cache_bytes or gpu_memory_utilization, or lower max_model_len"

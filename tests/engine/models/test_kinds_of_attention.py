@@ -1,7 +1,5 @@
 """Sinks, layers of unequal heads, shared KV and MLA, through transformers' modules."""
 
-import functools
-
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -10,7 +8,7 @@ from rollout import Engine, LoadError
 from rollout.kernels.kv_layout import KVSpec
 
 from ...marks import slow_except
-from ...models import assert_matches_oracle, fixed, oracle_errors, oracle_logprobs, random_model, random_prompts
+from ...models import assert_matches_oracle, fixed, oracle_errors, oracle_logprobs, random_model, random_prompts, saving
 from ...multimodal import GEMMA4, TEXT, WINDOWS, write_checkpoint
 from ...trainers.adapters import lora
 
@@ -68,13 +66,7 @@ def tiny(name, seed=0):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    @functools.cache
-    def make(name):
-        model, folder = tiny(name), tmp_path_factory.mktemp(name)
-        model.save_pretrained(folder)
-        return model, folder
-
-    return make
+    return saving(tiny, tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", slow_except(list(MODELS), "gpt_oss", "gemma4_sharing", "deepseek_v3"))

@@ -1,6 +1,5 @@
 """The text side of multimodal wrappers: loading, updating, and configs."""
 
-import functools
 import itertools
 import json
 
@@ -13,7 +12,7 @@ from rollout import ConfigError, Engine, LoadError, RolloutPool, SamplingParams,
 from rollout.engine.models.decoder import Decoder
 
 from ...marks import slow_except
-from ...models import EOS, assert_matches_oracle, fixed, random_prompts
+from ...models import EOS, assert_matches_oracle, fixed, random_prompts, saving
 from ...multimodal import (
     WRAPPERS,
     random_wrapper,
@@ -33,13 +32,7 @@ HEAD = "lm_head.weight"
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    @functools.cache
-    def make(kind):
-        model, folder = tiny_wrapper(kind), tmp_path_factory.mktemp(kind)
-        model.save_pretrained(folder)
-        return model, folder
-
-    return make
+    return saving(tiny_wrapper, tmp_path_factory)
 
 
 def assert_runs(engine, model):

@@ -1,7 +1,5 @@
 """Models that run through transformers' own modules."""
 
-import functools
-
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -20,6 +18,7 @@ from ...models import (
     oracle_logprobs,
     random_model,
     random_prompts,
+    saving,
     tokens_of,
 )
 from ..test_being_a_guest import assert_leaves_the_process_as_found
@@ -62,13 +61,7 @@ def tiny(kind, seed=0):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    @functools.cache
-    def make(kind):
-        model, folder = tiny(kind), tmp_path_factory.mktemp(kind)
-        model.save_pretrained(folder)
-        return model, folder
-
-    return make
+    return saving(tiny, tmp_path_factory)
 
 
 @pytest.mark.parametrize("kind", MODELS)
