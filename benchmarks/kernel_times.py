@@ -31,12 +31,13 @@ def stop(actor: Any) -> dict[str, float]:
 
 def summarise(kernels: list[tuple[int, int, str]]) -> dict[str, float]:
     """Seconds by kind of work. They add up to the time from the first kernel to the last."""
-    times, phase, clock = Counter(), "prefill", kernels[0][1]
+    times, phase, clock, previous = Counter(), "prefill", kernels[0][1], ""
     for end, begin, name in kernels:
         if begin - clock > _IDLE_NS:
             times["idle"] += begin - clock
             clock = begin
-        phase = _PHASES.get(name, phase)
+        if previous != "_prefill":  # a step that does both counts as a prefill
+            phase = _PHASES.get(name, phase)
         times["sampling" if name in _SAMPLING else f"{phase}_{_KINDS.get(name, 'other')}"] += end - clock
-        clock = end
+        clock, previous = end, name
     return {label: nanoseconds / 1e9 for label, nanoseconds in sorted(times.items())}

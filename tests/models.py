@@ -14,6 +14,20 @@ from rollout.kernels.kv_layout import PAGE
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB, EOS = 320, 2
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+    "pad_token_id": 0,
+}
+"""For the models that no native family runs."""
 _QWEN3_5 = {
     "head_dim": 32,
     "linear_num_key_heads": 2,

@@ -65,18 +65,23 @@ def _host_pages(size: int) -> mmap.mmap:
 
 def _pinned_pages(size: int) -> ctypes.Array:
     """Page-locked, until the last tensor made from them is gone. torch would round the size up to a power of two."""
-    status, address = cuda_driver().cuMemHostAlloc(size, 0)
+    mapping = _host_pages(size)
+    mapping.madvise(mmap.MADV_DONTFORK)  # a fork would copy them all at once
+    # The driver holds up every other CUDA call of the process while it locks them, so the page faults come first.
+    torch.frombuffer(mapping, dtype=torch.uint8)[:: mmap.PAGESIZE].zero_()
+    pages = (ctypes.c_uint8 * size).from_buffer(mapping)
+    (status,) = cuda_driver().cuMemHostRegister(ctypes.addressof(pages), size, 0)
     if status != 0:
         wanted = f"{size / 2**30:.2f} GiB of host memory for the weights"
         raise PlacementError(f"cannot pin {wanted}: {status.name}; try keep_weights=False")
-    pages = (ctypes.c_uint8 * size).from_address(int(address))
-    weakref.finalize(pages, _free_pinned, address, torch.cuda.current_device()).atexit = False
+    weakref.finalize(pages, _unpin, mapping, ctypes.addressof(pages), torch.cuda.current_device()).atexit = False
     return pages
 
 
-def _free_pinned(address: int, device: int) -> None:
+def _unpin(mapping: mmap.mmap, address: int, device: int) -> None:
+    """It is handed the `mapping` so that this outlives the lock."""
     with torch.cuda.device(device):
-        cuda_driver().cuMemFreeHost(address)
+        cuda_driver().cuMemHostUnregister(address)
 
 
 def _checked(status: Any, *values: Any) -> Any:

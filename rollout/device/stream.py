@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ class Stream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._second = torch.cuda.Stream(device) if self._stream else None
         if self._stream:  # a loader may hand over tensors that the caller is still computing
             self._stream.wait_stream(torch.cuda.current_stream(device))
 
@@ -30,8 +32,21 @@ class Stream:
                 yield
 
     def synchronize(self) -> None:
-        if self._stream:
-            self._stream.synchronize()
+        for stream in filter(None, (self._stream, self._second)):
+            stream.synchronize()
+
+    def beside(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Let `work` run beside what is issued later. The result holds up later work until it is done.
+
+        The caller must keep the tensors that `work` uses until it has called the result.
+        """
+        if not (self._stream and self._second):
+            work()
+            return lambda: None
+        self._second.wait_stream(self._stream)
+        with torch.cuda.stream(self._second):
+            work()
+        return partial(self._stream.wait_event, self._second.record_event())
 
     def give_way(self) -> None:
         """The calling thread has no more work for now. On the CPU, it leaves the cores to the thread that has."""

@@ -1,8 +1,10 @@
 """Compiles `structured_outputs` with llguidance. The caller does so to check a request, and each rank to serve it."""
 
 import functools
+import itertools
 import json
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 256
+_LEAST_COPIES = 32
+_COMPILE_SECONDS_PER_COPY = 2e-4
 _END = "<|end of the grammar|>"
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 """Where the text is fixed, llguidance would allow only its usual tokens, which another setting may have banned."""
@@ -36,6 +40,8 @@ def to_lark(kind: str, source: Any) -> str:
     if kind == "json":
         return f"{_OPTIONS}start: %json {source}"
     if kind == "regex":
+        if (len(source) - len(source.rstrip("\\"))) % 2:  # llguidance would drop it
+            raise InvalidRequestError("structured_outputs['regex'] ends in a backslash that escapes nothing")
         return f"{_OPTIONS}start: /{llguidance.regex_to_lark(source, '')}/" if source else f'{_OPTIONS}start: ""'
     if kind == "choice":
         return f"{_OPTIONS}start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, source))}"
@@ -57,7 +63,7 @@ class Grammars:
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._matchers = functools.lru_cache(_CACHED_GRAMMARS)(self._new_matchers)
 
     @functools.cached_property
     def vocabulary(self) -> "LLTokenizer":
@@ -85,7 +91,22 @@ class Grammars:
     def matcher(self, structured_outputs: Mapping[str, Any]) -> "LLMatcher":
         """A new one, at the start of the text."""
         ((kind, source),) = structured_outputs.items()
-        return self._compiled(kind, source).deep_copy()
+        return next(self._matchers(kind, source))
+
+    def check(self, structured_outputs: Mapping[str, Any]) -> None:
+        ((kind, source),) = structured_outputs.items()
+        self._matchers(kind, source)
+
+    def _new_matchers(self, kind: str, source: Any) -> Iterator["LLMatcher"]:
+        """Copies of a matcher share one lexer and its lock, so only those of different ones work in parallel.
+
+        Hence the grammar is compiled again after some copies: the longer that takes, the more.
+        """
+        _, start = self.vocabulary, time.perf_counter()
+        first = self._compile(kind, source)
+        copies = max(_LEAST_COPIES, int((time.perf_counter() - start) / _COMPILE_SECONDS_PER_COPY))
+        compiled = itertools.chain([first], map(self._compile, itertools.repeat(kind), itertools.repeat(source)))
+        return (original.deep_copy() for original in compiled for _ in range(copies))
 
     def _compile(self, kind: str, source: Any) -> "LLMatcher":
         matcher = import_llguidance().LLMatcher(self.vocabulary, to_lark(kind, source), log_level=0)

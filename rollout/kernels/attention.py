@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from . import backend
 from .attention_plan import CHUNK, STRIDE, AttentionMetadata, query_tiles
-from .backend import jit, load_hot, pdl_wait, power_of_two, tl
+from .backend import jit, load_hot, pdl_start_next, pdl_wait, power_of_two, tl
 from .kv_layout import LayerCache
 
 _REFERENCE_KEYS = 1 << 16
@@ -63,22 +63,23 @@ def attention(
         """Each holds a tile of keys and one of values in shared memory, beside the queries."""
         return max(min(most, (chip.shared_memory // row_bytes - wide - 1) // (2 * meta["KEYS"])), 1)
 
+    # A graph fixes a grid but not the amount of work, so the decoding programs loop over the work items.
+    decode, both = batch.decode, batch.decode is not None and batch.work is not None
+    planned = (*paged, decode.work, decode.partial_starts, decode.partials) if decode else ()
+    if decode and decode.wide:
+        tiles = {"QUERIES": wide, "num_stages": stages(5 if chip.hopper else 2)}
+        backend.launch(_decode, (4 * chip.multiprocessors,), *planned, **meta, **tiles, WIDE=True, BESIDE=False)
+    # Prefill is bound by arithmetic and the narrow items by memory, so they run side by side.
     if batch.work is not None:
         grid, others = (len(batch.work) * kv_heads,), (batch.work, batch.slots, sinks, out, log_totals)
-        backend.launch(_prefill, grid, *paged, *others, **meta, QUERIES=wide, num_stages=stages(2))
-    if batch.decode is None:
-        return out
-
-    # A graph fixes the grid but not the amount of work, so the programs loop over the work items.
-    rows, work, *partials, has_wide_items = batch.decode
-    if has_wide_items:
-        grid, deep = (4 * chip.multiprocessors,), stages(5 if chip.hopper else 2)
-        backend.launch(_decode, grid, *paged, work, *partials, **meta, QUERIES=wide, WIDE=True, num_stages=deep)
-    grid = (min(max(4 * rows * kv_heads, 8 * chip.multiprocessors), 64 * rows * kv_heads),)
-    meta["num_warps"] = 2 if row_bytes == 512 and narrow == 16 and rows > 16 else 4
-    backend.launch(_decode, grid, *paged, work, *partials, **meta, QUERIES=narrow, WIDE=False, num_stages=2)
-    sizes = {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
-    backend.launch(_merge, (heads, rows), batch.positions, *partials, sinks, out, **sizes, num_warps=1)
+        backend.launch(_prefill, grid, *paged, *others, **meta, QUERIES=wide, BESIDE=both, num_stages=stages(2))
+    if decode:
+        rows, sizes = decode.rows, {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
+        grid = (min(max(4 * rows * kv_heads, 8 * chip.multiprocessors), 64 * rows * kv_heads),)
+        meta["num_warps"] = 2 if row_bytes == 512 and narrow == 16 and rows > 16 else 4
+        backend.launch(_decode, grid, *planned, **meta, QUERIES=narrow, WIDE=False, BESIDE=both, num_stages=2)
+        partials = (decode.partial_starts, decode.partials)
+        backend.launch(_merge, (heads, rows), batch.positions, *partials, sinks, out, **sizes, num_warps=1)
     return out
 
 
@@ -259,9 +260,10 @@ def _prefill(
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, CHUNK: tl.constexpr,
-    PDL: tl.constexpr,
+    BESIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
+    pdl_start_next(PDL and BESIDE)
     item, head = work + 2 * (tl.program_id(0) // KV_HEADS), tl.program_id(0) % KV_HEADS
     first, count = load_hot(item), load_hot(item + 1)
     row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
@@ -274,7 +276,7 @@ def _prefill(
 
     nothing = _nothing(QUERIES, DIM_PADDED)
     top, total, weighted = _beginning(sinks, query_head, DIM_PADDED)
-    earliest = tl.maximum(load_hot(positions + first), 0)
+    earliest = tl.maximum(load_hot(positions + first, mask=count > 0, other=0), 0)
     oldest, before_all = _oldest_chunk(earliest, WINDOW, CHUNK) * CHUNK, earliest // CHUNK * CHUNK
     for FULL in tl.static_range(1, -1, -1):  # the chunks that need no causal mask, then the others
         for start in range(oldest if FULL else before_all, before_all if FULL else length, CHUNK):
@@ -296,9 +298,10 @@ def _decode(
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    CHUNK: tl.constexpr, PDL: tl.constexpr,
+    CHUNK: tl.constexpr, BESIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    pdl_wait(PDL)
+    """`BESIDE` a prefill, which has waited for all that came before, it only has to end after that prefill."""
+    pdl_wait(PDL and not BESIDE)
     begin = 0 if WIDE else load_hot(work)
     end = load_hot(work if WIDE else work + 1)
     for task in range(begin * KV_HEADS + tl.program_id(0), end * KV_HEADS, tl.num_programs(0)):
@@ -331,6 +334,8 @@ def _decode(
         tl.store(partial[:, None] + dims, weighted, mask=inside & has_keys[:, None])
         tl.store(partial + DIM, top, mask=real & has_keys)
         tl.store(partial + DIM + 1, total, mask=real & has_keys)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        pdl_wait(PDL and BESIDE)
 
 
 @jit
@@ -340,9 +345,10 @@ def _merge(
 ):  # fmt: skip
     pdl_wait(PDL)
     head, heads, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
-    position = load_hot(positions + row)
+    position, first = load_hot(positions + row), load_hot(partial_starts + row).to(tl.int64)
+    if first < 0:  # the row prefills
+        return
     chunks = (position + CHUNK) // CHUNK
-    first = load_hot(partial_starts + row).to(tl.int64)
     top, total, weighted = _beginning(sinks, head + tl.arange(0, 1), DIM_PADDED)
     for base in range(_oldest_chunk(position, WINDOW, CHUNK), chunks, 8):
         for offset in tl.static_range(8):  # unrolled, so that eight chunks' loads are in flight at once

@@ -16,6 +16,9 @@ STRIDE = 64
 WIDE_LAUNCH_COST = 256
 """What launching the wide items costs on an H100, in the narrow reads of one KV head's chunk that it must replace."""
 
+PREFILLS = -1
+"""In place of the start of a row's partial results, if the row does not decode."""
+
 
 class DecodeWork(NamedTuple):
     """For the rows that decode, which are the first of their batch."""
@@ -41,7 +44,7 @@ class AttentionMetadata(NamedTuple):
     positions: torch.Tensor
     """`[rows]`: each row's position, or -1 for a row that takes no part."""
     work: torch.Tensor | None
-    """From `plan_prefill`, for the rows that do not decode, if there are any."""
+    """From `plan_prefill`, for the rows that do not decode, if there are any. Items of no rows may pad it."""
     decode: DecodeWork | None = None
 
 
@@ -60,14 +63,18 @@ def new_partials(count: int, heads: int, head_dim: int, device: torch.device) ->
     return torch.empty(count, heads, head_dim + 4, dtype=torch.float32, device=device)
 
 
+def rows_per_item(group: int) -> int:
+    """In a prefill."""
+    return query_tiles(group)[1] // group
+
+
 def plan_prefill(lengths: list[int], group: int, first: int = 0) -> np.ndarray:
     """Cut runs of consecutive tokens into `(first row, row count)` items, late (and so long) ones first."""
-    size = query_tiles(group)[1] // group
-    items = []
+    size, items = rows_per_item(group), []
     for length in lengths:
         items += [(first + at, min(size, length - at)) for at in range(0, length, size)]
         first += length
-    return np.array(items[::-1], dtype=np.int32)
+    return np.array(items[::-1], dtype=np.int32).reshape(-1, 2)
 
 
 class DecodePlan(NamedTuple):

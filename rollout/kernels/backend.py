@@ -79,9 +79,16 @@ def launch_options() -> dict[str, bool]:
 
 @jit
 def pdl_wait(PDL: tl.constexpr):
-    """Every kernel calls it before it touches memory, since a dependent launch does not wait for the kernel before."""
+    """A kernel calls it before it touches memory, since a dependent launch does not wait for the kernel before."""
     if PDL:
         tl.extra.cuda.gdc_wait()
+
+
+@jit
+def pdl_start_next(PDL: tl.constexpr):
+    """Let the next kernel start, once all of this one's programs have come this far."""
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @jit

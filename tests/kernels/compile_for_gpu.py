@@ -73,7 +73,8 @@ def call_every_op(dtype, thorough):
     cache = LayerCache(*empty(2, 32, 8, PAGE, 128))
     decoding = decode_batch(table, [0] * 16, [5] * 16, 32, 4, 128)[0]
     decoding = decoding._replace(decode=decoding.decode._replace(wide=True))
-    for batch in (prefill_batch(table, [(0, 0, 1)], 4), decoding):
+    prefill = prefill_batch(table, [(0, 0, 1)], 4)
+    for batch in (prefill, decoding, decoding._replace(work=prefill.work)):
         norm = HeadNorm(empty(128), empty(128), 1e-6)
         attention(
             rope_and_cache(empty(len(batch.slots), 48 * 128), torch.empty(16, 128), cache, batch, norm), cache, batch

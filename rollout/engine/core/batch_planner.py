@@ -1,6 +1,6 @@
 """Turns a scheduled step into the `Batch` that a model's layers read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise, starmap
 from typing import NamedTuple
 
@@ -8,7 +8,15 @@ import numpy as np
 import torch
 
 from ...device.stream import Stream
-from ...kernels.attention_plan import WORK_WIDTH, AttentionMetadata, DecodeWork, plan_decode, plan_prefill
+from ...kernels.attention_plan import (
+    PREFILLS,
+    WORK_WIDTH,
+    AttentionMetadata,
+    DecodeWork,
+    plan_decode,
+    plan_prefill,
+    rows_per_item,
+)
 from ...kernels.kv_layout import PAGE, KVSpec
 from ...kernels.state_layout import StateMetadata, Wave
 from ..models.base import Batch, Dimensions
@@ -16,6 +24,7 @@ from .cache_layout import CacheLayout
 from .cache_manager import StateMove
 from .input_batch import InputBatch
 from .scheduler import PrefillChunk, RunningSequence, SchedulerConfig
+from .shapes import Shape
 
 
 class _Heads(NamedTuple):
@@ -32,15 +41,9 @@ class _Run(NamedTuple):
     move: StateMove | None
 
 
-class Decoding(NamedTuple):
-    """All that the launches of a decode step depend on."""
-
-    rows: int
-    wide: bool
-    partials: torch.Tensor
-
-
 class BatchPlanner:
+    """Plans are uploaded to fixed addresses, and a forward pass reads them there, so that its graph can be replayed."""
+
     def __init__(
         self, model: Dimensions, layout: CacheLayout, limits: SchedulerConfig, inputs: InputBatch, stream: Stream
     ) -> None:
@@ -52,91 +55,98 @@ class BatchPlanner:
             for i, layer in enumerate(model.layers)
         ]
         self._trims = any(limits.needs.windows)
-        # A decode step reads its plan from these alone, so that a graph of it can be replayed.
         self.slots = torch.full((limits.slots,), self.inputs.empty_slot, dtype=torch.int32, device=stream.device)
-        self._partial_starts = torch.zeros_like(self.slots)
+        zeros, rows = self.slots.new_zeros, limits.prefill_tokens + limits.slots
         kinds = [layer[1] for layer in self._layers if layer] or [_Heads(1, 1)]
-        self._work = {heads: self.slots.new_zeros(2 * limits.decode_chunks + 1, WORK_WIDTH) for heads in kinds}
+        self._partial_starts = zeros(limits.slots)
+        self._decode_work = {heads: zeros(2 * limits.decode_chunks + 1, WORK_WIDTH) for heads in kinds}
+        self._prefill_rows = zeros(rows, 3)
+        """Each has its token, slot and position."""
+        self._prefill_work = {heads: zeros(rows + limits.slots, 2) for heads in kinds}
+        self._prefill_states: Sequence[tuple[StateMetadata, Wave | None]] = []
 
-    def with_prefill(
-        self, chunks: list[PrefillChunk], decode: Decoding | None
-    ) -> tuple[list[PrefillChunk], torch.Tensor, Batch]:
-        """The chunks in the order of their rows, which follow any that decode; all rows' tokens; and the batch."""
-        self.inputs.sync([chunk.seq for chunk in chunks])
-        waves = in_waves(chunks)
-        chunks = [chunk for wave in waves for chunk in wave]
-        runs = [_Run(seq.slot, start, seq.sequence.tokens[start:stop], move) for seq, start, stop, move in chunks]
-        return chunks, *self._with_runs(runs, list(map(len, waves)), decode)
-
-    def idle_prefill(self) -> tuple[torch.Tensor, Batch]:
-        """One that launches every kernel on a row that takes no part. It overwrites the first page."""
-        move = StateMove(None, [0] * self._state_pages) if self._state_pages else None
-        return self._with_runs([_Run(self.inputs.empty_slot, 0, [], move)], [1], None)
-
-    def plan_decode(self, seqs: list[RunningSequence], rows: int) -> tuple[list[RunningSequence], bool]:
-        """Upload the plan. Gives the sequences in the order of their rows, and whether it has wide items."""
+    def plan_decode(self, seqs: list[RunningSequence], shape: Shape) -> tuple[list[RunningSequence], bool]:
+        """Gives the sequences in the order of their rows, and whether the plan has wide items."""
         self.inputs.sync(seqs)
         slots = np.array([seq.slot for seq in seqs], dtype=np.int32)
         ends, lengths = self.inputs.stride_ends(slots), np.array([seq.computed for seq in seqs])
         trimmed = np.array([seq.allocation.trimmed for seq in seqs]) if self._trims else None
-        plans = [plan_decode(slots, ends, lengths, *heads, trimmed) for heads in self._work]
+        plans = [plan_decode(slots, ends, lengths, *heads, trimmed) for heads in self._decode_work]
         order = plans[0].order  # it does not depend on the heads, and nor do the partial results' places
-        padded = np.full(rows, self.inputs.empty_slot, dtype=np.int32)
-        padded[: len(seqs)] = slots[order]
-        self._stream.upload_into(self.slots, padded)
-        self._stream.upload_into(self._partial_starts, plans[0].partial_starts)
-        for work, plan in zip(self._work.values(), plans, strict=True):
-            self._stream.upload_into(work, plan.work)
+        upload, size = self._stream.upload_into, shape.decoding
+        upload(self.slots, _padded(slots[order], size, self.inputs.empty_slot))
+        upload(self._partial_starts, _padded(plans[0].partial_starts, size, PREFILLS if shape.chunks else 0))
+        for work, plan in zip(self._decode_work.values(), plans, strict=True):
+            upload(work, plan.work)
         return [seqs[i] for i in order.tolist()], any(plan.wide for plan in plans)
 
-    def decode(self, decode: Decoding) -> tuple[torch.Tensor, Batch]:
-        """The tokens and the batch of the rows that `plan_decode` has planned, as the device has them now."""
-        slots, state = self.slots[: decode.rows], self.inputs.state
-        positions = state.position.index_select(0, slots)
-        # A row that has ended reads some token or other, and writes nothing.
-        tokens = state.tokens[slots, positions].clamp_(min=0)
-        return tokens, self._batch(slots, positions, decode, dict.fromkeys(self._work), [])
+    def plan_prefill(self, chunks: list[PrefillChunk], first: int, shape: Shape) -> list[PrefillChunk]:
+        """Gives the chunks in the order of their rows, which start at `first`."""
+        self.inputs.sync([chunk.seq for chunk in chunks])
+        waves = in_waves(chunks)
+        chunks = [chunk for wave in waves for chunk in wave]
+        runs = [_Run(seq.slot, start, seq.sequence.tokens[start:stop], move) for seq, start, stop, move in chunks]
+        self._plan_runs(runs, list(map(len, waves)), first, shape)
+        return chunks
 
-    def _with_runs(self, runs: list[_Run], waves: list[int], decode: Decoding | None) -> tuple[torch.Tensor, Batch]:
-        upload, first, lengths = self._stream.upload, decode.rows if decode else 0, [len(run.tokens) for run in runs]
-        idle = not sum(lengths)  # states are only copied, but the kernels need a row
-        rows = [*lengths[:-1], lengths[-1] + idle]
-        places = np.concatenate([*(run.start + np.arange(len(run.tokens)) for run in runs), [-1] * idle])
-        tokens = upload(np.concatenate([*(run.tokens for run in runs), [0] * idle]))
-        slots, positions = upload(np.repeat([run.slot for run in runs], rows)), upload(places)
-        if decode:
-            earlier, batch = self.decode(decode)
-            pairs = ((earlier, tokens), (batch.rows.slots, slots), (batch.positions, positions))
-            tokens, slots, positions = map(torch.cat, pairs)
-        states: list[tuple[StateMetadata, Wave | None]] = []
+    def plan_idle_prefill(self, shape: Shape) -> None:
+        """One that launches every kernel on rows that take no part. It overwrites the first page."""
+        move = StateMove(None, [0] * self._state_pages) if self._state_pages else None
+        self._plan_runs([_Run(self.inputs.empty_slot, 0, [], move)], [1], shape.decoding, shape)
+
+    def batch(self, shape: Shape, partials: torch.Tensor) -> tuple[torch.Tensor, Batch]:
+        """The tokens and the batch of the planned rows. Those that decode are read as the device has them now."""
+        state, size, states = self.inputs.state, shape.decoding, self._prefill_states if shape.chunks else []
+        if size:
+            slots = self.slots[:size]
+            positions = state.position.index_select(0, slots)
+            # A row that has ended reads some token or other, and writes nothing.
+            tokens = state.tokens[slots, positions].clamp_(min=0)
+            states = [(StateMetadata(self.inputs.state_table, slots, positions), None), *states]
+        if shape.chunks:
+            rows = self._prefill_rows[: shape.rows]
+            if size:
+                prefills = self._partial_starts[:size, None] == PREFILLS
+                rows[:size] = rows[:size].where(prefills, torch.stack([tokens, slots, positions], dim=1))
+            tokens, slots, positions = (column.clone(memory_format=torch.contiguous_format) for column in rows.T)
+
+        def paged(table: int, heads: _Heads) -> AttentionMetadata:
+            work = self._prefill_work[heads][: _most_items(shape, heads)] if shape.chunks else None
+            decode = DecodeWork(size, self._decode_work[heads], self._partial_starts, partials, shape.wide)
+            return AttentionMetadata(self.inputs.page_tables[table], slots, positions, work, decode if size else None)
+
+        layers = [paged(*layer) if layer else states for layer in self._layers]
+        return tokens, Batch(paged(0, next(iter(self._decode_work))), layers)
+
+    def _plan_runs(self, runs: list[_Run], waves: list[int], first: int, shape: Shape) -> None:
+        lengths = [len(run.tokens) for run in runs]
+        bounds = np.cumsum([first, *lengths])
+        rows = np.tile(np.array([0, self.inputs.empty_slot, -1], dtype=np.int32), (shape.rows, 1))
+        for run, own in zip(runs, np.split(rows, bounds)[1:], strict=False):
+            own[:, 0], own[:, 1], own[:, 2] = run.tokens, run.slot, run.start + np.arange(len(own))
+        self._stream.upload_into(self._prefill_rows, rows)
+        for heads, work in self._prefill_work.items():
+            items = plan_prefill(lengths, heads.group, first)
+            self._stream.upload_into(work, _padded(items, _most_items(shape, heads), 0))
         if moves := [run.move for run in runs if run.move]:
-            bounds, block_rows = np.cumsum([first, *lengths]), first + np.flatnonzero(places % PAGE == 0)
+            upload, block_rows = self._stream.upload, np.flatnonzero(rows[:, 2] % PAGE == 0)
             table = upload([(source or [-1] * len(target), target) for source, target in moves])
-            entries = upload(np.repeat([0, *range(len(moves))], [first, *rows]))
-            metadata = StateMetadata(table, entries, positions, upload(bounds), upload(np.append(block_rows, 0)))
+            entries = _padded(np.repeat([0, *range(len(moves))], [first, *lengths]), shape.rows, len(moves) - 1)
+            metadata = StateMetadata(table, *map(upload, (entries, rows[:, 2].copy(), bounds, [*block_rows, 0])))
             segments = np.cumsum([0, *waves])
             edges = (segments, np.searchsorted(block_rows, bounds[segments]), bounds[segments])
-            states += ((metadata, wave) for wave in map(Wave, *(starmap(range, pairwise(each)) for each in edges)))
-        work = {heads: upload(plan_prefill(rows, heads.group, first)) for heads in self._work}
-        return tokens, self._batch(slots, positions, decode, work, states)
+            each_wave = map(Wave, *(starmap(range, pairwise(each)) for each in edges))
+            self._prefill_states = [(metadata, wave) for wave in each_wave]
 
-    def _batch(
-        self,
-        slots: torch.Tensor,
-        positions: torch.Tensor,
-        decode: Decoding | None,
-        prefill_work: Mapping[_Heads, torch.Tensor | None],
-        states: list[tuple[StateMetadata, Wave | None]],
-    ) -> Batch:
-        def paged(table: int, heads: _Heads) -> AttentionMetadata:
-            work = decode and DecodeWork(
-                decode.rows, self._work[heads], self._partial_starts, decode.partials, decode.wide
-            )
-            return AttentionMetadata(self.inputs.page_tables[table], slots, positions, prefill_work[heads], work)
 
-        if decode:
-            states = [(StateMetadata(self.inputs.state_table, slots, positions[: decode.rows]), None), *states]
-        return Batch(paged(0, next(iter(self._work))), [paged(*layer) if layer else states for layer in self._layers])
+def _most_items(shape: Shape, heads: _Heads) -> int:
+    return shape.rows // rows_per_item(heads.group) + shape.chunks
+
+
+def _padded(values: np.ndarray, length: int, filler: int) -> np.ndarray:
+    padded = np.full((length, *values.shape[1:]), filler, dtype=np.int32)
+    padded[: len(values)] = values
+    return padded
 
 
 def in_waves(chunks: list[PrefillChunk]) -> list[list[PrefillChunk]]:

@@ -67,7 +67,9 @@ class Allocation:
     latest: list[int] | None = None
     """The state that its prefill goes on from: a snapshot, one of its own, or none for zeros."""
     prompt_prefix: bytes = b""
-    """The hash of as much of its first tokens as a later turn is sure to repeat."""
+    """The hash of as many of its first pages as a later turn is sure to repeat."""
+    prompt_rest: bytes = b""
+    """The tokens after those pages, of which the same holds."""
     earlier: bytes = b""
     """What `prefix` was one page ago, if the other of two states is still as it was then."""
     stops: list[int] = field(default_factory=list)
@@ -86,6 +88,44 @@ class StateMove(NamedTuple):
     target: list[int]
 
 
+class _Demand(NamedTuple):
+    """The arguments of `acquire`."""
+
+    tokens: array
+    reuse: bool
+    overruns: bool
+    spare: int
+
+    @property
+    def states(self) -> int:
+        return 1 + self.overruns
+
+
+class _Hit(NamedTuple):
+    """The longest prefix that a sequence can start from, with what is on the device and what is parked."""
+
+    prefixes: list[bytes]
+    pages: int
+    known: int
+    """For how many pages full attention is cached. It is more than `pages` if a window or a snapshot is lacking."""
+    rows: list[list[int]]
+    """For each table, the last of the prefix's blocks, as far back as its window goes."""
+    snapshot: list[int]
+
+    @property
+    def prefix(self) -> bytes:
+        return self.prefixes[self.pages]
+
+
+class _Refusal(NamedTuple):
+    """It stands, with no further lookup, until the demand changes or so many pages are available."""
+
+    demand: _Demand
+    pages: int
+    prefix: bytes
+    """Where the sequence would start."""
+
+
 class CacheManager:
     """A block's key is its table and a hash of all tokens up to its end, which each set of weights seeds anew."""
 
@@ -97,6 +137,7 @@ class CacheManager:
         self._hashed: tuple[bytes, list[bytes]] = b"", []
         self._kept: list[int] = []
         """Snapshots that the step being scheduled must not evict: it reads them, or a sequence waits to."""
+        self._refusal: _Refusal | None = None
 
     def acquire(self, tokens: array, reuse: bool, overruns: bool, spare: int) -> Allocation | None:
         """Room for `tokens`, unless `spare` sequences would be left with no page to grow into.
@@ -105,42 +146,17 @@ class CacheManager:
         states, so that the one from before that end survives. Unless it is alone, it also waits for room for a
         snapshot, without which each sample of a group would compute the prompt again.
         """
-        pool, needs, pages = self.pool, self.needs, cdiv(len(tokens), PAGE)
-        prefixes = self._prefixes(tokens) if reuse else [self._root]
-        found = [self._find(table, prefixes[1:]) for table in range(len(needs.windows))]
-        known, hit = self._longest_hit(prefixes, found)
-        held = [row[first_seen(window, hit) : hit] for row, window in zip(found, needs.windows, strict=True)]
-        snapshot = self._find(_STATE, [prefixes[hit]]) if hit and needs.state_pages else []
-        own = (1 + overruns) * bool(needs.state_pages)
-        stops = _stops(len(tokens), known, hit) if own and reuse else []
-        states = own + self._not_in_use(snapshot) + bool(stops and spare)
-        wanted = states * needs.state_pages + spare * len(needs.windows)
-        for row, window in zip(held, needs.windows, strict=True):
-            wanted += _span(window, self._not_in_use(row) + pages - hit)
-        if wanted > pool.available:
-            awaited = [block for block in snapshot if block >= 0]
-            pool.share(awaited)
-            self._kept += awaited
-            return None
-
-        pool.share(block for row in (*held, snapshot) for block in row if block >= 0)
-        parked = [
-            (table, at)
-            for table, row in enumerate(held)
-            for at, block in enumerate(row, hit - len(row))
-            if block == _PARKED
-        ]
-        keys: list[Hashable] = [(table, prefixes[at + 1]) for table, at in parked]
-        self.host.load(pool, keys + [(_STATE, prefixes[hit])] * snapshot.count(_PARKED))
-        for (table, at), key in zip(parked, keys, strict=True):
-            found[table][at] = pool.cached[key]
-        allocation = Allocation([row[:hit] for row in found], prefixes[hit], hit, hit, stops=stops)
-        allocation.latest = pool.pages(pool.cached[_STATE, prefixes[hit]]) if snapshot else None
-        allocation.prompt_prefix = prefixes[max(len(tokens) - 1 - _OPEN_ENDING, 0) // PAGE] if reuse else b""
-        for row, window in zip(allocation.tables, needs.windows, strict=True):
-            row += [pool.take() for _ in range(0 if window else pages - hit)]
-        allocation.states = [pool.pages(pool.take(needs.state_pages)) for _ in range(own)]
-        return allocation
+        demand, refusal, pool = _Demand(tokens, reuse, overruns, spare), self._refusal, self.pool
+        if not refusal or refusal.demand != demand or refusal.pages <= pool.available:
+            hit = self._look_up(self._prefixes(tokens) if reuse else [self._root])
+            if (pages := self._pages_wanted(demand, hit)) <= pool.available:
+                self._refusal = None
+                return self._allocate(demand, hit)
+            refusal = self._refusal = _Refusal(demand, pages, hit.prefix)
+        if (snapshot := pool.cached.get((_STATE, refusal.prefix))) is not None:
+            pool.share([snapshot])
+            self._kept.append(snapshot)
+        return None
 
     def reach(self, allocation: Allocation, wanted: int, last: int) -> int:
         """How far a chunk of prefill can go, of those that end at `last`. It gets the pages that this takes."""
@@ -217,18 +233,78 @@ class CacheManager:
         """Start anew after a change of weights. What running sequences go on to publish hangs off the old root."""
         for each in (self.pool, self.host, self._episodes):
             each.forget()
-        self._root, self._hashed = hashlib.sha256(self._root).digest(), (b"", [])
+        self._root, self._hashed, self._refusal = hashlib.sha256(self._root).digest(), (b"", []), None
 
     def recognise(self, tokens: array) -> tuple[int | None, int]:
         """The episode that a prompt goes on with, if any, and how many of its tokens have been computed before."""
-        episode, pages = self._episodes.find(self._prefixes(tokens), len(tokens)) if self._episodes else (None, 0)
+        episode, pages = self._episodes.follow(tokens, self._prefixes(tokens)) if self._episodes else (None, 0)
         self.host.in_demand |= episode is not None
         return episode, pages * PAGE
 
     def expect_turn(self, allocation: Allocation, episode: int, prompt_length: int, length: int) -> None:
         """A sample has ended. The next turn may repeat all of it, or only its prompt."""
-        self._episodes.mark(allocation.prompt_prefix, Mark(episode, prompt_length + PAGE))
-        self._episodes.mark(allocation.prefix, Mark(episode, length))
+        if allocation.prefix != allocation.prompt_prefix:
+            self._episodes.mark(allocation.prefix, Mark(episode, length))
+        shortest = min(prompt_length + PAGE, length)
+        self._episodes.mark(allocation.prompt_prefix, Mark(episode, shortest, allocation.prompt_rest))
+
+    def _look_up(self, prefixes: list[bytes]) -> _Hit:
+        found = [self._find(table, prefixes[1:]) for table in range(len(self.needs.windows))]
+        known, pages = self._longest_hit(prefixes, found)
+        rows = [row[first_seen(window, pages) : pages] for row, window in zip(found, self.needs.windows, strict=True)]
+        snapshot = self._find(_STATE, [prefixes[pages]]) if pages and self.needs.state_pages else []
+        return _Hit(prefixes, pages, known, rows, snapshot)
+
+    def _pages_wanted(self, demand: _Demand, hit: _Hit) -> int:
+        needs, new_pages = self.needs, cdiv(len(demand.tokens), PAGE) - hit.pages
+        leaves_snapshot = bool(demand.spare and self._stops(demand, hit))
+        states = demand.states + self._not_in_use(hit.snapshot) + leaves_snapshot
+        rows = zip(hit.rows, needs.windows, strict=True)
+        pages = sum(_span(window, self._not_in_use(row) + new_pages) for row, window in rows)
+        return pages + states * needs.state_pages + demand.spare * len(needs.windows)
+
+    def _allocate(self, demand: _Demand, hit: _Hit) -> Allocation:
+        pool, needs, length = self.pool, self.needs, len(demand.tokens)
+        self._hold(hit)
+        allocation = Allocation([], hit.prefix, hit.pages, hit.pages, stops=self._stops(demand, hit))
+        for table, window in enumerate(needs.windows):
+            held = self._find(table, hit.prefixes[1 : hit.pages + 1])
+            new_pages = 0 if window else cdiv(length, PAGE) - hit.pages  # a window's are taken chunk by chunk
+            allocation.tables.append(held + [pool.take() for _ in range(new_pages)])
+        if hit.snapshot:
+            allocation.latest = pool.pages(pool.cached[_STATE, hit.prefix])
+        if needs.state_pages:
+            allocation.states = [pool.pages(pool.take(needs.state_pages)) for _ in range(demand.states)]
+        if demand.reuse:
+            sure = max(length - 1 - _OPEN_ENDING, 0)
+            allocation.prompt_prefix = hit.prefixes[sure // PAGE]
+            allocation.prompt_rest = demand.tokens[sure - sure % PAGE : sure].tobytes()
+        return allocation
+
+    def _hold(self, hit: _Hit) -> None:
+        """Become a user of its blocks, and load those that are parked.
+
+        What the host then has of this prefix is either a copy, or a snapshot or a window that the episode has left
+        behind. So it is dropped before the pages of episodes that wait.
+        """
+        rows = [*enumerate(hit.rows), (_STATE, hit.snapshot)]
+        self.pool.share(block for _, row in rows for block in row if block >= 0)
+        parked: list[Hashable] = [
+            (table, hit.prefixes[end])
+            for table, row in rows
+            for end, block in enumerate(row, hit.pages + 1 - len(row))
+            if block == _PARKED
+        ]
+        self.host.load(self.pool, parked)
+        self.host.pool.evict_first((table, prefix) for table, _ in rows for prefix in hit.prefixes[1 : hit.pages + 1])
+
+    def _stops(self, demand: _Demand, hit: _Hit) -> list[int]:
+        """Where its prefill is to leave snapshots."""
+        if not (self.needs.state_pages and demand.reuse):
+            return []
+        ends = {(len(demand.tokens) - 1 - back) // PAGE for back in (0, _OPEN_ENDING)}
+        stops = ends | {hit.known} if hit.known - hit.pages >= _FORK_PAGES else ends
+        return sorted((page * PAGE for page in stops if page > hit.pages), reverse=True)
 
     def _find(self, table: int, prefixes: list[bytes]) -> list[int]:
         cached, parked = self.pool.cached, self.host.pool.cached
@@ -258,13 +334,6 @@ class CacheManager:
             ):
                 return known, hit
         return known, 0
-
-
-def _stops(length: int, known: int, hit: int) -> list[int]:
-    """Where a prefill of `length` tokens is to leave snapshots. `known` and `hit` are from `_longest_hit`."""
-    ends = {(length - 1 - back) // PAGE for back in (0, _OPEN_ENDING)}
-    stops = ends | {known} if known - hit >= _FORK_PAGES else ends
-    return sorted((page * PAGE for page in stops if page > hit), reverse=True)
 
 
 def _extended(prefix: bytes, tokens: array, page: int) -> bytes:

@@ -5,6 +5,7 @@ preempted or resumed needs nothing from its earlier run.
 """
 
 import functools
+import itertools
 import os
 from array import array
 from collections.abc import Iterable
@@ -38,6 +39,8 @@ class _Parse:
     allowed: np.ndarray | None
     stops: np.ndarray
     min_length: int
+    number: int
+    """In the order in which they were started, which keeps those that share a lock together."""
 
 
 class Constraints:
@@ -46,6 +49,7 @@ class Constraints:
         self._grammars = Grammars(tokenizer, vocab_size)
         self._parses: dict[int, _Parse] = {}
         """By slot."""
+        self._numbers = itertools.count()
         self.words = cdiv(vocab_size, MASK_BITS)
         self.mask_of = functools.lru_cache(_CACHED)(self._mask_of)
         self.bad_words = functools.lru_cache(_CACHED)(self._bad_words)
@@ -71,6 +75,7 @@ class Constraints:
         """Write the masks of the sequences' next tokens. One whose grammar fails gets a `failure` and an empty mask."""
         parses = [(row, self._parses[seq.slot]) for row, seq in enumerate(seqs) if not seq.failure]
         if parses:
+            parses.sort(key=lambda pair: pair[1].number)  # a thread takes a stretch of them
             self._consume([parse for _, parse in parses])
             matchers = [(parse.matcher, row) for row, parse in parses]
             import_llguidance().numpy.fill_next_token_bitmask_par(self._executor, matchers, out)
@@ -97,7 +102,9 @@ class Constraints:
             return
         allowed = self.mask_of(params.allowed_token_ids) if params.allowed_token_ids else None
         stops = self.mask_of(seq.sequence.stop_ids)
-        self._parses[seq.slot] = _Parse(seq, matcher, start, allowed, stops, start + params.min_tokens)
+        self._parses[seq.slot] = _Parse(
+            seq, matcher, start, allowed, stops, start + params.min_tokens, next(self._numbers)
+        )
 
     def _consume(self, parses: list[_Parse]) -> None:
         """Show each matcher the tokens that are new to it: one, unless its sequence has just been given a slot."""

@@ -14,6 +14,7 @@ from ...device.stream import Stream
 from ...kernels.kv_layout import PAGE
 from ...kernels.logits_processing import ProcessedLogits
 from ...kernels.logprobs import logprobs
+from ...kernels.top_ids import top_ids
 from .scheduler import RunningSequence
 
 _ROWS_AT_ONCE = 128
@@ -49,7 +50,7 @@ class ExtraOutputs:
     def read_step(self, logits: torch.Tensor, scores: ProcessedLogits) -> None:
         for count, rows, index, temperatures in self._top_groups:
             selected = logits.index_select(0, index)
-            ids = selected.topk(count).indices.int()
+            ids = top_ids(selected, count)
             self._top.append((rows, self._stream.download(ids, logprobs(selected, ids, temperatures))))
         for rows in self._kept_groups:
             values, cutoffs = (x.index_select(0, self._stream.upload(rows)) for x in scores)

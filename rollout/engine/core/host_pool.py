@@ -19,7 +19,7 @@ class Transfer(NamedTuple):
 
 
 class HostPool:
-    """A block keeps its key there, and its copy stays after it has been loaded again."""
+    """A block keeps its key there, and its copy stays after it has been loaded again, until the room is needed."""
 
     def __init__(self, limits: HostPages) -> None:
         self._limits, self.pool = limits, PagePool(limits.most)
@@ -47,7 +47,7 @@ class HostPool:
             device.publish(key, block)
             self._list(False, device.pages(block), source)
             self.loaded_pages += len(device.pages(block))
-        self.pool.release(reversed(parked))
+        self.pool.release(parked)
 
     def take_transfers(self) -> list[Transfer]:
         """They must be made in this order, and before the step that has been scheduled."""

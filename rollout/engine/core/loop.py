@@ -15,7 +15,20 @@ from ...distributed.tensor_parallel import STEP_TIMEOUT, TPGroup
 from ...errors import NotReadyError, RolloutError, WorkerDiedError, fresh_copy
 from ...weight_sync.replica_state import ReplicaState
 from ...weight_sync.transaction import Change, Sleep, Update
-from ..protocol import Abort, Add, Close, Command, Counts, Disconnect, ModelInfo, Pause, Report, Resume
+from ..protocol import (
+    Abort,
+    Add,
+    ClearCache,
+    Close,
+    Command,
+    Counts,
+    Disconnect,
+    Freeze,
+    ModelInfo,
+    Pause,
+    Report,
+    Resume,
+)
 from .meter import Meter
 from .model_runner import DecodeOutput, ModelRunner
 from .request_tracker import RequestTracker, TrackedRequest
@@ -47,6 +60,8 @@ class EngineCore:
         self._state, self._stream, self._tp_group, self._deliver = state, runner.stream, tp_group, deliver
         self.paused_for: str | None = None
         """The id of the transaction for which the loop stands still."""
+        self.frozen_by: set[str] = set()
+        """The ids of the clients for which it does."""
         self.paused_at, self._last_sleep = 0.0, Sleep("wait", keep_weights=True)
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self._in_flight: list[Callable[[], PrefillOutput | DecodeOutput]] = []
@@ -135,7 +150,8 @@ class EngineCore:
             self._tracker.record(wait(), self._state.version)
 
     def _holds_still(self) -> bool:
-        return not self._state.serving or (self._pause is not None and self._pause.running != "wait")
+        paused = self._pause is not None and self._pause.running != "wait"
+        return paused or bool(self.frozen_by) or not self._state.serving
 
     def _has_work(self) -> bool:
         queued = bool(self.scheduler.running or self.scheduler.waiting)
@@ -156,9 +172,18 @@ class EngineCore:
                 case Add(request):
                     self._admit([self._tracker.add(request)])
                 case Abort(request_id):
+                    if self.scheduler.limits.needs.state_pages:  # so that its samples end where their states stand
+                        self._record_in_flight()
                     self._tracker.end(request_id)
                 case Disconnect(client_id):
                     self._tracker.end_all(lambda tracked: tracked.request.id[0] == client_id)
+                    self.frozen_by.discard(client_id)
+                case Freeze(client_id, frozen):
+                    self._record_in_flight()
+                    (self.frozen_by.add if frozen else self.frozen_by.discard)(client_id)
+                case ClearCache(preempt):
+                    self._record_in_flight()
+                    self.scheduler.cache_lost() if preempt else self.scheduler.weights_changed()
                 case Pause(running):
                     self._pause = command
                     if running == "abort":  # scoring is spared, since half a score is no result

@@ -15,6 +15,7 @@ from ...kernels.kv_layout import PAGE, KVSpec
 from ..models.base import Dimensions
 from ..options import Options
 from .cache_layout import CacheLayout
+from .host_cache import PARKING_BYTES
 from .host_pool import HostPages
 from .scheduler import SchedulerConfig
 
@@ -24,6 +25,8 @@ GIB = 2**30
 PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}
 DECODE_STEPS = {"cuda": 4, "cpu": 1}
 """Steps per round trip to the host. More would hide more of the host's work, and notice ended rows later."""
+MIXED_ROWS = {"cuda": (256, 384, 512), "cpu": ()}
+"""With fewer rows a GPU's matmuls wait for the weights, and with more they gain little."""
 _CPU_CACHE_BYTES = 2 * GIB
 _HOST_CACHE_ON_TRIAL = GIB // 4
 _DECODE_CHUNKS = 512 * 32
@@ -71,6 +74,9 @@ def plan_memory(
         decode_chunks=min(options.max_num_seqs * chunks, max(_DECODE_CHUNKS * cdiv(options.max_num_seqs, 512), chunks)),
         needs=needs,
     )
+    if not needs.state_pages:  # the launches that prefill recurrent layers vary too much for a graph
+        mixed_rows = tuple(rows for rows in MIXED_ROWS[device.type] if rows <= limits.prefill_tokens)
+        limits = limits._replace(mixed_rows=mixed_rows)
     page, weights = layout.page_bytes, sum(weight_bytes) * (2 if options.stage_updates else 1)
     shortest = options.max_model_len or min(PAGE, length)
     if device.type == "cuda":
@@ -124,7 +130,7 @@ def _working_bytes(model: Dimensions, dtype: torch.dtype, limits: SchedulerConfi
     partials = limits.decode_chunks * widest.heads * (widest.head_dim + 4) * 4
     tables = limits.max_length * ((4 + cdiv(len(limits.needs.windows), 4)) * limits.slots + 4 * widest.head_dim)
     masks = 2 * limits.slots * model.vocab_size // 8  # the table, and a step's upload
-    return activations + logits + partials + tables + masks + _RUNTIME_BYTES
+    return activations + logits + partials + tables + masks + PARKING_BYTES + _RUNTIME_BYTES
 
 
 def _gpu_cache_bytes(fixed: int, device: torch.device, options: Options) -> int:

@@ -1,7 +1,7 @@
 """Runs scheduled steps on the device. Launching does not wait for a step: it returns functions that do."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,15 +15,18 @@ from ...kernels.logprobs import logprobs
 from ...kernels.sampling import sample
 from ...kernels.slots import advance, new_sampler_output
 from ..models.base import Model
-from .batch_planner import BatchPlanner, Decoding
+from .batch_planner import BatchPlanner
 from .cache_layout import CacheLayout
 from .constraints import Constraints
 from .extra_outputs import ExtraOutput, ExtraOutputs
 from .host_cache import HostCache
 from .input_batch import InputBatch
 from .memory_plan import largest_attention, logit_rows
-from .scheduler import PrefillChunk, RunningSequence, SchedulerConfig, Step
-from .scoring import PrefillOutput, score
+from .scheduler import RunningSequence, SchedulerConfig, Step
+from .scoring import PrefillOutput, no_scores, score
+from .shapes import Shape, graph_shapes, shape_of
+
+Size = TypeVar("Size", Shape, int)
 
 
 class DecodeOutput(NamedTuple):
@@ -62,14 +65,14 @@ class ModelRunner:
         self._scores = ProcessedLogits(*scores)
         self._record = new_sampler_output(limits.slots, limits.decode_steps, device=device)
 
-        self._sizes: list[int] = []
-        self.graphs: dict[tuple[Any, ...], torch.cuda.CUDAGraph] = {}
-        """Of `_forward` and `_sample`, by name and arguments. They are apart so that masks can be uploaded between."""
+        self._shapes = graph_shapes(limits) if device.type == "cuda" and model.capturable else []
+        self.graphs: dict[tuple[str, Shape | int], torch.cuda.CUDAGraph] = {}
+        """Of `_forward` and `_sample`, by name and argument. They are apart so that masks can be uploaded between."""
         if device.type == "cuda":
             compile_ahead(self._launch_every_kernel)
             self._launch_every_kernel()
-            if model.capturable:
-                self._capture_decode()
+        if self._shapes:
+            self._capture_graphs()
 
     def launch(
         self, step: Step, record_earlier: Callable[[], None]
@@ -77,44 +80,49 @@ class ModelRunner:
         """A grammar's mask depends on the last token. So a step that has one calls `record_earlier`, which waits."""
         for transfer in step.transfers:
             self.host_cache.copy(transfer)
+        shape = shape_of(step, self._shapes)
         if not step.seqs:
-            return self._with_prefill(step.chunks, None)
-        rows = len(step.seqs)
-        if not step.chunks:
-            rows = next((size for size in self._sizes if size >= rows), rows)
-        seqs, wide = self._planner.plan_decode(step.seqs, rows)
+            return [self._with_prefill(step, shape)]
+        seqs, wide = self._planner.plan_decode(step.seqs, shape)
+        shape = shape._replace(wide=wide)
         self._counts.zero_()
         extras, waits = ExtraOutputs(seqs, self.stream), []
         with_grammar = [seq for seq in seqs if seq.sequence.request.params.structured_outputs]
         for left in reversed(range(step.steps)):
             if step.chunks:
-                waits = self._with_prefill(step.chunks, Decoding(rows, wide, self._partials))
+                waits = [self._with_prefill(step, shape)]
             else:
-                self._replay(self._forward, rows, wide)
+                self._replay(self._forward, shape)
             if not left:  # before anything is recorded, since a sequence that ends gives up its pages
                 extras.read_routes(self._cache.routes)
             if with_grammar:  # on a GPU, this runs beside the forward pass
                 record_earlier()
                 self._inputs.sync_grammars(with_grammar)
-            self._replay(self._sample, rows)
+            self._replay(self._sample, shape.decoding)
             extras.read_step(self._logits, self._scores)
         wait = self.stream.download(*(tensor[: len(seqs)] for tensor in (self._counts, *self._record)))
         return [*waits, lambda: DecodeOutput(seqs, *wait(), extras.result())]  # type: ignore[call-arg, arg-type]
 
-    def _with_prefill(
-        self, chunks: list[PrefillChunk], decode: Decoding | None
-    ) -> list[Callable[[], PrefillOutput | DecodeOutput]]:
-        chunks, tokens, batch = self._planner.with_prefill(chunks, decode)
-        scoring, rows = any(chunk.seq.sequence.request.scoring for chunk in chunks), decode.rows if decode else 0
-        hidden = self._model.forward(tokens, self._cache, batch, cache_only=not scoring)
-        wait = score(self._model, hidden[rows:], chunks, self._logits, self.stream)
-        if rows:
-            self._model.logits(hidden[:rows], self._logits[:rows])
-        return [wait]
+    def _with_prefill(self, step: Step, shape: Shape) -> Callable[[], PrefillOutput | DecodeOutput]:
+        chunks = self._planner.plan_prefill(step.chunks, len(step.seqs), shape)
+        if not any(chunk.seq.sequence.request.scoring for chunk in chunks):
+            self._replay(self._forward, shape)
+            return no_scores(self.stream)
+        hidden = self._hidden(shape, cache_only=False)
+        wait = score(self._model, hidden[len(step.seqs) :], chunks, self._logits, self.stream)
+        self._make_logits(hidden[: shape.decoding])
+        return wait
 
-    def _forward(self, rows: int, wide: bool) -> None:
-        tokens, batch = self._planner.decode(Decoding(rows, wide, self._partials))
-        self._model.logits(self._model.forward(tokens, self._cache, batch), self._logits[:rows])
+    def _forward(self, shape: Shape) -> None:
+        self._make_logits(self._hidden(shape, cache_only=True)[: shape.decoding])
+
+    def _hidden(self, shape: Shape, cache_only: bool) -> torch.Tensor:
+        tokens, batch = self._planner.batch(shape, self._partials)
+        return self._model.forward(tokens, self._cache, batch, cache_only)
+
+    def _make_logits(self, hidden: torch.Tensor) -> None:
+        if len(hidden):
+            self._model.logits(hidden, self._logits[: len(hidden)])
 
     def _sample(self, rows: int) -> None:
         state, slots = self._inputs.state, self._planner.slots[:rows]
@@ -122,40 +130,39 @@ class ModelRunner:
         self._model.tp_group.broadcast(draws.tokens)  # ranks on unlike chips must not drift apart
         advance(state, slots, draws, self._record, self._counts)
 
-    def _replay(self, work: Callable[..., None], *args: int) -> None:
+    def _replay(self, work: Callable[[Size], None], size: Size) -> None:
         """From its graph, if it has one."""
-        if graph := self.graphs.get((work.__name__, *args)):
+        if graph := self.graphs.get((work.__name__, size)):
             graph.replay()
         else:
-            work(*args)
+            work(size)
 
     def _launch_every_kernel(self) -> None:
         """Launch, on rows that take no part, all that a request can, so that none waits for the compiler."""
-        self._forward(self.limits.slots, wide=True)
-        self._sample(self.limits.slots)
-        tokens, batch = self._planner.idle_prefill()
-        self._model.forward(tokens, self._cache, batch)
-        logprobs(self._logits[:1], self._counts[:1, None], self._scores.cutoffs[:1])
-        self._model.compile_matmuls(self.limits.prefill_tokens + self.limits.slots, len(self._logits))
-
-    def _capture_decode(self) -> None:
         most = self.limits.slots
-        steps = (4, 8, 16, 32, *range(64, 1024, 64), *range(1024, most, 256))
-        self._sizes = [*(size for size in steps if size < most), most]
+        self._forward(Shape(most, most, wide=True))
+        self._sample(most)
+        for decoding in (0, 1, most):
+            self._planner.plan_idle_prefill(shape := Shape(decoding + 1, decoding, chunks=1))
+            self._hidden(shape, cache_only=False)
+        logprobs(self._logits[:1], self._counts[:1, None], self._scores.cutoffs[:1])
+        self._model.compile_matmuls(self.limits.prefill_tokens + most, len(self._logits))
+
+    def _capture_graphs(self) -> None:
         pool = torch.cuda.graph_pool_handle()
-        # The largest go first, so that the others fit in their memory.
-        for rows in reversed(self._sizes):
-            self._forward(rows, wide=True)  # nothing may be compiled or loaded during a capture
-            self._sample(rows)
-            self._capture(pool, self._forward, rows, True)
-            self._capture(pool, self._forward, rows, False)
+        for shape in reversed(self._shapes):  # the largest go first, so that the others fit in their memory
+            if shape.chunks:
+                self._planner.plan_idle_prefill(shape)
+            self._capture(pool, self._forward, shape)
+        for rows in sorted({shape.decoding for shape in self._shapes}, reverse=True):
             self._capture(pool, self._sample, rows)
         self.stream.synchronize()
 
-    def _capture(self, pool: Any, work: Callable[..., None], *args: int) -> None:
-        graph = self.graphs[work.__name__, *args] = torch.cuda.CUDAGraph()
+    def _capture(self, pool: Any, work: Callable[[Size], None], size: Size) -> None:
+        work(size)  # nothing may be compiled or loaded during a capture
+        graph = self.graphs[work.__name__, size] = torch.cuda.CUDAGraph()
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
-            work(*args)
+            work(size)
         finally:
             graph.capture_end()

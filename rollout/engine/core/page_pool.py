@@ -66,6 +66,12 @@ class PagePool:
                 else:
                     self._dissolve(block)
 
+    def evict_first(self, keys: Iterable[Hashable]) -> None:
+        """The idle blocks that have these keys make room before any other."""
+        for key in keys if self._idle else ():
+            if (block := self.cached.get(key, -1)) in self._idle:
+                self._idle.move_to_end(block, last=False)
+
     def forget(self) -> None:
         for block in self._idle:
             self._dissolve(block)

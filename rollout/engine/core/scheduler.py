@@ -5,6 +5,7 @@ step. So a new sample, a sibling that shares its prompt, and a preempted or resu
 """
 
 import itertools
+import math
 from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +18,9 @@ from .cache_manager import Allocation, CacheManager, PageNeeds, StateMove
 from .host_pool import HostPages, Transfer
 from .stop_checker import StopChecker
 from .waiting_queue import WaitingQueue
+
+_SPREAD_STEPS = 24
+"""The most steps that prefills are spread over, so that they can use arithmetic which decoding leaves idle."""
 
 
 @dataclass(slots=True, eq=False)
@@ -79,6 +83,8 @@ class SchedulerConfig(NamedTuple):
     """The most attention chunks, summed over its rows, that a decode step has room for."""
     needs: PageNeeds = PageNeeds()
     host_pages: HostPages = HostPages()
+    mixed_rows: tuple[int, ...] = ()
+    """The sizes of the steps that prefill a little beside their decoding, in ascending order. They have graphs."""
 
 
 class Scheduler:
@@ -96,6 +102,8 @@ class Scheduler:
         self._episodes, self._requeued = itertools.count(), itertools.count(-1, -1)
         self._slots = list(reversed(range(limits.slots)))
         self._prefilling: RunningSequence | None = None
+        self._in_burst = False
+        """Whether the last step was a full one. Spreading out the rest of a batch would only make it end later."""
         self._trims = any(limits.needs.windows)
 
     def add(self, sequence: Sequence) -> None:
@@ -154,10 +162,31 @@ class Scheduler:
         for sequence in self.waiting:
             sequence.known = 0
 
+    def _prefill_budget(self) -> int:
+        """The decoding rows count too, so that a full step has a round number of rows."""
+        most = self.limits.prefill_tokens
+        decoding = sum(seq is not self._prefilling and _steps_left(seq) > 0 for seq in self.running)
+        if decoding and self.limits.mixed_rows and not self._in_burst:
+            backlog = self._backlog()
+            for rows in self.limits.mixed_rows:
+                if rows > decoding and backlog <= _SPREAD_STEPS * (rows - decoding):
+                    return rows - decoding
+        self._in_burst = True
+        return max(most - decoding, most // 2, min(most, PAGE))
+
+    def _backlog(self) -> float:
+        """About how many tokens there is room to prefill now. Scores count as endless, since they have no graphs."""
+        room, pending = self.cache.pool.available * PAGE // len(self.limits.needs.windows), []
+        if seq := self._prefilling:
+            pending.append((seq.sequence, seq.computed))
+        for sequence in itertools.islice(self.waiting, len(self._slots)):
+            pending.append((sequence, sequence.known))
+            if (room := room - len(sequence.tokens)) < 0:
+                break
+        return sum(math.inf if each.request.scoring else len(each.tokens) - known for each, known in pending)
+
     def _schedule_prefill(self) -> list[PrefillChunk]:
-        # The decoding rows count too, so that a full step has a round number of rows.
-        budget = self.limits.prefill_tokens
-        chunks, budget = [], max(budget - len(self.running), budget // 2, min(budget, PAGE))
+        chunks, budget = [], self._prefill_budget()
         while budget and (seq := self._prefilling or self._admit()):
             self._prefilling, allocation, tokens = seq, seq.allocation, seq.sequence.tokens
             start, last = seq.computed, len(tokens) - 1
@@ -175,6 +204,7 @@ class Scheduler:
                 chunks.append(PrefillChunk(seq, start, stop, move))
             if stop == last and not allocation.borrowed:
                 self._prefilling = None
+        self._in_burst &= not budget
         return chunks
 
     def _admit(self) -> RunningSequence | None:
@@ -202,7 +232,7 @@ class Scheduler:
         once = chunks or any(seq.sequence.request.params.structured_outputs for seq in self.running)
         wanted = 1 if once else self.limits.decode_steps
         for seq in list(self.running):
-            steps = min(wanted, seq.sequence.request.max_length - 1 - seq.computed)
+            steps = min(wanted, _steps_left(seq))
             if steps == 0 or seq in prefilling or seq not in self.running:
                 continue
             length = seq.computed + steps
@@ -230,3 +260,7 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self.waiting.add(sequence, next(self._requeued))
+
+
+def _steps_left(seq: RunningSequence) -> int:
+    return seq.sequence.request.max_length - 1 - seq.computed

@@ -31,18 +31,23 @@ class PrefillOutput(NamedTuple):
 def score(
     model: Model, hidden: torch.Tensor, chunks: list[PrefillChunk], buffer: torch.Tensor, stream: Stream
 ) -> Callable[[], PrefillOutput]:
-    """`hidden` has the rows of `chunks`, if any is scored. As many logits as `buffer` holds are made at once."""
+    """`hidden` starts with the rows of `chunks`. As many logits as `buffer` holds are made at once."""
     firsts = itertools.accumulate((chunk.stop - chunk.start for chunk in chunks), initial=0)
     by_k: dict[int, list[tuple[PrefillChunk, int]]] = {}
     for chunk, first in zip(chunks, firsts, strict=False):
         if (request := chunk.seq.sequence.request).scoring:
             by_k.setdefault(request.params.top_logprobs, []).append((chunk, first))
     waits = [_score_alike(model, hidden, placed, k, buffer, stream) for k, placed in by_k.items()]
+    return lambda: PrefillOutput([scores for wait in waits for scores in wait()])
+
+
+def no_scores(stream: Stream) -> Callable[[], PrefillOutput]:
+    """Waits for a prefill with nothing to score, or the loop would run any number of steps ahead of the device."""
     done = stream.download()
 
     def result() -> PrefillOutput:
-        done()  # even with nothing to score, or the loop would run any number of steps ahead of the device
-        return PrefillOutput([scores for wait in waits for scores in wait()])
+        done()
+        return PrefillOutput([])
 
     return result
 

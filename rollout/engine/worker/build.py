@@ -88,6 +88,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
         tokenizer=tokenizer,
         seed=options.seed,
         route_shape=route_shape,
+        name=options.model,
     )
     return weights, staging, runner, info
 

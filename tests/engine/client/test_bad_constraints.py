@@ -62,6 +62,7 @@ def test_a_bad_grammar_is_named_before_anything_runs(engine):
         ({"choice": [1]}, "must be a string"),
         ({"regex": "\ud800"}, "not valid Unicode"),
         ({"regex": "(a"}, "unclosed group"),
+        ({"regex": "a\\"}, "ends in a backslash"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"regex": "a" * 300_000}, "the limit is 262144"),
         ({"json": "{"}, "not valid JSON"),

@@ -8,7 +8,7 @@ import torch
 from rollout import ConfigError, Engine
 
 from ...models import SMOL, assert_matches_oracle, cache_bytes, fixed, oracle_logprobs, random_prompts, tiny_model
-from ...waiting import under_way
+from ...waiting import under_way, wait_for
 
 pytestmark = pytest.mark.usefixtures("several_steps")
 
@@ -71,6 +71,15 @@ def test_and_if_a_template_has_dropped_the_end_of_the_prompt(engine, model, leng
     prompt, reply = random_prompts(length, 30)
     engine.generate([prompt], fixed(40))
     assert prefilled(engine, model, [prompt[:-5] + reply], fixed(2))[0] < len(reply) + 32
+
+
+def test_aborted_samples_resume_from_their_states_wherever_in_a_page_they_were(engine, model):
+    futures = [engine.submit(prompt, fixed(900)) for prompt in random_prompts(*range(1, 17))]
+    wait_for(lambda: engine.stats()["generated_tokens"] > 16 * 40)
+    engine.abort_all()
+    aborted = [future.result() for future in futures]
+    turns = [output.prompt_token_ids + output.outputs[0].token_ids for output in aborted]
+    assert prefilled(engine, model, turns, fixed(1))[0] == sum((len(turn) - 1) % 16 for turn in turns)
 
 
 def test_prompts_with_a_common_start_share_it_from_the_third_on(engine, model):

@@ -88,6 +88,17 @@ def test_with_its_prompt_shared_or_cached(start, alone, monkeypatch, wide_launch
         assert engine.stats()["cached_tokens"] - before == 3 * 688
 
 
+@pytest.mark.parametrize("running", [3, 70])
+def test_prefilled_in_small_steps_beside_others_that_decode(start, alone, running):
+    """They then decode beside the prefills of others, each of which gets a slot when an earlier one ends."""
+    others = random_prompts(*[20] * running, *[600] * 4, seed=1, vocab=VOCAB)
+    params = [fixed(5), *(fixed(10 + 5 * i) for i in range(len(others) - 1))]
+    with start(max_num_seqs=running + 1, states=160, cache_tokens=50_000) as engine:
+        prompts = [[5, 6], *others[:running], PROMPT, *others[running:]]
+        outputs = engine.generate(prompts, [fixed(200), *params[:running], REQUESTS[0], *params[running:]])
+        assert outputs[running + 1].outputs[0] == alone[0]
+
+
 def test_when_preempted(start, alone):
     with start(cache_tokens=3000, states=64, max_num_seqs=64) as engine:
         assert among(engine, [[5 + i] for i in range(60)], [fixed(300)] * 60) == alone

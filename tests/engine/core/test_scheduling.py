@@ -38,12 +38,13 @@ class Scheduling(RuleBasedStateMachine):
         slots=st.integers(1, 6),
         budget=st.integers(1, 150),
         steps=st.integers(1, 5),
+        mixed_rows=st.sampled_from([(), (4, 20)]),
     )
-    def start(self, needs, spare, parked, slots, budget, steps):
+    def start(self, needs, spare, parked, slots, budget, steps, mixed_rows):
         pages, budget = needs.least(MAX_LENGTH) + spare, max(budget, PAGE if needs.state_pages else 1)
-        self.scheduler = Scheduler(
-            SchedulerConfig(pages, slots, MAX_LENGTH, budget, steps, 4, needs, HostPages(parked, parked // 2))
-        )
+        host = HostPages(parked, parked // 2)
+        mixed_rows = tuple(rows for rows in mixed_rows if rows <= budget and not needs.state_pages)
+        self.scheduler = Scheduler(SchedulerConfig(pages, slots, MAX_LENGTH, budget, steps, 4, needs, host, mixed_rows))
         self.cells = {}  # (page, offset) -> what is there, the prefix that it stands for, and the weights behind it
         self.epoch, self.epochs, self.on_device = 0, {}, {}
         self.live, self.in_flight = [], None

@@ -8,7 +8,7 @@ from rollout import Engine, InvalidRequestError, RolloutError
 from rollout.engine import limits
 
 from ...marks import slow_except
-from ...models import FAMILIES, VOCAB, assert_top_k_matches_oracle, random_prompts
+from ...models import FAMILIES, VOCAB, assert_top_k_matches_oracle, fixed, random_prompts, tiny_model
 from ...waiting import wait_for
 
 SEQUENCES = random_prompts(2, 150, 33)
@@ -26,6 +26,16 @@ def test_a_token_has_the_bits_that_score_gives_it(engine):
     for sequence in SEQUENCES:
         ((ids, logprobs),), (scores,) = engine.score_top_k([sequence], VOCAB), engine.score([sequence])
         assert logprobs[ids == np.array(sequence[1:])[:, None]].tolist() == scores
+
+
+def test_a_sample_s_top_logprobs_break_ties_in_the_same_way(tmp_path, device):
+    model, prompt = tiny_model("llama"), SEQUENCES[2]
+    model.lm_head.weight.data[:] = model.lm_head.weight.data[torch.arange(VOCAB) % 8]
+    model.save_pretrained(tmp_path)
+    with Engine(tmp_path, device=device, max_num_seqs=4) as engine:
+        (sample,) = engine.generate([prompt], fixed(3, top_logprobs=5))[0].outputs
+        ((ids, _),) = engine.score_top_k([prompt + sample.token_ids], 5)
+    assert list(map(list, sample.top_logprobs)) == ids[-3:].tolist()
 
 
 def test_different_kinds_of_scoring_share_a_step_and_start_over_after_an_update(engine, model):

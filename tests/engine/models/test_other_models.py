@@ -5,13 +5,13 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from rollout import ConfigError, Engine, LoadError, SamplingParams
+from rollout import ConfigError, Engine, LoadError, SamplingParams, WeightSyncError
 from rollout.distributed.tensor_parallel import TPGroup
 from rollout.engine.models.registry import choose_model
 
 from ...models import (
     EOS,
-    VOCAB,
+    SIZES,
     assert_matches_oracle,
     fixed,
     oracle_errors,
@@ -23,19 +23,6 @@ from ...models import (
 )
 from ..test_being_a_guest import assert_leaves_the_process_as_found
 
-SIZES = {
-    "vocab_size": VOCAB,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "initializer_range": 0.2,
-    "bos_token_id": 1,
-    "eos_token_id": EOS,
-    "pad_token_id": 0,
-}
 GEMMA = {"head_dim": 16, "sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 MODELS = {
@@ -147,6 +134,18 @@ def test_the_real_distilgpt2_matches_transformers(device):
         expected = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=24)
         assert tokens_of([output]) == [[expected[0, prompt.shape[1] :].tolist()]]
     assert_matches_oracle(model, outputs)
+
+
+def test_an_update_that_lacks_only_buffers_names_the_cause_and_the_remedy(saved):
+    (_, folder), new = saved("glm4_moe"), tiny("glm4_moe", seed=1)
+    with Engine(folder, device="cpu", **SMALL) as engine:
+        for source in (dict(new.named_parameters()), new.named_parameters()):
+            with pytest.raises(WeightSyncError, match=r"missing .*correction_bias; .*buffers.*add named_buffers\(\)"):
+                engine.update_weights(source)
+        with pytest.raises(WeightSyncError, match=r"missing [^;]*lm_head\.weight(?!.*buffers)"):
+            engine.update_weights(list(new.named_parameters())[:-1])
+        engine.update_weights([*new.named_parameters(), *new.named_buffers()])
+        assert_matches_oracle(new, engine.generate([[5, 6, 7]], fixed(4)))
 
 
 def test_scalar_weights_load_and_are_updated(tmp_path, device):

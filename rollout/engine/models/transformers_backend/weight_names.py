@@ -48,6 +48,7 @@ def unsplit_layout(meta_model: MetaModel, dtype: torch.dtype) -> Layout:
         inputs_first=_inputs_first(model),
         either_way=either_way,
         rearranged=tuple(_as_regex(source) for step in beyond_us for source in step.source_patterns),
+        buffers=frozenset(name for name in stored if not isinstance(meta_model.weights[name], torch.nn.Parameter)),
     )
 
 
