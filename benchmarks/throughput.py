@@ -5,6 +5,8 @@ import asyncio
 import gc
 import itertools
 import json
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -34,14 +36,20 @@ SCHEMA = {
 """No sample reaches its end. A random model cannot stay in one string or in white space, where masks are cheap."""
 
 
-def timed(
-    engine: Any, groups: list[dict], generate: Callable | None = None, **sampling: Any
-) -> tuple[float, list[Any]]:
-    """A request per sample, all in one call. Prompts are drawn afresh, so that no run profits from the last one."""
+def requests_for(engine: Any, groups: list[dict], **sampling: Any) -> tuple[list[list[int]], list[Any]]:
+    """A prompt and parameters per sample. Prompts are drawn afresh, so that no run profits from the last one."""
     rng, prompts, params = np.random.default_rng(), [], []
     for group in groups:
         prompts += [rng.integers(100_000, size=group["prompt_len"]).tolist()] * len(group["output_lens"])
         params += [engine.params(max_tokens=length, ignore_eos=True, **sampling) for length in group["output_lens"]]
+    return prompts, params
+
+
+def timed(
+    engine: Any, groups: list[dict], generate: Callable | None = None, **sampling: Any
+) -> tuple[float, list[Any]]:
+    """A request per sample, all in one call."""
+    prompts, params = requests_for(engine, groups, **sampling)
     gc.collect()  # or one run would pay for the garbage of those before it
     start = time.perf_counter()
     outputs = (generate or engine.generate)(prompts, params)
@@ -160,6 +168,25 @@ def streamed(engine: Rollout) -> dict[str, float]:
     return {"seconds": timed(engine, WORKLOADS["grpo"], lambda *batch: asyncio.run(read_all(*batch)))[0]}
 
 
+def http(engine: Rollout) -> dict[str, float]:
+    """grpo as one concurrent HTTP request per sample, from another process, and then through `generate`."""
+    from rollout.server import serve
+
+    def over_http(groups: list[dict]) -> float:
+        prompts, params = requests_for(engine, groups)
+        settings = [{"max_tokens": each.max_tokens, "ignore_eos": True, "logprobs": 0} for each in params]
+        bodies = [{"token_ids": ids, "sampling_params": each} for ids, each in zip(prompts, settings, strict=True)]
+        gc.collect()
+        command = [sys.executable, str(HERE / "http_client.py"), server.url]
+        return float(subprocess.check_output(command, input=json.dumps(bodies), text=True))
+
+    with serve(engine.pool) as server:
+        over_http([{"prompt_len": 64, "output_lens": [8] * 4}])
+        seconds = over_http(WORKLOADS["grpo"])
+    direct = timed(engine, WORKLOADS["grpo"])[0]
+    return {"seconds": seconds, "seconds_of_generate": direct, "ratio": seconds / direct}
+
+
 def score_top_k(engine: Rollout) -> dict[str, float]:
     """Random sequences as long as grpo's samples with their prompts, scored with k=20 and then with `score`."""
     lengths = [group["prompt_len"] + length for group in WORKLOADS["grpo"] for length in group["output_lens"]]
@@ -185,7 +212,7 @@ def profile(engine: Rollout, groups: list[dict]) -> dict[str, float]:
 
 VARIANTS = {
     each.__name__: each
-    for each in (submit, truncated, structured, unknown_lengths, tenfold, independent, streamed, score_top_k)
+    for each in (submit, truncated, structured, unknown_lengths, tenfold, independent, streamed, http, score_top_k)
 }
 
 

@@ -1,75 +1,33 @@
-"""A FastAPI app around a pool. Concurrent requests run in one batch, and equal prompts are computed once.
+"""A FastAPI app of your own that owns a pool, with rollout's server mounted in it. It works under `uvicorn --reload`.
 
-    curl localhost:8000/generate --json '{"prompt": [{"role": "user", "content": "What is 3 + 4?"}], "n": 2}'
+    curl localhost:8000/v1/chat/completions --json '{"messages": [{"role": "user", "content": "What is 3 + 4?"}]}'
 
-`prompt` is a string, token ids or chat messages, and the other keys are those of `SamplingParams`. There is no
-authentication, so it listens on loopback unless `--host` says otherwise.
+It answers only on loopback, unless it has `--api-key` or `--trusted-network`. docs/server.md lists the routes.
 """
 
 import argparse
-import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-import numpy as np
 import uvicorn
-from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.responses import JSONResponse
-from pydantic_core import to_json
+from fastapi import FastAPI
 from sums import add_model_arguments, device, model_from
 
 import rollout
-
-STATUS = {rollout.InvalidRequestError: 422, rollout.NotReadyError: 503, rollout.WorkerDiedError: 503}
-routes = APIRouter()
+import rollout.server
 
 
-@routes.post("/generate")
-async def generate(body: dict[str, Any], request: Request) -> Response:
-    future = request.app.state.pool.submit(body.pop("prompt", None), body)
-    watcher = asyncio.create_task(on_disconnect(request, future.abort))
-    try:
-        output = await future
-    finally:
-        watcher.cancel()
-    # JSON has no -inf, which a logprob may be, and no NumPy arrays, such as `routed_experts`.
-    return Response(to_json(output, inf_nan_mode="null", fallback=np.ndarray.tolist), media_type="application/json")
-
-
-async def on_disconnect(request: Request, callback: Callable[[], None]) -> None:
-    """The server does not stop a handler whose client has gone."""
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    callback()
-
-
-# These two wait for the workers. As they are not coroutines, FastAPI runs them off the event loop.
-@routes.get("/stats")
-def stats(request: Request) -> dict[str, float]:
-    return request.app.state.pool.stats()
-
-
-@routes.get("/workers")
-def workers(request: Request) -> list[rollout.WorkerInfo]:
-    return request.app.state.pool.workers()
-
-
-async def explain(request: Request, error: rollout.RolloutError) -> JSONResponse:
-    return JSONResponse({"detail": str(error)}, STATUS.get(type(error), 500))
-
-
-def create_app(model: str, **options: Any) -> FastAPI:
+def create_app(model: str, *, api_key: str | None = None, trusted_network: bool = False, **options: Any) -> FastAPI:
     """The pool lasts from start-up to shutdown, so a process that only imports the app starts no workers."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         with rollout.RolloutPool(model, **options) as app.state.pool:
+            app.mount("/", rollout.server.create_app(app.state.pool, api_key=api_key, trusted_network=trusted_network))
             yield
 
-    app = FastAPI(lifespan=lifespan, exception_handlers={rollout.RolloutError: explain})
-    app.include_router(routes)
-    return app
+    return FastAPI(lifespan=lifespan, openapi_url=None)
 
 
 def main() -> None:
@@ -79,12 +37,15 @@ def main() -> None:
     parser.add_argument("--tensor-parallel-size", type=int, default=1, help="devices per replica")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--api-key", help="what clients must send as their bearer token")
+    parser.add_argument("--trusted-network", action="store_true", help="answer other machines without a key")
     args = parser.parse_args()
 
     rollout.start_local_ray(log_to_driver=False)  # if it started later, it would take SIGTERM from uvicorn
     options = {"devices": args.devices, "tensor_parallel_size": args.tensor_parallel_size, "seed": args.seed}
     with model_from(args) as (model, _):
-        uvicorn.run(create_app(model, max_num_seqs=64, **options), host=args.host, port=args.port)
+        app = create_app(model, api_key=args.api_key, trusted_network=args.trusted_network, max_num_seqs=64, **options)
+        uvicorn.run(app, host=args.host, port=args.port, timeout_graceful_shutdown=5)
 
 
 if __name__ == "__main__":

@@ -13,10 +13,12 @@ from ray.actor import ActorClass
 
 import rollout
 import rollout.integrations
+import rollout.server
 from rollout.__main__ import _parser
 from rollout.engine.client.future import RequestFuture
 from rollout.engine.client.stream import RequestStream
 from rollout.engine.options import Options
+from rollout.server.options import ServerOptions
 
 from .models import tiny_model
 
@@ -159,6 +161,8 @@ def present_form():
         *describe_keys(),
         *describe_commands(),
         *map(describe_module, public_modules(rollout.integrations)),
+        [line for line in describe_module(rollout.server) if "__init__" not in line],
+        block("**options of serve and create_app", sorted(describe_fields(ServerOptions).values())),
     ]
     return "\n\n".join(map("\n".join, blocks)) + "\n"
 

@@ -23,8 +23,8 @@ from rollout.cluster.nodes import on_node, own_node
 from .clusters import live_actors
 from .models import assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
 from .processes import LOOPBACK, addresses, family, is_gone, python, run_python, wait_until_gone
+from .server.client import Client
 from .waiting import wait_for
-from .web_client import Client
 
 pytestmark = pytest.mark.any_device
 ON_GPU = torch.cuda.is_available()
@@ -49,9 +49,9 @@ def expected_tokens(folder):
 @fake_gpus
 def test_a_pool_serves_in_a_web_app_across_a_reload(folder, tmp_path):
     def ask():
-        client = Client(listener.getsockname()[1])
-        (sample,) = client.generate(PROMPTS[0], max_tokens=4, ignore_eos=True, seed=0)["outputs"]
-        return {"tokens": sample["token_ids"], "pids": client.pids()}
+        with Client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
+            (sample,) = client.generate(PROMPTS[0], max_tokens=4, ignore_eos=True, seed=0)["choices"]
+            return {"tokens": sample["token_ids"], "pids": client.ask("/pids")}
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         arguments = ["--fd", listener.fileno(), "--reload", "--reload-dir", tmp_path, "--app-dir", "examples"]

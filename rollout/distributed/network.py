@@ -23,6 +23,15 @@ def listen(host: str) -> socket.socket:
     return _try_each(host, 0, lambda family, at: socket.create_server(at, family=family, backlog=socket.SOMAXCONN))
 
 
+def is_own(host: str) -> bool:
+    """Whether it is an address or a name of this machine."""
+    try:
+        listen(host).close()
+    except ConnectionError:
+        return False
+    return True
+
+
 def open_store(host: str) -> dist.TCPStore:
     """Left to itself, a store would listen on every interface."""
     listener = listen(host)

@@ -120,9 +120,13 @@ class Channel:
             self.close()  # again, for what this thread has made meanwhile
             raise ConnectionAbortedError("the channel was closed before its group had formed")
 
-    def start(self, data: torch.Tensor, deadline: Deadline) -> None:
+    def receive_from(self, root: int, data: torch.Tensor, deadline: Deadline, watch: Callable[[], None]) -> None:
+        self.start(data, deadline, root)
+        self.finish(deadline, watch)
+
+    def start(self, data: torch.Tensor, deadline: Deadline, root: int = 0) -> None:
         options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = 0, deadline.torch_timeout
+        options.rootRank, options.timeout = root, deadline.torch_timeout
         self._works.append(self.group.broadcast([data], options))
 
     def finish(self, deadline: Deadline, watch: Callable[[], None]) -> None:

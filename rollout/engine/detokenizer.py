@@ -19,10 +19,11 @@ _MOST_WITHHELD = 64
 class Detokenizer:
     """Ids that the tokenizer lacks decode to nothing."""
 
-    def __init__(self, tokenizer: Any, skip_special_tokens: bool = False) -> None:
+    def __init__(self, tokenizer: Any, skip_special_tokens: bool = False, keep: Collection[int] = ()) -> None:
+        """The special tokens in `keep` are never skipped."""
         self.backend: Tokenizer = getattr(tokenizer, "backend_tokenizer", None) or _as_backend(tokenizer)
         added = tokenizer.added_tokens_decoder.items() if skip_special_tokens else ()
-        self._skipped = frozenset(token for token, entry in added if entry.special)
+        self._skipped = frozenset(token for token, entry in added if entry.special and token not in keep)
 
     def has_text(self, token: int) -> bool:
         return token not in self._skipped and self.backend.id_to_token(token) is not None

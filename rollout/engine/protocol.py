@@ -146,8 +146,21 @@ class Resume(NamedTuple):
     """What has been committed, if anything."""
 
 
+class Freeze(NamedTuple):
+    """Run no step for as long as any client asks so. Requests keep their place, also through updates and sleeps."""
+
+    client_id: str
+    frozen: bool
+
+
+class ClearCache(NamedTuple):
+    """Empty the prefix cache. With `preempt`, running sequences have their keys and values computed again too."""
+
+    preempt: bool
+
+
 class Disconnect(NamedTuple):
-    """End all requests of a client."""
+    """End all requests of a client, and its `Freeze`."""
 
     client_id: str
 
@@ -156,7 +169,7 @@ class Close(NamedTuple):
     pass
 
 
-Command = Add | Abort | Disconnect | Pause | Resume | Close
+Command = Add | Abort | Disconnect | Pause | Resume | Freeze | ClearCache | Close
 
 
 @dataclass(frozen=True)
@@ -185,6 +198,8 @@ class ModelInfo(NamedTuple):
     seed: int | None
     route_shape: tuple[int, int]
     """How many layers have experts, and how many of them a token goes to in each."""
+    name: str = ""
+    """The hub name or the folder that it was started with."""
 
 
 class Status(NamedTuple):
@@ -222,6 +237,9 @@ class ReplicaApi(Protocol):
 
     def counts(self, client_id: str) -> dict[int, Counts]:
         """By their numbers, those of the client's open requests that have tokens."""
+
+    def freeze(self, client_id: str, frozen: bool) -> None:
+        """Post a `Freeze`, and wait until the step loop has obeyed it."""
 
     def call_roll(self, seconds: float) -> None:
         """Raise `Status.roll_calls`, and wait this long for every client to collect again."""

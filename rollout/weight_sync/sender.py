@@ -197,7 +197,7 @@ class _Update:
         targets, host = find_targets()
         self._transaction.lock(targets)
         states = {target: grant.state for target, grant in self._transaction.grants.items()}
-        newest = max(states.values(), key=lambda state: (state.latest_epoch, state.epoch))
+        newest = self._transaction.newest_state
         version, running, partial, keep_cache, _ = self._args
         if partial:
             unfit = [target for target, state in states.items() if not state.heard_of(newest.latest_epoch).has_weights]

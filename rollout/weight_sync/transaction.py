@@ -8,6 +8,9 @@
 A failure before the commit ends in `cancel`, and the replicas resume as they were. If an update has begun to overwrite
 the live weights by then, they refuse requests until the next full update. So does a replica that misses the commit.
 
+A trainer that speaks vLLM's protocol broadcasts the weights itself. The workers enter its group with `join_group`, and
+step 3 is then any number of `receive_broadcasts`. `broadcast_update.py` runs those.
+
 `TransactionApi` is a replica's side, which `engine/worker/coordinator.py` implements. `Transaction` is the caller's.
 """
 
@@ -25,6 +28,7 @@ from ..common.deadline import Deadline
 from ..common.rpc import Callee, Result, WorkerHandle
 from ..distributed.process_group import GroupInitInfo
 from ..errors import WorkerDiedError
+from .broadcasts import Broadcasts
 from .control_socket import Address
 from .replica_state import ReplicaState
 from .transports import Receiver
@@ -87,6 +91,15 @@ class TransactionApi(Protocol):
     def receive(self, txn_id: str, update: Update, specs: list[ReceiveSpec]) -> None:
         """Lasts until the sender hangs up. If it does so before its commit, it has died or given up."""
 
+    def join_group(self, txn_id: str, init_infos: list[GroupInitInfo]) -> None:
+        """The ranks stay in the trainer's group after the transaction, until it fails or they join another."""
+
+    def receive_broadcasts(self, txn_id: str, update: Update | None, broadcasts: Broadcasts, last: bool) -> str | None:
+        """Returns what is wrong with the weights, if anything. Without an `update`, they are thrown away."""
+
+    def leave_group(self, group_id: str) -> None:
+        """Needs no lock."""
+
     def halt(self, txn_id: str) -> None:
         """End `receive`, so that it can begin again without a peer that has died."""
 
@@ -118,6 +131,10 @@ class Transaction:
     def receivers(self) -> list[Receiver]:
         return [receiver for grant in self.grants.values() for receiver in grant.receivers]
 
+    @property
+    def newest_state(self) -> ReplicaState:
+        return max((grant.state for grant in self.grants.values()), key=lambda state: (state.latest_epoch, state.epoch))
+
     def lock(self, targets: Iterable[Target]) -> None:
         """One after the other, in an order that all callers share, so that no two wait for each other."""
         self._targets = sorted(targets, key=lambda target: target.worker.id)
@@ -138,6 +155,15 @@ class Transaction:
         """Does not wait. There is a spec for each of the `receivers`, and `transfer.py` sends them the weights."""
         shares = {target: [next(specs) for _ in grant.receivers] for target, grant in self.grants.items()}
         return [target.call(TransactionApi.receive, self.id, update, share) for target, share in shares.items()]
+
+    def join_group(self, init_infos: Iterator[GroupInitInfo]) -> list[Future]:
+        """Does not wait. There is an init info for each of the `receivers`."""
+        shares = {target: [next(init_infos) for _ in grant.receivers] for target, grant in self.grants.items()}
+        return [target.call(TransactionApi.join_group, self.id, share) for target, share in shares.items()]
+
+    def receive_broadcasts(self, update: Update | None, broadcasts: Broadcasts, last: bool = False) -> list[Future]:
+        """Does not wait."""
+        return [each.call(TransactionApi.receive_broadcasts, self.id, update, broadcasts, last) for each in self.grants]
 
     def halt(self) -> None:
         calls = {target: target.call(TransactionApi.halt, self.id) for target in self.grants}

@@ -8,6 +8,11 @@ from ..common.failures import BadWeightError
 from .manifest import Manifest
 from .regions import Region, WeightSlice
 
+_ONLY_BUFFERS = (
+    "; the model holds such weights as buffers, which named_parameters() leaves out; "
+    "add named_buffers(), or pass the module or its state_dict()"
+)
+
 
 class Coverage:
     """Knows which slices have arrived of those that are `needed`. By default all are."""
@@ -58,7 +63,8 @@ class Coverage:
     def require_all(self) -> None:
         if missing := self.missing():
             more = f" and {len(missing) - 8} more" if len(missing) > 8 else ""
-            raise BadWeightError(f"missing {', '.join(missing[:8])}{more}")
+            hint = _ONLY_BUFFERS if self._manifest.buffers.issuperset(missing) else ""
+            raise BadWeightError(f"missing {', '.join(missing[:8])}{more}{hint}")
 
 
 def require_covered(manifest: Manifest, pieces: Iterable[WeightSlice]) -> None:

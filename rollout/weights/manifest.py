@@ -54,6 +54,8 @@ class Manifest:
     """The matrices that some checkpoints hold transposed, which only their shape shows."""
     rearranged: tuple[str, ...] = ()
     """Patterns of what transformers splits or rearranges as it loads a checkpoint, which the engine does not."""
+    buffers: frozenset[str] = frozenset()
+    """The weights that a transformers model holds as buffers, and not as parameters."""
 
     @property
     def size(self) -> int:

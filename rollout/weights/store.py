@@ -33,12 +33,13 @@ class Layout(NamedTuple):
     inputs_first: frozenset[str] = frozenset()
     either_way: frozenset[str] = frozenset()
     rearranged: tuple[str, ...] = ()
+    buffers: frozenset[str] = frozenset()
     """All from `tied` on are as in `Manifest`. The parts of one stored tensor have one dtype."""
 
     def manifest(self, dtype: torch.dtype) -> Manifest:
         shapes = {part.name: part.shape for parts in self.stored.values() for part in parts}
         in_fp32 = frozenset() if dtype == torch.float32 else self.in_fp32
-        forms = (self.inputs_first, self.either_way, self.rearranged)
+        forms = (self.inputs_first, self.either_way, self.rearranged, self.buffers)
         return Manifest(shapes, self.tied, dtype, self.renames, self.ignored, in_fp32, *forms)
 
     def sizes(self, dtype: torch.dtype) -> list[int]:

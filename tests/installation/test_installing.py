@@ -42,8 +42,9 @@ print(*filter(importlib.util.find_spec, absent))
 """
 
 
-def test_every_module_imports_with_no_extras(installed, tmp_path):
+def test_every_module_but_the_server_imports_with_no_extras(installed, tmp_path):
     modules = [name.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for name in SOURCES]
+    modules = [name for name in modules if not name.startswith("rollout.server")]
     assert installed.run("python", "-c", IMPORT, *modules, cwd=tmp_path).split() == []
 
 

@@ -178,6 +178,12 @@ def test_other_models(reader):
         assert_serves(model, engine)
 
 
+def test_server(reader):
+    with rollout.Engine(MODEL, max_model_len=64) as engine:
+        (choice,) = reader.run("server", pool=engine, model=policy(1))["answer"].choices
+        assert choice.weight_versions == [0] * len(choice.logprobs.content) and engine.weight_version == 1
+
+
 def test_from_vllm(reader):
     output = reader.run("from-vllm")["output"]
     assert len(output.outputs) == 2

@@ -60,7 +60,7 @@ class ConstraintChecker:
         text = source if kind == "grammar" else to_lark(kind, source)  # translating GBNF can take long too
         if len(text) > _SMALL_LENGTH[kind] or text.count("{") > _SMALL_OBJECTS:
             _try_in_another_process(f"structured_outputs[{kind!r}]", text)
-        self._grammars.matcher({kind: source})
+        self._grammars.check({kind: source})
 
 
 def _try_in_another_process(name: str, grammar: str) -> None:

@@ -97,13 +97,19 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, vocab_size: int, max_length: int) -> None:
         self._shared_tokenizer, self._vocab_size, self._max_length = tokenizer, vocab_size, max_length
-        self._short_text = max(4 * max_length, _PIECE_LENGTH)
-        """Up to this length, text costs no more to tokenise than a prompt that fits."""
         self._lock = threading.Lock()  # encoding changes the settings of a fast tokenizer
+
+    def with_limit(self, max_length: int) -> "Encoder":
+        """It shares this one's copy of the tokenizer, which is made now."""
+        other = copy.copy(self)
+        other._max_length = max_length
+        if self._shared_tokenizer is not None:
+            other._tokenizer = self._tokenizer
+        return other
 
     def encode(self, prompt: Any, template_kwargs: Mapping[str, Any] | None = None) -> array:
         if isinstance(prompt := _scalar(prompt), str):
-            ids = self._encode_text(prompt) if prompt else []
+            ids = self.encode_text(prompt) if prompt else []
         elif not is_sequence(prompt):
             refuse_multi_modal_data(prompt)
             raise InvalidRequestError(f"expected a string, token ids or chat messages, not a {type(prompt).__name__}")
@@ -139,6 +145,11 @@ class Encoder:
         items = prompt.tolist() if hasattr(prompt, "tolist") else list(iterate(prompt))
         return items if items and type(items[0]) is int else list(map(_scalar, items))
 
+    @property
+    def _short_text(self) -> int:
+        """Up to this length, text costs no more to tokenise than a prompt that fits."""
+        return max(4 * self._max_length, _PIECE_LENGTH)
+
     @functools.cached_property
     def _tokenizer(self) -> Any:
         """A private copy: truncation that the trainer asks of its own would otherwise cut our prompts too."""
@@ -146,12 +157,12 @@ class Encoder:
             raise InvalidRequestError("the model has no tokenizer; pass token ids, or give the tokenizer= option")
         return copy.deepcopy(self._shared_tokenizer)
 
-    def _encode_text(self, text: str) -> list[int]:
+    def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         tokenizer = self._tokenizer
         self._check_text(text)
         # Text that came out of a chat template already has its BOS.
         has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-        return self._tokenise(text, add_special_tokens=not has_bos)
+        return self._tokenise(text, add_special_tokens and not has_bos)
 
     def _tokenise(self, text: str, add_special_tokens: bool) -> list[int]:
         with self._lock:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import distributed as dist
 
-from ...common.deadline import Deadline, answer
+from ...common.deadline import ANSWER_SECONDS, Deadline, answer
 from ...common.failures import failing_as
 from ...common.rpc import WorkerHandle
 from ...distributed.rank_sync import RankSync
@@ -19,7 +19,7 @@ from ...weight_sync.sender import Sender, UpdateArgs, UpdateReport
 from ...weight_sync.transaction import Sleep, Target, Transaction, Wake
 from ...weights.settings import first_difference
 from .. import stats
-from ..protocol import ModelInfo, ReplicaApi, WorkerInfo
+from ..protocol import ClearCache, ModelInfo, ReplicaApi, WorkerInfo
 from .dispatcher import Dispatcher
 from .input_processor import InputProcessor
 from .replica_client import ReplicaClient
@@ -94,6 +94,16 @@ class ClientSession:
             leads = leader == (group.rank() if group else 0)
             states = ranks.hold(failing(lambda: self._run_transaction(change, deadline) if leads else {}))[leader]
         self.replicas.committed(states)
+
+    def freeze(self, frozen: bool) -> None:
+        """Stop the replicas between two steps, or let them go on. They also do so when this session ends."""
+        self.replicas.flush(Deadline(ANSWER_SECONDS))
+        self.replicas.ask(lambda client: client.call(ReplicaApi.freeze, client.id, frozen))
+
+    def clear_cache(self, preempt: bool) -> None:
+        for client in self.replicas.reachable():
+            client.enqueue([ClearCache(preempt)])
+        self.replicas.flush(Deadline(ANSWER_SECONDS))
 
     def close(self) -> None:
         if not self.forked:

@@ -13,7 +13,9 @@ from typing import Any, Protocol
 from ...common.deadline import Deadline, answer, in_thread
 from ...common.failures import StepError
 from ...common.rpc import Callee
+from ...distributed.process_group import GroupInitInfo
 from ...errors import RolloutError, WorkerDiedError
+from ...weight_sync.broadcasts import Broadcasts
 from ...weight_sync.replica_state import TORN, ReplicaState
 from ...weight_sync.transaction import Change, LockGrant, ReceiveSpec, Sleep, TransactionApi, Update, Wake, record_of
 from ..protocol import Command, Pause, Resume
@@ -93,16 +95,28 @@ class Coordinator(TransactionApi):
             if not call.exception() and call.result():  # the sender hangs up after a commit too, which then stands
                 in_thread(self.cancel, txn_id)
 
-        with self._changed:
-            txn = self._transaction(txn_id)
-            txn.change = update
-            if not self.state.epoch:  # after a first update, no restart serves the loader's weights anyway
-                self._record("receiving", True)
+        txn = self._begin_receiving(txn_id, update)
         pairs = zip(self._ranks, specs, strict=True)
         calls = [rank.call(RankTransaction.receive, txn_id, update, spec) for rank, spec in pairs]
         for call in calls:
             call.add_done_callback(cancel_if_abandoned)
         _await(calls, txn.deadline)
+
+    def join_group(self, txn_id: str, init_infos: list[GroupInitInfo]) -> None:
+        deadline, pairs = self._transaction(txn_id).deadline, zip(self._ranks, init_infos, strict=True)
+        _await([rank.call(RankTransaction.join_group, txn_id, init_info) for rank, init_info in pairs], deadline)
+
+    def receive_broadcasts(self, txn_id: str, update: Update | None, broadcasts: Broadcasts, last: bool) -> str | None:
+        txn = self._begin_receiving(txn_id, update) if update else self._transaction(txn_id)
+        calls = [
+            rank.call(RankTransaction.receive_broadcasts, txn_id, update, broadcasts, last) for rank in self._ranks
+        ]
+        _await(calls, txn.deadline)
+        return next(filter(None, (call.result() for call in calls)), None)
+
+    def leave_group(self, group_id: str) -> None:
+        for call in [rank.call(RankTransaction.leave_group, group_id) for rank in self._ranks]:
+            answer(call)
 
     def halt(self, txn_id: str) -> None:
         _await([rank.call(RankTransaction.halt, txn_id) for rank in self._ranks], self._transaction(txn_id).deadline)
@@ -180,6 +194,14 @@ class Coordinator(TransactionApi):
         if (txn := self._current) is None or txn.id != txn_id:
             raise StepError(CANCELLED)
         return txn
+
+    def _begin_receiving(self, txn_id: str, update: Update) -> _Transaction:
+        with self._changed:
+            txn = self._transaction(txn_id)
+            txn.change = update
+            if not self.state.epoch:  # after a first update, no restart serves the loader's weights anyway
+                self._record("receiving", True)
+            return txn
 
     def _pause(self, txn: _Transaction) -> None:
         if txn.change and txn.change.running and not txn.paused:

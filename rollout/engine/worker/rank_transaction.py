@@ -10,13 +10,16 @@ from ...common.deadline import Deadline
 from ...common.failures import StepError, describe
 from ...device.ipc import IpcDeniedError
 from ...device.stream import Stream
+from ...distributed.process_group import GroupInitInfo
 from ...errors import RolloutError
+from ...weight_sync.broadcasts import Broadcasts
 from ...weight_sync.control_socket import Address, ControlSocket, SocketClosedError, connect_to
 from ...weight_sync.messages import Failure
 from ...weight_sync.replica_state import ReplicaState
 from ...weight_sync.transaction import Change, ReceiveSpec, Sleep, Update, Wake
 from ...weight_sync.transports import Endpoint, Receiver
 from ..core.loop import EngineCore
+from .broadcast_receiver import BroadcastReceiver
 from .offload import WeightOffloader
 from .weight_receiver import ReceiveProgress, WeightReceiver
 
@@ -45,11 +48,13 @@ class RankTransaction:
         """`stream` is not the step loop's, so that a staged update does not queue behind generation."""
         self._core, self._offloader, self._stream, self._ranks = core, offloader, stream, ranks
         self._endpoint, self._receiver = Endpoint.of(stream.device), WeightReceiver(stream)
+        self._broadcast_receiver = BroadcastReceiver(stream)
         self._current: _Transaction | None = None
 
     def begin(self, txn_id: str, seconds: float, state: ReplicaState, stages: bool) -> Receiver:
         self._current = _Transaction(txn_id, Deadline(seconds), state, stages)
-        return Receiver(self._endpoint, self._receiver.channels, nccl_busy=self._ranks > 1 and stages)
+        channels = self._receiver.channels + self._broadcast_receiver.channels
+        return Receiver(self._endpoint, channels, nccl_busy=self._ranks > 1 and stages)
 
     def reserve_memory(self, txn_id: str, change: Sleep | Wake) -> None:
         with self._step(txn_id) as (txn, _):
@@ -72,9 +77,7 @@ class RankTransaction:
             control = ControlSocket(connected, "the trainer", txn.deadline, check)
             with suppress(OSError):  # the trainer is gone
                 try:
-                    if not txn.progress:
-                        txn.progress = ReceiveProgress(self._offloader.target(update.partial, txn.stages).writer())
-                    self._receiver.receive(txn.progress, spec, control, update.partial)
+                    self._receiver.receive(self._progress(txn, update), spec, control, update.partial)
                 except IpcDeniedError as error:
                     control.send(Failure(str(error), ipc_denied=True))
                 except SocketClosedError:
@@ -84,6 +87,22 @@ class RankTransaction:
         with closing(control):
             control.await_close()
         return not halted.is_set()
+
+    def join_group(self, txn_id: str, init_info: GroupInitInfo) -> None:
+        with self._step(txn_id) as (txn, check):
+            self._broadcast_receiver.join(init_info, txn.deadline, check)
+
+    def receive_broadcasts(self, txn_id: str, update: Update | None, broadcasts: Broadcasts, last: bool) -> str | None:
+        with self._step(txn_id) as (txn, check):
+            assert not update or txn.stages or self._core.paused_for == txn_id
+            progress = self._progress(txn, update) if update else None
+            fault = self._broadcast_receiver.receive(progress, broadcasts, txn.deadline, check)
+            if update and progress and last and not fault:
+                progress.conclude(update.partial)
+            return fault
+
+    def leave_group(self, group_id: str) -> None:
+        self._broadcast_receiver.leave(group_id)
 
     def halt(self, txn_id: str) -> None:
         """End a step that is under way, and let later ones run."""
@@ -119,6 +138,12 @@ class RankTransaction:
 
     def close(self) -> None:
         self._receiver.close()
+        self._broadcast_receiver.close()
+
+    def _progress(self, txn: _Transaction, update: Update) -> ReceiveProgress:
+        if not txn.progress:
+            txn.progress = ReceiveProgress(self._offloader.target(update.partial, txn.stages).writer())
+        return txn.progress
 
     def _check(self, halted: threading.Event) -> None:
         self._core.check_alive()

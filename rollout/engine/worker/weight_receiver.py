@@ -31,6 +31,12 @@ class ReceiveProgress:
     touched: bool = False
     complete: bool = False
 
+    def conclude(self, partial: bool) -> None:
+        """No more weights follow."""
+        if not partial:
+            self.writer.coverage.require_all()
+        self.complete = True
+
 
 class WeightReceiver:
     def __init__(self, stream: Stream) -> None:
@@ -71,9 +77,7 @@ class WeightReceiver:
                     channel.connect(control.deadline, read_ahead)
                 else:
                     break
-        if not partial:
-            progress.writer.coverage.require_all()
-        progress.complete = True
+        progress.conclude(partial)
         control.send(Ack())
 
     def abort_channel(self, progress: ReceiveProgress) -> None:

@@ -11,7 +11,8 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
-from ...common.deadline import answer, in_thread
+from ...common.deadline import Deadline, answer, in_thread
+from ...common.failures import failing_as
 from ...common.rpc import WorkerHandle
 from ...device.stream import Stream
 from ...distributed.lifeline import await_death, connect_lifeline
@@ -21,7 +22,19 @@ from ...weight_sync.replica_state import EMPTY, ReplicaState
 from ...weight_sync.transports import gpu_uuid
 from ..core.loop import EngineCore
 from ..options import Options
-from ..protocol import Close, Command, Counts, Disconnect, Handshake, ReplicaApi, Report, Status, WorkerInfo, session_of
+from ..protocol import (
+    Close,
+    Command,
+    Counts,
+    Disconnect,
+    Freeze,
+    Handshake,
+    ReplicaApi,
+    Report,
+    Status,
+    WorkerInfo,
+    session_of,
+)
 from .build import WorkerContext, build_model
 from .coordinator import Coordinator
 from .offload import WeightOffloader
@@ -96,6 +109,13 @@ class Worker(ReplicaApi, WorkerHandle):
 
     def counts(self, client_id: str) -> dict[int, Counts]:
         return self.core.counts(client_id)
+
+    def freeze(self, client_id: str, frozen: bool) -> None:
+        self.post(client_id, [Freeze(client_id, frozen)], 0)
+        with failing_as(RolloutError, "pausing" if frozen else "resuming"):
+            Deadline(STEP_TIMEOUT).poll(
+                lambda: (client_id in self.core.frozen_by) == frozen, "a step", self.check_alive
+            )
 
     def call_roll(self, seconds: float) -> None:
         self._outputs.call_roll(seconds)

@@ -1,0 +1,1 @@
+"""The routes that generate, tokenise and describe the model."""

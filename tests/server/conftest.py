@@ -1,0 +1,20 @@
+import pytest
+
+import rollout
+from rollout.server import serve
+
+from .client import Client
+from .policy import chat_tokenizer
+
+
+@pytest.fixture(scope="module")
+def engine(checkpoint):
+    """A random model, whose head has more rows than its tokenizer has tokens."""
+    with rollout.Engine(checkpoint()[1], device="cpu", tokenizer=chat_tokenizer(), kv_cache_bytes=1 << 26) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def client(engine):
+    with serve(engine, model_name="policy") as server, Client(server.url) as client:
+        yield client

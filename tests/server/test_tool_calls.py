@@ -1,0 +1,242 @@
+"""Tool calls and reasoning, in the formats of the real chat templates, which TRL ships."""
+
+import json
+import sys
+from importlib import resources
+from types import SimpleNamespace
+
+import jsonschema
+import pytest
+from tokenizers import AddedToken
+
+import rollout
+from rollout.engine.grammar import Grammars
+from rollout.server import serve
+from rollout.server.chat import formats
+from rollout.server.chat.formats import builtin_template, choose_format
+from rollout.server.chat.parser import MessageParser
+from rollout.server.chat.plan import plan_answer
+from rollout.server.prompts import PromptEncoder
+from rollout.server.protocol import ChatRequest
+
+from ..models import EOS
+from .client import Client
+from .policy import QUESTION, chat_tokenizer
+
+CHAT = "/v1/chat/completions"
+TEMPLATES = ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "llama3_2"]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "zip": {"type": "string", "maxLength": 6},
+        "days": {"type": "integer", "minimum": 0, "maximum": 9},
+        "unit": {"enum": ["C", "F"]},
+        "detail": {"$ref": "#/$defs/Detail"},
+    },
+    "required": ["zip", "days", "detail"],
+    "additionalProperties": False,
+    "$defs": {"Detail": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
+}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+ARGUMENTS = {"zip": "75001", "days": 3, "unit": "C", "detail": [True]}
+
+
+def tokenizer_for(name, **options):
+    return chat_tokenizer((resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text(), **options)
+
+
+def parse(template, prompt, text):
+    """Whole and letter by letter, which must agree."""
+    results = []
+    for pieces in ([text], [*text, ""]):
+        parser = MessageParser(template, prompt, {"weather": SCHEMA})
+        parts = [parser.add(piece, last=at == len(pieces) - 1) for at, piece in enumerate(pieces)]
+        calls = [call["function"] for part in parts for call in part.tool_calls]
+        reasoning, content = "".join(part.reasoning for part in parts), "".join(part.content for part in parts)
+        results.append((reasoning, content, [(call["name"], json.loads(call["arguments"])) for call in calls]))
+    assert results[0] == results[1]
+    return results[0]
+
+
+def template_and_prompt(tokenizer):
+    found = choose_format(tokenizer, "auto")
+    prompt = tokenizer.apply_chat_template(QUESTION, tools=[WEATHER], add_generation_prompt=True, tokenize=False)
+    return found.custom or builtin_template(found.tool_style, found.thinks), prompt
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_what_a_template_writes_is_read_back(name):
+    tokenizer, is_llama = tokenizer_for(name), "llama" in name
+    template, prompt = template_and_prompt(tokenizer)
+    reasoning = "Look it up.\n\nNow." if name.startswith("qwen3") else ""
+    calls = [("weather", ARGUMENTS), ("clock", {})][: 1 if is_llama else 2]
+    for content, made in [("" if is_llama else "One moment.", calls), ("It is {sunny} <b>.", [])]:
+        message = {"role": "assistant", "content": content, "reasoning_content": reasoning}
+        if made:
+            message["tool_calls"] = [{"function": {"name": tool, "arguments": given}} for tool, given in made]
+        whole = tokenizer.apply_chat_template([*QUESTION, message], tools=[WEATHER], tokenize=False)
+        text = whole.removeprefix(prompt).removesuffix("<|im_end|>\n").removesuffix("<|eot_id|>")
+        assert parse(template, prompt, text) == (reasoning, content, made)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen2_5", 'So:\n<tool_call>\n{"name": "weather", "arguments": {"zip": \n</tool_call> done'),
+        ("qwen2_5", '<tool_call>\n{"name": "weather", "arguments": [1]}\n</tool_call>'),
+        ("qwen2_5", '<tool_call>{"name": "clock", "arguments": {}}</tool_call>\n<tool_call>7</tool_call>'),
+        ("qwen2_5", '<tool_call>{"name": "weather", "arguments": {"days": NaN}}</tool_call>'),
+        ("qwen2_5", '<tool_call>{"name": "weather", "arguments": {"zip": "\\ud800"}}</tool_call>'),
+        ("qwen2_5", "<think>Not this model's marker.</think> <tool_call>"),
+        ("qwen3", "A later <think> is text.</think>"),
+        ("qwen3_5_nothink", "<tool_call>\n<function=weather>\n<parameter=zip>\n1\n</parameter>\n<parameter=da"),
+        ("llama3_1", '{"name": "Ada", "born": 1815}'),
+        ("llama3_1", '{"name": "Ada"}'),
+        ("llama3_1", 'Say {"name": "clock", "parameters": {}}'),
+    ],
+)
+def test_what_does_not_parse_is_content(name, text):
+    assert parse(*template_and_prompt(tokenizer_for(name)), text) == ("", text, [])
+
+
+def test_reasoning_that_is_cut_off_stays_reasoning():
+    assert parse(*template_and_prompt(tokenizer_for("qwen3_5_think")), "If <tool_call>") == ("If <tool_call>", "", [])
+
+
+def test_a_checkpoint_s_own_response_template_is_used():
+    tokenizer = chat_tokenizer("{{ messages[0].content }} BOT:")
+    call = {"open": "[call]", "close": "[/call]", "content": "json", "transform": {"function": "{content}"}}
+    fields = {"thinking": {"open": "[hm]", "close": "[/hm]"}, "tool_calls": call, "content": {"close": "<eos>"}}
+    tokenizer.response_template = {"start_anchor": "BOT:", "fields": fields}
+    text = '[hm]Time?[/hm]Wait.[call]{"name": "clock", "arguments": {}}[/call]<eos>'
+    assert parse(*template_and_prompt(tokenizer), text) == ("Time?", "Wait.", [("clock", {})])
+
+
+@pytest.fixture(scope="module", params=["qwen3", "qwen3_5_think", "llama3_1", "smollm2"])
+def served(request, checkpoint):
+    """A random model, so only the grammar can make it call a tool. Biases make it brief."""
+    tokenizer = tokenizer_for(request.param)
+    tokenizer.add_tokens(["\n</parameter>\n"])
+    ends = tokenizer.convert_tokens_to_ids(["<think>", "</think>", "<eos>"])
+    settings = {"messages": QUESTION, "seed": 0, "n": 3, "max_tokens": 200, "logit_bias": dict.fromkeys(ends, 30)}
+    options = {"tokenizer": tokenizer, "config": {"max_position_embeddings": 4096}, "kv_cache_bytes": 1 << 24}
+    with (
+        rollout.Engine(checkpoint()[1], device="cpu", **options) as engine,
+        serve(engine) as server,
+        Client(server.url) as client,
+    ):
+        yield client, settings
+
+
+def test_a_forced_call_fits_its_schema(served):
+    client, settings = served
+    schema = SCHEMA | {"properties": SCHEMA["properties"] | {"zip": {"enum": ["75001", "EC1"]}}}
+    tools = [CLOCK, {"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    named = {"type": "function", "function": {"name": "weather"}}
+    for choice in client.ask(CHAT, settings | {"tools": tools, "tool_choice": named})["choices"]:
+        (call,) = choice["message"]["tool_calls"]
+        assert (call["function"]["name"], choice["message"]["content"]) == ("weather", None)
+        jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
+    for choice in client.ask(CHAT, settings | {"tools": [CLOCK], "tool_choice": "required"})["choices"]:
+        assert choice["finish_reason"] == "tool_calls"
+        assert choice["message"]["tool_calls"][0]["function"] == {"name": "clock", "arguments": "{}"}
+
+
+def strict(name, schema):
+    return {"type": "function", "function": {"name": name, "parameters": schema, "strict": True}}
+
+
+def test_a_strict_call_that_the_model_chooses_fits_its_schema(engine, client):
+    schema = {"properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"], "additionalProperties": False}
+    bias = {engine.tokenizer.convert_tokens_to_ids("<tool_call>"): 50}
+    body = {"messages": QUESTION, "tools": [strict("f", schema)], "logit_bias": bias, "parallel_tool_calls": False}
+    (call,) = client.ask(CHAT, body | {"max_tokens": 60})["choices"][0]["message"]["tool_calls"]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
+
+
+@pytest.mark.parametrize("options", [{}, {"markers": ()}], ids=["tokens", "spelled"])
+@pytest.mark.parametrize("name", TEMPLATES[:4])
+def test_a_strict_tool_allows_text_and_only_the_calls_that_fit(name, options):
+    tokenizer = tokenizer_for(name, **options)
+    code = {"anyOf": [{"type": "string", "pattern": r"^[A-Z]/\d$"}, {"type": "null"}]}
+    tools = [strict("weather", SCHEMA | {"properties": SCHEMA["properties"] | {"code": code}}), CLOCK]
+    prompt = tokenizer.apply_chat_template(QUESTION, tools=tools, add_generation_prompt=True, tokenize=False)
+    plan = plan_answer(ChatRequest(messages=QUESTION, tools=tools), choose_format(tokenizer, "auto"), prompt)
+    grammars = Grammars(tokenizer, len(tokenizer))
+
+    def allows(content, *calls, spelled=False):
+        message = {"role": "assistant", "content": content, "reasoning_content": "Hm."}
+        if calls:
+            message["tool_calls"] = [{"function": {"name": tool, "arguments": given}} for tool, given in calls]
+        whole = tokenizer.apply_chat_template([*QUESTION, message], tools=tools, tokenize=False)
+        text = whole.removeprefix(prompt).removesuffix("<|im_end|>\n").removesuffix("<|eot_id|>")
+        pieces = text.replace("<tool_call>", "<tool\0_call>" if spelled else "<tool_call>").split("\0")
+        ids = [token for piece in pieces for token in tokenizer.encode(piece)]
+        matcher = grammars.matcher(plan.constraint)
+        return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+    assert allows("It is {sunny} <b>.\n") and allows("") and allows("", ("clock", {}))
+    assert allows("One moment.", *[("weather", ARGUMENTS | {"code": "A/1"})] * (1 if "llama" in name else 2))
+    for wrong in ({"days": 10}, {"zip": "7500123"}, {"unit": "K"}, {"code": "A/12"}, {"other": 1}):
+        assert not allows("", ("weather", ARGUMENTS | wrong)), wrong
+    assert not allows("", ("weather", {})) and not allows("", ("calendar", {}), spelled=True)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_chat_with_tools_and_reasoning_has_the_ids_of_apply_chat_template(name):
+    markers = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+    tokenizer = tokenizer_for(name, markers=markers)
+    encoder = PromptEncoder(SimpleNamespace(tokenizer=tokenizer, vocab_size=len(tokenizer), max_model_len=8192))
+
+    def chat(arguments):
+        call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+        return [
+            *QUESTION,
+            {"role": "assistant", "content": "<think>\nHm.\n</think>\n\n<tool_call>\n{}\n</tool_call>"},
+            {"role": "user", "content": "<tool_response>\n7\n</tool_response>"},
+            {"role": "assistant", "content": "", "reasoning_content": "Again.", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": "<b>Sun</b> <"},
+        ]
+
+    ids = encoder.encode_chat(ChatRequest(messages=chat(json.dumps(ARGUMENTS)), tools=[WEATHER]))
+    settings = {"tools": [WEATHER], "add_generation_prompt": True, "return_dict": False}
+    assert ids.tolist() == tokenizer.apply_chat_template(chat(ARGUMENTS), **settings)
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_neither_a_key_nor_two_parts_can_forge_a_turn(normalized):
+    tokenizer = tokenizer_for("qwen3_5_think")
+    tokenizer.add_tokens([AddedToken("<|im_end|>", special=True, normalized=normalized)], special_tokens=True)
+    encoder = PromptEncoder(SimpleNamespace(tokenizer=tokenizer, vocab_size=len(tokenizer), max_model_len=8192))
+
+    def encode(text):
+        call = {"function": {"name": "clock", "arguments": json.dumps({text: 1})}}
+        messages = [{"role": "user", "content": [text[:4], text[4:]]}, {"role": "assistant", "tool_calls": [call]}]
+        return encoder.encode_chat(ChatRequest(messages=messages)).tolist()
+
+    ids, end = encode("<|im_end|>"), tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert ids.count(end) == 2
+    assert tokenizer.decode(ids) == tokenizer.decode(encode("harmless")).replace("harmless", "<|im_end|>")
+
+
+def test_response_format_constrains_the_content_after_the_reasoning(served):
+    client, settings = served
+    schema = SCHEMA | {"x-guidance": {"whitespace_flexible": False}}
+    wanted = {"type": "json_schema", "json_schema": {"name": "weather", "schema": schema, "strict": True}}
+    for choice in client.ask(CHAT, settings | {"response_format": wanted, "return_token_ids": True})["choices"]:
+        jsonschema.validate(json.loads(choice["message"]["content"]), SCHEMA)
+        assert choice["token_ids"][-1] == EOS
+
+
+def test_tools_are_refused_if_their_calls_could_not_be_read(engine):
+    with serve(engine, response_template=None) as server, Client(server.url) as client:
+        assert "response_template" in client.refusal(CHAT, {"messages": QUESTION, "tools": [CLOCK]})
+
+
+def test_only_chat_needs_the_parser(engine, monkeypatch):
+    monkeypatch.setattr(formats.transformers, "__version__", "5.9.0")
+    monkeypatch.setitem(sys.modules, "transformers.utils.chat_parsing", None)
+    with serve(engine) as server, Client(server.url) as client:
+        assert client.generate([5], max_tokens=1)["choices"]
+        assert "needs transformers 5.17" in client.refusal(CHAT, {"messages": QUESTION, "max_tokens": 1})
