@@ -16,14 +16,19 @@ import sys
 import tempfile
 from pathlib import Path
 
+import ray
+from packaging.version import Version
+
 from rollout.common.environment import temporary_environment
 
 SITE = Path(__file__).with_name("site")
 LIBRARIES = ["torch", "transformers.models.auto.modeling_auto", "transformers.models.qwen2.modeling_qwen2"]
+# Ray 2.55 reads a worker's job id on import, so the fork of a server that has imported it would have none, and abort.
+WITH_RAY = ["rollout.actor"] if Version(ray.__version__) >= Version("2.61") else []
 SERVERS = {
     "programs": (LIBRARIES, {}),
     # Ray reads this variable on import, and gives its workers one thread by default.
-    "ray-workers": ([*LIBRARIES, "rollout.actor"], {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "OMP_NUM_THREADS": "1"}),
+    "ray-workers": ([*LIBRARIES, *WITH_RAY], {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "OMP_NUM_THREADS": "1"}),
 }
 """What each server imports, and under which variables."""
 
