@@ -19,6 +19,7 @@ _HOMES = {
     "Engine": "engine.engine",
     "Family": "engine.models.family",
     "LoadContext": "engine.loading.loaders",
+    "LoraSource": "weight_sync.lora_source",
     "RequestOutput": "engine.outputs",
     "RolloutActor": "actor",
     "RolloutPool": "pool",
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from .engine.tensors import episodes_to_tensors as episodes_to_tensors
     from .engine.tensors import to_tensors as to_tensors
     from .pool import RolloutPool as RolloutPool
+    from .weight_sync.lora_source import LoraSource as LoraSource
     from .weight_sync.sender import UpdateReport as UpdateReport
     from .weights.manifest import Shard as Shard
 

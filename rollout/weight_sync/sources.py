@@ -13,6 +13,7 @@ from ..weights.manifest import Manifest, require_finite
 from ..weights.regions import WeightSlice
 from ..weights.settings import Settings
 from .buckets import BUCKET_BYTES
+from .lora_source import LoraSource, merged_weights
 from .modules import ModuleWeights
 
 _DICT_ITEMS: Any = type({}.items())
@@ -102,6 +103,8 @@ def as_source(weights: Any, manifest: Manifest, settings: Settings, partial: boo
             if wrappers and not all(name.startswith(wrappers[0]) for name in wrappers):
                 raise BadWeightError(f"{error}; if this is the inside of an FSDP module, pass that module") from error
             raise
+    if isinstance(weights, LoraSource):
+        return Source(merged_weights(weights, manifest), manifest)
     if isinstance(weights, dict | MappingProxyType):
         return _Listed(weights.items(), manifest)
     if isinstance(weights, list | tuple | _DICT_ITEMS):

@@ -17,7 +17,7 @@ from ....weights.regions import WeightSlice
 from ....weights.store import Weights
 from ..checkpoint import ADAPTER_FILES, Checkpoint
 from ..config import load_config, tie_settings
-from .adapter import Adapter
+from .adapter import SavedAdapter
 from .entries import Entry, reading
 from .mxfp4 import widened
 from .search import find_weights, read_weights, tensor_names
@@ -30,7 +30,7 @@ def read_checkpoint(model: Checkpoint, weights: Weights, context: Any) -> Iterat
     home, name = _choose(model, context.options.get("path"))
     stored, adapter = widened(read_weights(home, name), context.device), None
     if name in ADAPTER_FILES:
-        adapter = Adapter(home, stored, weights.manifest)
+        adapter = SavedAdapter(home, stored, weights.manifest)
         base = model.base or model
         if (name := find_weights(base)) in ADAPTER_FILES:
             raise BadWeightError(f"the base model {base.name} is an adapter itself")
@@ -41,6 +41,15 @@ def read_checkpoint(model: Checkpoint, weights: Weights, context: Any) -> Iterat
         pieces = upload(pieces, context.device)
     for piece, tensor in starmap(adapter.merge, pieces) if adapter else pieces:
         yield piece.name, Shard(tensor, piece.region.offsets)
+
+
+def stored_weights(model: str) -> Iterator[tuple[str, torch.Tensor | Shard]]:
+    """All of a checkpoint, as the source of an update. The usual formats are only mapped, and not copied."""
+    home = Checkpoint(model)
+    for entry in widened(read_weights(home, find_weights(home)), torch.device("cpu")):
+        with reading(entry.path):
+            tensor = entry.tensor()
+        yield entry.name, Shard(tensor, entry.offsets) if entry.offsets else tensor
 
 
 def lacks_head(model: Checkpoint, options: Mapping[str, Any]) -> bool:
