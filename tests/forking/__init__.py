@@ -34,12 +34,12 @@ SERVERS = {
 
 
 @contextlib.contextmanager
-def fork_servers():
+def fork_servers(python=sys.executable, servers=SERVERS):
     """A server imports nothing until its first request, and exits when its stdin closes."""
     with tempfile.TemporaryDirectory(prefix="forks-") as folder, contextlib.ExitStack() as stack:
-        for name, (modules, variables) in SERVERS.items():
+        for name, (modules, variables) in servers.items():
             with socket.create_server(f"{folder}/{name}", family=socket.AF_UNIX) as listener:
-                command = [sys.executable, "-uP", Path(__file__).with_name("server.py"), str(listener.fileno())]
+                command = [python, "-uP", Path(__file__).with_name("server.py"), str(listener.fileno())]
                 # Idle OpenMP threads would spin, and take the few cores from the other processes.
                 environment = os.environ | {"OMP_WAIT_POLICY": "PASSIVE"} | variables
                 options = {"env": environment, "stdin": subprocess.PIPE, "pass_fds": [listener.fileno()]}
