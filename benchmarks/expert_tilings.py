@@ -9,7 +9,7 @@ from triton.testing import do_bench_cudagraph
 
 from rollout.kernels.attention_plan import AttentionMetadata
 from rollout.kernels.backend import Chip, chip, compile_ahead
-from rollout.kernels.experts import choose_tiling, grouped_linear
+from rollout.kernels.experts import choose_tiling, tiled_grouped_linear
 from rollout.kernels.kv_layout import PAGE
 from rollout.kernels.linear import Tiling
 from rollout.kernels.router import Choice, new_counts, route
@@ -52,7 +52,7 @@ def main() -> None:
         choice, load = random_choice(rows, args.experts, args.chosen, args.skew), rows * args.chosen / args.experts
         used = choose_tiling(load, 2, gpu)
         for x, weight in ((normal(rows, args.hidden), up), (normal(rows * args.chosen, args.width), down)):
-            matmul = partial(grouped_linear, x=x, weight=weight, choice=choice, gated=weight is up)
+            matmul = partial(tiled_grouped_linear, x=x, weight=weight, choice=choice, gated=weight is up)
             cases.append((rows, matmul, used, {used, *candidates(load, gpu)}))
     compile_ahead(lambda: [matmul(tiling) for _, matmul, _, tilings in cases for tiling in tilings])
 

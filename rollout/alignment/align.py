@@ -1,113 +1,74 @@
-"""Which modules of a transformers model get which forward pass."""
+"""Gives the modules of one transformers model the engine's forward passes."""
 
-import inspect
-import sys
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, TypeVar
 
-from torch import nn
-
-from ..engine.models.family import find_family
+from ..engine.client.engine_client import EngineClient
+from ..engine.models.family import family_names, find_family
 from ..engine.models.spec import ModelSpec, unsupported_setting
 from ..errors import ConfigError
-from ..kernels.attention import AttentionOptions
-from ..kernels.kv_layout import KVSpec
-from . import forwards
+from ..weights.arithmetic import Alignment, Arithmetic
+from .adapters import AdapterWatch
 from .body import Body
 from .packing import Packer
-from .wrappers import language_model
+from .parts import Parts
+from .wrappers import inside, is_aligned, language_model
 
-_CLASS_PREFIXES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_NOISE = ("attention_dropout", "router_jitter_noise")
 
 Wrapped = TypeVar("Wrapped")
 
 
-def align(model: Wrapped) -> Wrapped:
-    """Make this Llama, Qwen2 or Qwen3 instance compute with the engine's arithmetic, and return it.
+def align(model: Wrapped, *, like: EngineClient | None = None) -> Wrapped:
+    """Make this instance of a native family compute with the engine's arithmetic, and return it.
 
-    It may already be inside PEFT, DDP, DeepSpeed or FSDP. No class, parameter or buffer changes.
+    It may already be inside PEFT, DDP, DeepSpeed or FSDP. No class, parameter or buffer changes. It takes its dtype and
+    tensor-parallel size from `like`, an `Engine` or a pool. Without that, it computes as an engine on one GPU does, in
+    the dtype of autocast or else of its weights.
     """
-    causal_lm = language_model(model)
+    causal_lm, arithmetic = language_model(model), _arithmetic_of(like)
+    body = inside(causal_lm.get_decoder())[0]
     try:
-        replacements = list(_replacements(causal_lm))
+        spec = _spec(getattr(body, "config", causal_lm.config))
+        spec.dimensions(arithmetic.tensor_parallel_size)
+        replacements = list(Parts(spec, arithmetic, body).replacements(causal_lm.get_output_embeddings()))
     except ConfigError as error:
         raise ConfigError(f"cannot align {type(causal_lm).__name__}: {error}") from None
     for module, forward in replacements:
         module.forward = forward
+    watch = AdapterWatch(causal_lm, body)
+    body.forward = Body(body, Packer(body.config, spec, arithmetic.tensor_parallel_size), Alignment(arithmetic), watch)
+    outer = inside(causal_lm.base_model)[0]
+    if outer is not body and not any(isinstance(hook, AdapterWatch) for hook in outer._forward_pre_hooks.values()):
+        outer.register_forward_pre_hook(watch)  # a multimodal wrapper embeds the tokens before it calls the body
     return model
+
+
+def is_aligned_model(causal_lm: Any) -> bool:
+    return any(isinstance(vars(module).get("forward"), Body) for module in causal_lm.modules())
 
 
 def check_head(causal_lm: Any) -> None:
     """`resize_token_embeddings` makes a new head, which would silently round in its own way."""
-    if _is_aligned(causal_lm.base_model) and not any(map(_is_aligned, causal_lm.get_output_embeddings().modules())):
+    if not all(map(is_aligned, inside(causal_lm.get_output_embeddings()))) and is_aligned_model(causal_lm):
         raise ConfigError(f"the head of {type(causal_lm).__name__} has been replaced since align; call align again")
 
 
-def _is_aligned(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    return isinstance(forward, Body) or (isinstance(forward, partial) and forward.func.__module__ == forwards.__name__)
-
-
-def _replacements(causal_lm: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
-    """Each weight is read in the forward pass of its own module, which is when ZeRO-3 and FSDP have it gathered."""
-    config, spec = causal_lm.config, _spec(causal_lm.config)
-    stock = sys.modules.get(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
-
-    def parts(within: nn.Module, kind: str, count: int) -> list[Any]:
-        name = _CLASS_PREFIXES[config.model_type] + kind
-        found = [module for module in within.modules() if isinstance(module, getattr(stock, name, ()))]
-        if len(found) < count:
-            raise ConfigError(f"it has {len(found)} of transformers' {name} where {count} belong")
-        for module in found:
-            _check_unchanged(module, getattr(stock, name))
-        return found
-
-    (body,) = parts(causal_lm, "Model", 1)
-    parts(body, "DecoderLayer", spec.layers)  # only checked, since they keep their forward pass
-    yield body, Body(body, Packer(config, spec))
-    for norm in parts(body, "RMSNorm", 1 + spec.layers * (4 if spec.family.head_norm else 2)):
-        yield norm, partial(forwards.norm, norm)
-    projections = [causal_lm.get_output_embeddings()]
-    for attention in parts(body, "Attention", spec.layers):
-        mixer = spec.mixers[attention.layer_idx]
-        assert isinstance(mixer, KVSpec)
-        options = AttentionOptions(window=mixer.window)
-        yield attention, partial(forwards.attention, attention, spec, options)
-        projections += [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
-    for mlp in parts(body, "MLP", spec.layers):
-        yield mlp, partial(forwards.mlp, mlp)
-        projections += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
-    for projection in projections:
-        for linear in _base_layers(projection):
-            yield linear, partial(forwards.linear, linear)
+def _arithmetic_of(like: EngineClient | None) -> Arithmetic:
+    if like is None:
+        return Arithmetic()
+    if not isinstance(like, EngineClient):
+        raise ConfigError(f"like must be an Engine or a RolloutPool, but is a {type(like).__name__}")
+    if (arithmetic := like._connection().model.arithmetic) is None:
+        raise ConfigError("like runs transformers' modules, but a model can be aligned only with a native family")
+    return arithmetic
 
 
 def _spec(config: Any) -> ModelSpec:
-    describe = find_family(config.model_type) if config.model_type in _CLASS_PREFIXES else None
-    if describe is None:
-        raise ConfigError(f"its model_type is {config.model_type!r}, and not one of {', '.join(_CLASS_PREFIXES)}")
-    if config.attention_dropout:
-        raise ConfigError(f"its config has attention_dropout={config.attention_dropout}, which the engine lacks")
+    if (describe := find_family(config.model_type)) is None:
+        raise ConfigError(f"its model_type is {config.model_type!r}, and not one of {', '.join(family_names())}")
+    for name in _NOISE:
+        if value := getattr(config, name, 0):
+            raise ConfigError(f"its config has {name}={value}, which the engine lacks")
     if setting := unsupported_setting(config, family := describe(config)):
         raise ConfigError(f"its config has {setting}, which the engine's own arithmetic lacks")
     return ModelSpec.of(config, family)
-
-
-def _base_layers(projection: nn.Module) -> list[nn.Linear]:
-    """The projection itself, or what PEFT or FSDP has wrapped. LoRA's factors stay as they are."""
-    found = [m for name, m in projection.named_modules() if isinstance(m, nn.Linear) and "lora_" not in name]
-    if not found:
-        raise ConfigError(f"one of its projections is a {type(projection).__name__}, not a Linear")
-    for linear in found:
-        _check_unchanged(linear, nn.Linear)
-    return found
-
-
-def _check_unchanged(module: nn.Module, stock: type[nn.Module]) -> None:
-    """FSDP2 makes a subclass for each module that it shards, and transformers may wrap the inherited method."""
-    name = type(module).__name__
-    if inspect.unwrap(type(module).forward) is not inspect.unwrap(stock.forward):
-        raise ConfigError(f"its {name} has a forward pass of its own, unlike {stock.__name__}")
-    if "forward" in vars(module) and not _is_aligned(module):
-        raise ConfigError(f"the forward pass of its {name} has been replaced, as by device_map or a kernel library")

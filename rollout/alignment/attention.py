@@ -8,25 +8,30 @@ import torch
 from torch.autograd.function import Function, once_differentiable
 
 from ..kernels.attention import AttentionOptions, attention, attention_reference
+from ..kernels.attention_plan import AttentionMetadata
 from ..kernels.kv_layout import LayerCache
 from ..kernels.rope import HeadNorm, rope_and_cache
 from .ops import gradients, launch, norm_gradients
 from .packing import Packing
 
-_WIDEST_FLASH_HEAD = 128
+_FLASH_HEADS = (*range(8, 193, 8), 256)
+"""The sizes for which FlashAttention has a backward pass on every chip."""
 
 
 class Attention(Function):
-    """From the three projections, `[tokens, heads * head_dim]`, and the fields of a `HeadNorm` if there is one."""
+    """From the three projections, with a row for each token, and the fields of a `HeadNorm` if there is one."""
 
     @staticmethod
-    def forward(ctx: Any, packing: Packing, options: AttentionOptions, *inputs: Any) -> torch.Tensor:
+    def forward(ctx: Any, packing: Packing, options: AttentionOptions, rotary: bool, *inputs: Any) -> torch.Tensor:
         projections, norm = inputs[:3], HeadNorm(*inputs[3:]) if inputs[3:] else None
-        queries, cache = _rotated(torch.cat(projections, dim=1), packing.rotation, packing, norm)
+        heads = [x.view(len(x), -1, packing.head_dim) for x in projections]
+        rows = packing.rank_rows if norm else packing.batch
+        queries, cache = _rotated(heads, packing.rotation if rotary else None, rows, norm)
         log_totals = queries.new_empty(queries.shape[:2], dtype=torch.float32)
         out = launch(attention, queries, cache, packing.batch, options, log_totals)
-        ctx.packing, ctx.options, ctx.eps = packing, options, norm and norm.eps
-        normed = (*projections[:2], norm.query, norm.key) if norm else ()
+        ctx.packing, ctx.options, ctx.rotary, ctx.norm = packing, options, rotary, inputs[5:]
+        ctx.shapes = [x.shape for x in projections]
+        normed = (*heads[:2], norm.query, norm.key) if norm else ()
         ctx.save_for_backward(queries, *cache, out, log_totals, *normed)
         return out
 
@@ -35,23 +40,37 @@ class Attention(Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         packing, (queries, keys, values, out, log_totals, *normed) = ctx.packing, ctx.saved_tensors
         qkv = (queries, keys.squeeze(2), values.squeeze(2))
-        for_qkv = torch.cat(_attention_gradients(qkv, out, log_totals, packing, ctx.options, grad), dim=1).flatten(1)
-        for_queries, (for_keys, for_values) = _rotated(for_qkv, packing.reverse_rotation, packing)
-        for_norm = []
+        for_qkv, for_norm = _attention_gradients(qkv, out, log_totals, packing, ctx.options, grad), []
+        if ctx.rotary:
+            for_queries, cache = _rotated(for_qkv, packing.reverse_rotation, packing.batch)
+            for_qkv = [for_queries, *(x.squeeze(2) for x in cache)]
         if normed:
-            queries, keys, query_weight, key_weight = normed
-            back = partial(norm_gradients, eps=ctx.eps, wanted=(True, True))
-            for_queries, for_query_weight = back((queries.view_as(for_queries), query_weight), grad=for_queries)
-            for_keys, for_key_weight = back((keys.view_as(for_keys), key_weight), grad=for_keys)
-            for_norm = [for_query_weight, for_key_weight, None]
-        return None, None, for_queries.flatten(1), for_keys.flatten(1), for_values.flatten(1), *for_norm
+            (queries, keys, query_weight, key_weight), (eps, offset) = normed, ctx.norm
+            back = partial(norm_gradients, eps=eps, wanted=(True, True), offset=offset)
+            for_queries, for_query_weight = back((queries.contiguous(), query_weight), grad=for_qkv[0])
+            for_keys, for_key_weight = back((keys, key_weight), grad=for_qkv[1])
+            for_qkv, for_norm = [for_queries, for_keys, for_qkv[2]], [for_query_weight, for_key_weight, None, None]
+        return None, None, None, *map(torch.reshape, for_qkv, ctx.shapes), *for_norm
 
 
 def _rotated(
-    qkv: torch.Tensor, table: torch.Tensor, packing: Packing, norm: HeadNorm | None = None
+    qkv: Sequence[torch.Tensor], table: torch.Tensor | None, rows: AttentionMetadata, norm: HeadNorm | None = None
 ) -> tuple[torch.Tensor, LayerCache]:
-    cache = LayerCache(qkv.new_empty(packing.cache_shape), qkv.new_empty(packing.cache_shape))
-    return launch(rope_and_cache, qkv, table, cache, packing.batch, norm), cache
+    """`qkv` is `[tokens, heads, head_dim]` thrice. `rows` may have a row for each rank of each token.
+
+    The kernel is then the one that a rank has, whose norm may add in another order than one for more heads does.
+    """
+    (tokens, kv_heads, dim), count = qkv[1].shape, len(rows.positions)
+    copies = max(count // tokens // kv_heads, 1)
+    if copies > 1:
+        qkv = [qkv[0], *(x.repeat_interleave(copies, dim=1) for x in qkv[1:])]
+    joined = torch.cat([x.reshape(count, -1, dim) for x in qkv], dim=1).flatten(1)
+    shape = (count, tokens * kv_heads * copies // count, 1, dim)
+    cache = LayerCache(joined.new_empty(shape), joined.new_empty(shape))
+    queries = launch(rope_and_cache, joined, table, cache, rows, norm).view(tokens, -1, dim)
+    if count > tokens:
+        cache = LayerCache(*(x.view(tokens, -1, 1, dim)[:, ::copies].contiguous() for x in cache))
+    return queries, cache
 
 
 def _attention_gradients(
@@ -67,7 +86,7 @@ def _attention_gradients(
     def reference(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         return attention_reference(queries, LayerCache(keys[:, :, None], values[:, :, None]), packing.batch, options)
 
-    if not (out.is_cuda and out.element_size() == 2 and out.shape[2] <= _WIDEST_FLASH_HEAD):
+    if not (out.is_cuda and out.element_size() == 2 and out.shape[2] in _FLASH_HEADS):
         return gradients(reference, qkv, (True, True, True), grad)
     unread = out.new_empty(2, dtype=torch.uint64)  # the state of dropout's generator
     return torch.ops.aten._flash_attention_backward.default(
@@ -77,6 +96,7 @@ def _attention_gradients(
         is_causal=True,
         rng_state=unread,
         unused=unread,
+        scale=options.scale,
         window_size_left=options.window - 1 if options.window else -1,
         window_size_right=0 if options.window else -1,
     )

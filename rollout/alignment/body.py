@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from ..errors import InvalidRequestError
-from .forwards import in_compute_dtype
+from ..weights.arithmetic import Alignment
+from .adapters import AdapterWatch
+from .leaves import in_compute_dtype
 from .packing import Packer
 
 _CACHE_NAMES = ("cache", "past_key_values")
@@ -19,21 +21,26 @@ class NoCache:
 
 
 class Body:
-    def __init__(self, module: Any, packer: Packer) -> None:
-        self._module, self._packer, self._has_warned = module, packer, False
+    def __init__(self, module: Any, packer: Packer, alignment: Alignment, watch: AdapterWatch) -> None:
+        self._module, self._packer, self.alignment, self._watch = module, packer, alignment, watch
+        self._has_warned = False
 
     @torch.compiler.disable
     def __call__(
         self, input_ids: Any = None, attention_mask: Any = None, position_ids: Any = None, *others: Any, **named: Any
     ) -> Any:
         module, stock, embeddings = self._module, type(self._module).forward, named.get("inputs_embeds")
+        self._watch()
+        if embeddings is not None:
+            named["inputs_embeds"] = embeddings = in_compute_dtype(embeddings, self.alignment.arithmetic.dtype)
         if self._uses_cache(others, named) or (input_ids is None) == (embeddings is None):
             return stock(module, input_ids, attention_mask, position_ids, *others, **named)
         _refuse_other_attention(module.config, named, position_ids)
 
         inputs: Any = embeddings if input_ids is None else input_ids
         packing = self._packer(inputs, attention_mask, position_ids)
-        x = in_compute_dtype(packing.pack(inputs) if input_ids is None else module.embed_tokens(packing.pack(inputs)))
+        x = packing.pack(inputs) if input_ids is None else module.embed_tokens(packing.pack(inputs))
+        self.alignment.record_pass((x := in_compute_dtype(x, self.alignment.arithmetic.dtype)).dtype)
         overrides = {"inputs_embeds": x, "use_cache": False, "return_dict": True, "packing": packing}
         unread_mask = x.new_empty(1, 1, 0, 0)  # with a 4-D mask given, transformers builds none
         packed = stock(module, None, unread_mask, packing.batch.positions[None], **named | overrides)
@@ -41,6 +48,8 @@ class Body:
         fields: dict[str, Any] = {"last_hidden_state": packing.unpack(packed.last_hidden_state)}
         if packed.hidden_states is not None:
             fields["hidden_states"] = tuple(None if x is None else packing.unpack(x) for x in packed.hidden_states)
+        if (router_logits := packed.get("router_logits")) is not None:
+            fields["router_logits"] = tuple(packing.unpack(x[None]).flatten(0, 1) for x in router_logits)
         if named.get("use_cache") is None and module.config.use_cache:
             fields[next(field.name for field in dataclasses.fields(packed) if field.name in _CACHE_NAMES)] = NoCache()
         output = type(packed)(**fields)

@@ -1,62 +1,71 @@
-"""The forward passes of an aligned model's parts. A decoder layer keeps its own, which only adds residuals.
+"""The forward passes of an aligned model's blocks, which get their weights from the `leaves`.
 
-torch.compile must not trace them, since it would build the kernels anew and move their roundings.
+A decoder layer keeps its own, which only adds residuals. A call that has no `packing` is one with a KV cache, whose
+tokens are mixed by transformers' own code. torch.compile must not trace any of this, since it would build the kernels
+anew and move their roundings.
 """
 
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..engine.models.spec import ModelSpec
-from ..errors import ConfigError
 from ..kernels.attention import AttentionOptions
+from ..kernels.kv_layout import KVSpec
 from . import ops
 from .attention import Attention
+from .delta_net import DeltaNet
+from .leaves import weight_of
 
 
 @torch.compiler.disable
-def attention(module: Any, spec: ModelSpec, options: AttentionOptions, *arguments: Any, **named: Any) -> Any:
+def attention(module: Any, spec: ModelSpec, index: int, /, *arguments: Any, **named: Any) -> Any:
     if "packing" not in named:
         return type(module).forward(module, *arguments, **named)
-    x = (arguments[0] if arguments else named["hidden_states"]).squeeze(0)
-    inputs = [module.q_proj(x), module.k_proj(x), module.v_proj(x)]
-    if spec.family.head_norm:
-        inputs += [module.q_norm(inputs[0], weight_only=True), module.k_norm(inputs[1], weight_only=True), spec.eps]
-    return module.o_proj(Attention.apply(named["packing"], options, *inputs).flatten(1)).unsqueeze(0), None
+    x, family, mixer = _tokens(*arguments, **named), spec.family, spec.mixers[index]
+    assert isinstance(mixer, KVSpec)
+    queries, keys, values, norm = module.q_proj(x), module.k_proj(x), module.v_proj(x), []
+    if family.attention_gate:
+        queries, gates = queries.view(len(x), spec.heads, 2, -1).unbind(2)
+    if family.head_norm:
+        norm = [weight_of(module.q_norm, x), weight_of(module.k_norm, x), spec.eps, family.norm_offset]
+    options = AttentionOptions(family.attention_scale, mixer.window)
+    mixed = Attention.apply(named["packing"], options, spec.rotary[index], queries, keys, values, *norm)
+    if family.attention_gate:
+        mixed = ops.SigmoidGate.apply(mixed, gates)
+    return module.o_proj(mixed.flatten(1))[None], None
 
 
 @torch.compiler.disable
-def mlp(module: Any, x: torch.Tensor) -> torch.Tensor:
+def delta_net(module: Any, spec: ModelSpec, index: int, /, *arguments: Any, **named: Any) -> Any:
+    if "packing" not in named:
+        return type(module).forward(module, *arguments, **named)
+    x = _tokens(*arguments, **named)
+    inputs = module.in_proj_qkv(x), module.in_proj_z(x), torch.cat([module.in_proj_b(x), module.in_proj_a(x)], dim=1)
+    taps, norm = weight_of(module.conv1d, x).squeeze(1).t().contiguous(), weight_of(module.norm, x)
+    decay = module.A_log.to(x.dtype), module.dt_bias.to(x.dtype)
+    mixed = DeltaNet.apply(named["packing"], spec.mixers[index], spec.eps, *inputs, *decay, taps, norm)
+    return module.out_proj(mixed)[None]
+
+
+def _tokens(hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    return hidden_states.squeeze(0)
+
+
+@torch.compiler.disable
+def mlp(module: Any, x: torch.Tensor, by_rank: bool = False) -> torch.Tensor:
+    """`by_rank` is for a shared expert, whose ranks' results are not added up yet."""
     rows = x.flatten(0, -2)
-    return module.down_proj(ops.Activation.apply(module.gate_proj(rows), module.up_proj(rows))).view_as(x)
+    hidden = ops.Activation.apply(module.gate_proj(rows), module.up_proj(rows))
+    return module.down_proj(hidden, by_rank=True) if by_rank else module.down_proj(hidden).view_as(x)
 
 
 @torch.compiler.disable
-def norm(module: Any, x: torch.Tensor, weight_only: bool = False) -> torch.Tensor:
-    """A head norm only gives a copy of its weight, since the engine applies that inside its RoPE kernel."""
-    if weight_only:
-        return module.weight.to(x.dtype, copy=True)
-    x = in_compute_dtype(x)
-    return ops.Norm.apply(x, _cast(module.weight, x.dtype), module.variance_epsilon)
-
-
-@torch.compiler.disable
-def linear(module: nn.Linear, x: torch.Tensor) -> torch.Tensor:
-    weight, bias, x = module.weight, module.bias, in_compute_dtype(x)
-    if type(weight) not in (torch.Tensor, nn.Parameter):
-        raise ConfigError(f"an aligned model needs whole, plain weights, but one is a {type(weight).__name__}")
-    operands = (_cast(weight, x.dtype), None if bias is None else _cast(bias, x.dtype))
-    if x.ndim == 2:
-        return ops.Matmul.apply(x, *operands)
-    return ops.Matmul.apply(x.reshape(-1, x.shape[-1]), *operands).view(*x.shape[:-1], module.out_features)
-
-
-def in_compute_dtype(x: torch.Tensor) -> torch.Tensor:
-    """Under autocast, activations and weights alike are rounded to its dtype, as in an engine of that dtype."""
-    kind = "cuda" if x.is_cuda else "cpu"
-    return _cast(x, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
-
-
-def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return x if x.dtype == dtype else x.to(dtype)
+def mixture(module: Any, has_shared: bool, x: torch.Tensor) -> torch.Tensor:
+    """transformers takes the logits for its auxiliary loss from what `gate` returns."""
+    rows = x.flatten(0, -2)
+    logits, shared = module.gate(rows), []
+    if has_shared:
+        logits = torch.cat([logits, module.shared_expert_gate(rows)], dim=1)
+        shared = [module.shared_expert(rows, by_rank=True)]
+    return module.experts(rows, logits, *shared).view(x.shape)

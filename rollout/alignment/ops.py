@@ -10,20 +10,19 @@ import torch
 from torch.autograd.function import Function, once_differentiable
 from torch.nn import functional
 
-from ..kernels.activation import gated
-from ..kernels.linear import linear
+from ..kernels.activation import gated, sigmoid_gated
 from ..kernels.logprobs import logprobs
 from ..kernels.norm import rms_norm
 
 
-def launch(op: Callable[..., Any], *operands: Any) -> Any:
+def launch(op: Callable[..., Any], *operands: Any, **outputs: torch.Tensor) -> Any:
     """Triton launches on the current device, and autocast would round what the CPU's references keep in fp32."""
     first = operands[0]
     with torch.cuda.device_of(first) if first.is_cuda else torch.autocast(first.device.type, enabled=False):
-        return op(*map(_laid_out, operands))
+        return op(*map(laid_out, operands), **outputs)
 
 
-def _laid_out(operand: Any) -> Any:
+def laid_out(operand: Any) -> Any:
     """Contiguous, and aligned as the engine's tensors are, which a view of a trainer's flat buffer need not be.
 
     A kernel is compiled for its pointers' alignment, and may then add in another order.
@@ -31,24 +30,6 @@ def _laid_out(operand: Any) -> Any:
     if not isinstance(operand, torch.Tensor) or (operand.is_contiguous() and operand.data_ptr() % 16 == 0):
         return operand
     return operand.clone(memory_format=torch.contiguous_format)
-
-
-class Matmul(Function):
-    """`x @ weight.T + bias`, for a matrix `x`."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return launch(linear, x, weight, bias).detach()  # a view would be closed to in-place ops
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            grad.mm(weight) if for_x else None,
-            grad.t().mm(x) if for_weight else None,
-            grad.sum(dim=0) if for_bias else None,
-        )
 
 
 class Activation(Function):
@@ -61,29 +42,50 @@ class Activation(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward.default(grad * up, gate), functional.silu(gate).mul_(grad)
+        return activation_gradients(*ctx.saved_tensors, grad=grad)
 
 
-class Norm(Function):
-    """The RMS norm of the last dimension."""
+def activation_gradients(gate: torch.Tensor, up: torch.Tensor, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.ops.aten.silu_backward.default(grad * up, gate), functional.silu(gate).mul_(grad)
+
+
+class SigmoidGate(Function):
+    """`x * sigmoid(gate)`, for `[tokens, heads, head_dim]`."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        ctx.eps = eps
-        ctx.save_for_backward(x, weight)
-        return launch(rms_norm, x, weight, eps)
+    def forward(ctx: Any, x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x, gate)
+        return launch(sigmoid_gated, x, gate)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        return *norm_gradients(ctx.saved_tensors, ctx.eps, ctx.needs_input_grad[:2], grad), None
+        x, gate = ctx.saved_tensors
+        for_x = gate.sigmoid().mul_(grad)
+        return for_x, gate.neg().sigmoid_().mul_(for_x).mul_(x)
 
 
-def norm_gradients(inputs: Sequence[torch.Tensor], eps: float, wanted: Sequence[bool], grad: torch.Tensor) -> Any:
-    (x, weight), aten = inputs, torch.ops.aten
+class Norm(Function):
+    """The RMS norm of the last dimension, scaled by `offset + weight`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float) -> torch.Tensor:
+        ctx.eps, ctx.offset = eps, offset
+        ctx.save_for_backward(x, weight)
+        return launch(rms_norm, x, weight, eps, None, offset)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        return *norm_gradients(ctx.saved_tensors, ctx.eps, ctx.needs_input_grad[:2], grad, ctx.offset), None, None
+
+
+def norm_gradients(
+    inputs: Sequence[torch.Tensor], eps: float, wanted: Sequence[bool], grad: torch.Tensor, offset: float = 0.0
+) -> Any:
+    x, weight, aten = inputs[0], inputs[1] + offset if offset else inputs[1], torch.ops.aten
     if not x.is_cuda:
-        return gradients(lambda x, weight: functional.rms_norm(x, weight.shape, weight, eps), inputs, wanted, grad)
+        return gradients(lambda x, weight: functional.rms_norm(x, weight.shape, weight, eps), (x, weight), wanted, grad)
     _, scale = aten._fused_rms_norm.default(x, weight.shape, weight, eps)
     return aten._fused_rms_norm_backward.default(grad, x, weight.shape, scale, weight, wanted)
 

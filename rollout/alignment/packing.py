@@ -10,6 +10,9 @@ from ..engine.models.spec import ModelSpec
 from ..errors import InvalidRequestError
 from ..kernels.attention_plan import STRIDE, AttentionMetadata, plan_prefill
 from ..kernels.backend import power_of_two
+from ..kernels.delta_backward import Chunks, plan_chunks
+from ..kernels.kv_layout import PAGE
+from ..kernels.state_layout import StateMetadata, StateSpec, Wave
 
 
 def real_tokens(attention_mask: Any, shape: torch.Size) -> np.ndarray:
@@ -29,6 +32,10 @@ def _sequence_lengths(real: np.ndarray, position_ids: torch.Tensor | None) -> np
     """A sequence starts with each row, and wherever the positions of real tokens return to 0."""
     row = real.nonzero()[0]
     starts = np.diff(row, prepend=-1) > 0
+    if position_ids is not None and position_ids.ndim == 3:  # Qwen3.5's, with axes for time, height and width
+        if ((position_ids != position_ids[0]).cpu().numpy() & real).any():
+            raise InvalidRequestError("an aligned model takes only text, but these position_ids are those of an image")
+        position_ids = position_ids[0]
     if position_ids is not None:
         if position_ids.shape not in (real.shape, (1, real.shape[1])):
             raise InvalidRequestError(f"position_ids must have shape {real.shape}, not {tuple(position_ids.shape)}")
@@ -45,22 +52,34 @@ class Packing:
     It is no tuple or dataclass, since FSDP casts the tensors that it finds in those.
     """
 
-    def __init__(self, real: np.ndarray, lengths: np.ndarray, spec: ModelSpec, cos_sin: torch.Tensor) -> None:
+    def __init__(
+        self, real: np.ndarray, lengths: np.ndarray, spec: ModelSpec, ranks: int, cos_sin: torch.Tensor
+    ) -> None:
         def upload(values: np.ndarray) -> torch.Tensor:
             return torch.as_tensor(values, dtype=torch.int32, device=cos_sin.device)
 
-        self.longest, self._shape = int(lengths.max()), real.shape
-        self._places = None if real.all() else upload(np.flatnonzero(real)).long()
+        def own_pages(positions: np.ndarray) -> tuple[torch.Tensor, ...]:
+            """Line `i` of the table counts up from `i`, so a row's slot is its page less its position."""
+            width = self.longest + STRIDE
+            table = torch.arange(len(positions) + width, dtype=torch.int32, device=cos_sin.device).unfold(0, width, 1)
+            return table, upload(np.arange(len(positions)) - positions), upload(positions)
+
+        self.lengths, self.longest, self.head_dim = lengths.tolist(), int(lengths.max()), spec.head_dim
+        self._places, self._shape = None if real.all() else upload(np.flatnonzero(real)).long(), real.shape
         bounds = np.concatenate([[0], lengths.cumsum()])
-        self.bounds = upload(bounds)
-        # A sequence's slot is its first token, and line `i` of the table counts up from `i`.
-        slots, width = bounds[:-1].repeat(lengths), self.longest + STRIDE
-        table = torch.arange(len(slots) + width, dtype=torch.int32, device=cos_sin.device).unfold(0, width, 1)
-        work = plan_prefill(lengths.tolist(), spec.heads // spec.kv_heads)
-        self.batch = AttentionMetadata(table, upload(slots), upload(np.arange(len(slots)) - slots), upload(work))
-        self.cache_shape = (len(slots), spec.kv_heads, 1, spec.head_dim)
+        positions = np.arange(bounds[-1]) - bounds[:-1].repeat(lengths)
+        self.bounds, work = upload(bounds), upload(plan_prefill(self.lengths, spec.heads // spec.kv_heads))
+        self.batch = AttentionMetadata(*own_pages(positions), work)
+        self.rank_rows = AttentionMetadata(*own_pages(positions.repeat(ranks)), None) if ranks > 1 else self.batch
+        """With a row for each tensor-parallel rank of each token."""
         cos, sin = cos_sin[: self.longest].chunk(2, dim=1)
         self.rotation, self.reverse_rotation = cos_sin, torch.cat([cos, -sin], dim=1)
+        if any(isinstance(mixer, StateSpec) for mixer in spec.mixers):
+            count, blocks = len(lengths), np.flatnonzero(positions % PAGE == 0)
+            table, entries = upload(np.tile([[-1], [0]], (count, 1, 1))), upload(np.arange(count).repeat(lengths))
+            states = StateMetadata(table, entries, self.batch.positions, self.bounds, upload(blocks))
+            self.segments = states, Wave(range(count), range(len(blocks)), range(len(positions)))
+            self.chunks = Chunks(*map(upload, plan_chunks(positions)))
 
     def pack(self, padded: torch.Tensor) -> torch.Tensor:
         """From `[rows, columns, ...]` to `[1, tokens, ...]`."""
@@ -78,8 +97,8 @@ class Packing:
 class Packer:
     """Packs one model's batches. Its rotary table is no buffer, which `model.to` would round."""
 
-    def __init__(self, config: Any, spec: ModelSpec) -> None:
-        self._config, self._spec, self._table = config, spec, torch.empty(0, device="cpu")
+    def __init__(self, config: Any, spec: ModelSpec, ranks: int) -> None:
+        self._config, self._spec, self._ranks, self._table = config, spec, ranks, torch.empty(0, device="cpu")
 
     def __call__(self, inputs: torch.Tensor, attention_mask: Any, position_ids: torch.Tensor | None) -> Packing:
         spec = self._spec
@@ -89,4 +108,4 @@ class Packer:
         lengths = _sequence_lengths(real, position_ids)
         if len(self._table) < lengths.max() or self._table.device != inputs.device:
             self._table = rotary_table(self._config, spec.head_dim, power_of_two(int(lengths.max()))).to(inputs.device)
-        return Packing(real, lengths, spec, self._table)
+        return Packing(real, lengths, spec, self._ranks, self._table)

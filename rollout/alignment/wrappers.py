@@ -1,10 +1,25 @@
-"""Finds the language model inside a trainer's wrappers."""
+"""Finds the language model, and its modules, inside a trainer's wrappers."""
 
 from typing import Any
 
 from torch import nn
 
 from ..errors import ConfigError
+from ..weights.names import TORCH_WRAPPERS
+
+_WRAPPED = (*TORCH_WRAPPERS, "base_layer", "original_module")
+
+
+def inside(module: Any) -> list[Any]:
+    """The module itself, or what torch or PEFT has wrapped. PEFT may hold copies of it too."""
+    children = module._modules
+    inner = [*(children[name] for name in _WRAPPED if name in children), *children.get("modules_to_save", {}).values()]
+    return [found for child in inner for found in inside(child)] if inner else [module]
+
+
+def is_aligned(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return str(getattr(getattr(forward, "func", forward), "__module__", None)).startswith(f"{__package__}.")
 
 
 def language_model(model: Any) -> Any:

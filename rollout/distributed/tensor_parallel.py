@@ -12,6 +12,7 @@ from torch.nn import functional
 from ..common.deadline import Deadline, in_torch_thread
 from ..errors import PlacementError, WorkerDiedError
 from ..kernels.backend import cdiv
+from ..kernels.ordered_sum import UNIT, ordered_sum
 from . import nccl
 from .process_group import Channel, GroupInitInfo, advice, library_version
 
@@ -51,7 +52,7 @@ class TPGroup:
         return count
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        """Add the ranks' tensors, in place."""
+        """The `ordered_sum` of the ranks' tensors. It may overwrite `x`."""
         return x
 
     def broadcast(self, x: torch.Tensor) -> None:
@@ -118,8 +119,17 @@ class DistributedTPGroup(TPGroup):
         return int(message)
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        _finish(self._data.group.allreduce([x], _blocking(dist.AllreduceOptions())))
-        return x
+        """NCCL adds in an order that depends on the size, so it may only move the values, as its ring would."""
+        group, count = self._data.group, x.numel()
+        if self.size == 2:  # two terms have no order
+            _finish(group.allreduce([x], _blocking(dist.AllreduceOptions())))
+            return x
+        missing = -count % (self.size * UNIT)
+        whole = functional.pad(x.view(-1), (0, missing)) if missing else x.view(-1)
+        parts = torch.empty_like(whole)
+        _finish(group.alltoall_base(parts, whole, [], [], _blocking(dist.AllToAllOptions())))
+        _finish(group._allgather_base(whole, ordered_sum(parts.view(self.size, -1)), _blocking(AllgatherOptions())))
+        return whole[:count].view_as(x)
 
     def broadcast(self, x: torch.Tensor) -> None:
         _finish(self._data.group.broadcast([x], _blocking(dist.BroadcastOptions())))

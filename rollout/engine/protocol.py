@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import RolloutError
 from ..weight_sync.replica_state import ReplicaState
 from ..weight_sync.transaction import Change
+from ..weights.arithmetic import Arithmetic
 from ..weights.manifest import Manifest
 from ..weights.settings import Settings
 from .params import SamplingParams
@@ -200,6 +201,8 @@ class ModelInfo(NamedTuple):
     """How many layers have experts, and how many of them a token goes to in each."""
     name: str = ""
     """The hub name or the folder that it was started with."""
+    arithmetic: Arithmetic | None = None
+    """None for a model that transformers' modules run."""
 
 
 class Status(NamedTuple):

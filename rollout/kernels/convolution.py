@@ -6,7 +6,7 @@ from torch.nn import functional
 from . import backend
 from .backend import as_mask, cdiv, jit, load_hot, pdl_wait, tl
 from .kv_layout import PAGE
-from .state_layout import StateCache, StateMetadata, Wave, locate
+from .state_layout import StateCache, StateMetadata, StateSpec, Wave, locate
 
 _BLOCK = 1024
 """The channels that one program takes."""
@@ -47,7 +47,7 @@ def convolve_reference(
     x: torch.Tensor, weight: torch.Tensor, cache: StateCache, batch: StateMetadata, wave: Wave | None, out: torch.Tensor
 ) -> None:
     spec, past = cache.spec, cache.spec.taps - 1
-    inputs, taps = _padded(x, cache), _padded(weight, cache).float()
+    inputs, taps = padded_heads(x, spec), padded_heads(weight, spec).float()
     heads, back = (torch.arange(size, device=x.device) for size in (spec.heads, past))
 
     def index(pages: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -79,8 +79,7 @@ def convolve_reference(
         cache.cells[index(target, offsets[None])] = window[past + whole + offsets].flatten(0, 1)[None]
 
 
-def _padded(x: torch.Tensor, cache: StateCache) -> torch.Tensor:
-    spec = cache.spec
+def padded_heads(x: torch.Tensor, spec: StateSpec) -> torch.Tensor:
     keys, values = x[:, : spec.channels].tensor_split([2 * spec.key_heads * spec.key_dim], dim=1)
     heads = (keys.unflatten(1, (-1, spec.key_dim)), values.unflatten(1, (-1, spec.value_dim)))
     return torch.cat([functional.pad(each, (0, spec.width - each.shape[2])) for each in heads], dim=1)

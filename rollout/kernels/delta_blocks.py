@@ -74,15 +74,16 @@ def dot(a, b, total=None):
 def _invert(upper, s, t, dtype: tl.constexpr):
     """The inverse of `I + upper`, from those of its diagonal blocks, whose size doubles. No term grows on the way."""
     inverse = tl.where(s == t, 1.0, tl.where((s ^ t) == 1, -upper, 0.0))
-    for level in tl.static_range(1, 4):
-        corner = tl.where((s ^ t) >> level == 1, -upper, 0.0).to(dtype)
-        rounded = inverse.to(dtype)
-        inverse = dot(dot(rounded, corner).to(dtype), rounded, inverse)
+    for level in tl.static_range(1, 6):
+        if 1 << level < upper.shape[0]:
+            corner = tl.where((s ^ t) >> level == 1, -upper, 0.0).to(dtype)
+            rounded = inverse.to(dtype)
+            inverse = dot(dot(rounded, corner).to(dtype), rounded, inverse)
     return inverse
 
 
 @jit
-def _halvings(a, log_rate, bias):
+def count_halvings(a, log_rate, bias):
     """How often a token halves the matrix, in fixed point with 22 bits. After 31 times nothing is left."""
     x = a.to(tl.float32) + bias.to(tl.float32)
     grown = tl.exp(x)
@@ -93,12 +94,12 @@ def _halvings(a, log_rate, bias):
 
 
 @jit
-def _decay(halvings):
+def decay_over(halvings):
     return tl.exp2(halvings.to(tl.float32) * -(2.0**-22))
 
 
 @jit
-def _describe(q, k, halvings, b, triangles, scales, SCALE: tl.constexpr, EPS: tl.constexpr, PAGE: tl.constexpr):
+def describe(q, k, halvings, b, triangles, scales, SCALE: tl.constexpr, EPS: tl.constexpr, PAGE: tl.constexpr):
     """Every sum of floats is a matmul or has one term that is not zero, so the compiler has no order to choose."""
     tokens = tl.arange(0, PAGE)
     s, t = tokens[:, None], tokens[None, :]
@@ -108,14 +109,14 @@ def _describe(q, k, halvings, b, triangles, scales, SCALE: tl.constexpr, EPS: tl
     overlaps = dot(k, k.T)
     k_scale = tl.rsqrt(tl.sum(tl.where(s == t, overlaps, 0.0), axis=1) + EPS)
     q_scale = tl.rsqrt(tl.sum(tl.where(s == t, dot(q, q.T), 0.0), axis=1) + EPS) * SCALE
-    between = tl.where(s <= t, _decay(tl.maximum(so_far[None, :] - so_far[:, None], 0)), 0.0) * k_scale[:, None]
+    between = tl.where(s <= t, decay_over(tl.maximum(so_far[None, :] - so_far[:, None], 0)), 0.0) * k_scale[:, None]
     upper = tl.where(s < t, overlaps * between * (k_scale * beta)[None, :], 0.0)
     tl.store(triangles + s * PAGE + t, _invert(upper, s, t, triangles.dtype.element_ty) * beta[:, None])
     tl.store(triangles + (PAGE + s) * PAGE + t, dot(k, q.T) * between * q_scale[None, :])
-    tl.store(scales + tokens, k_scale * _decay(so_far))
-    tl.store(scales + PAGE + tokens, q_scale * _decay(so_far))
-    tl.store(scales + 2 * PAGE + tokens, k_scale * _decay(whole - so_far))
-    tl.store(scales + 3 * PAGE + tokens, _decay(whole))
+    tl.store(scales + tokens, k_scale * decay_over(so_far))
+    tl.store(scales + PAGE + tokens, q_scale * decay_over(so_far))
+    tl.store(scales + 2 * PAGE + tokens, k_scale * decay_over(whole - so_far))
+    tl.store(scales + 3 * PAGE + tokens, decay_over(whole))
 
 
 @jit(do_not_specialize=["page_count", "first_row", "start"])
@@ -154,7 +155,7 @@ def _solve(
     k = tl.load(tl.where(new[:, None], own + (KEY_HEADS + key_head) * WIDTH, kept_k) + dims, present[:, None], 0.0)
     b = tl.load(tl.where(new, own_gates, kept_b), present, 0.0)
     a = tl.load(tl.where(new, own_gates + VALUE_HEADS, kept_a), present, 0.0)
-    halvings = _halvings(a, load_hot(log_rates + head), load_hot(biases + head))
+    halvings = count_halvings(a, load_hot(log_rates + head), load_hot(biases + head))
     if bounds is None or stop < PAGE:
         v = tl.load(own + (2 * KEY_HEADS + head) * WIDTH + dims, new[:, None])
         tl.store(kept_v + dims, v, new[:, None])
@@ -162,4 +163,4 @@ def _solve(
         tl.store(kept_b, b, new)
         tl.store(kept_a, a, new)
     index = index * VALUE_HEADS + head
-    _describe(q, k, halvings, b, triangles + index * 2 * PAGE * PAGE, scales + index * 4 * PAGE, SCALE, EPS, PAGE)
+    describe(q, k, halvings, b, triangles + index * 2 * PAGE * PAGE, scales + index * 4 * PAGE, SCALE, EPS, PAGE)

@@ -19,7 +19,7 @@ from . import backend
 from .backend import as_mask, jit, load_hot, pdl_wait, tl
 from .delta_blocks import EPS, Gates, dot, solve_blocks
 from .kv_layout import PAGE
-from .state_layout import StateCache, StateMetadata, Wave, locate
+from .state_layout import StateCache, StateMetadata, StateSpec, Wave, locate
 
 
 class Tiling(NamedTuple):
@@ -74,7 +74,7 @@ def delta_rule_reference(
         block, gate_inputs = states.tokens(pages, offsets)
         block[each, offsets], gate_inputs[each, offsets] = qkv[live], gates.inputs[live]
         states.keep_tokens(pages, block, gate_inputs)
-        mixed, matrices = _block_reference(states.matrices(pages), block, gates._replace(inputs=gate_inputs), cache)
+        mixed, matrices = block_reference(states.matrices(pages), block, gates._replace(inputs=gate_inputs), cache.spec)
         out[live], last = mixed[each, offsets].to(out.dtype), offsets == PAGE - 1
         states.keep_matrices(batch.table[entries, (positions + 1) // PAGE % 2][last], matrices[last])
         return
@@ -86,7 +86,7 @@ def delta_rule_reference(
             count = min(stop - start, PAGE)
             block = functional.pad(qkv[None, start : start + count], (0, 0, 0, 0, 0, PAGE - count))
             gate_inputs = functional.pad(gates.inputs[None, start : start + count], (0, 0, 0, PAGE - count))
-            mixed, following = _block_reference(matrices, block, gates._replace(inputs=gate_inputs), cache)
+            mixed, following = block_reference(matrices, block, gates._replace(inputs=gate_inputs), cache.spec)
             out[start : start + count] = mixed[0, :count]
             if count == PAGE:
                 matrices = following
@@ -95,11 +95,10 @@ def delta_rule_reference(
         states.keep_matrices(target, matrices)
 
 
-def _block_reference(
-    matrices: torch.Tensor, qkv: torch.Tensor, gates: Gates, cache: StateCache
+def block_reference(
+    matrices: torch.Tensor, qkv: torch.Tensor, gates: Gates, spec: StateSpec
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """For several sequences, the outputs of a block, and the matrices after it."""
-    spec = cache.spec
     q, k, v = qkv.float().transpose(1, 2).split([spec.key_heads, spec.key_heads, spec.value_heads], dim=1)
     q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + EPS) for x in (q, k))
     q, k = (x.repeat_interleave(spec.value_heads // spec.key_heads, dim=1) for x in (q * spec.key_dim**-0.5, k))

@@ -38,35 +38,50 @@ def experts(
 
     `shared` is the output of an expert that all rows go to, which has the last of the choice's weights.
     """
+    hidden = grouped_linear(x, gate_up, choice, gated=True)
+    return combine(grouped_linear(hidden, down, choice), choice, positions, shared)
+
+
+def grouped_linear(x: torch.Tensor, weight: torch.Tensor, choice: Choice, gated: bool = False) -> torch.Tensor:
+    """A row for each pair, with its expert's weight. `x` has a row for each token, or one for each pair."""
     if not backend.use_triton(x):
-        return experts_reference(x, gate_up, down, choice, positions, shared)
-    tiling = choose_tiling(len(x) * choice.chosen / len(down), x.element_size(), backend.chip(x.device))
-    outputs = grouped_linear(tiling, grouped_linear(tiling, x, gate_up, choice, gated=True), down, choice)
-    (rows, width), out = x.shape, torch.empty_like(x)
+        return grouped_linear_reference(x, weight, choice, gated)
+    pairs_per_expert = len(choice.topk_weights) * choice.chosen / len(weight)
+    tiling = choose_tiling(pairs_per_expert, x.element_size(), backend.chip(x.device))
+    return tiled_grouped_linear(tiling, x, weight, choice, gated)
+
+
+def grouped_linear_reference(
+    x: torch.Tensor, weight: torch.Tensor, choice: Choice, gated: bool = False
+) -> torch.Tensor:
+    out = x.new_empty(len(choice.topk_weights) * choice.chosen, weight.shape[1] >> gated)
+    for expert, count in enumerate(choice.counts.tolist()):
+        if count:
+            pairs = choice.pairs[expert, :count]
+            out[pairs] = linear_reference(x[pairs // (len(out) // len(x))], weight[expert], gated=gated)
+    return out
+
+
+def combine(
+    outputs: torch.Tensor, choice: Choice, positions: torch.Tensor, shared: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Each token's weighted sum of its pairs' outputs."""
+    if not backend.use_triton(outputs):
+        return combine_reference(outputs, choice, positions, shared)
+    rows, width = len(choice.topk_weights), outputs.shape[1]
+    out = outputs.new_empty(rows, width)
     sizes = {"WIDTH": width, "BLOCK": 1024, "CHOSEN": choice.chosen}
     backend.launch(_combine, (rows, cdiv(width, 1024)), outputs, shared, choice.topk_weights, positions, out, **sizes)
     return out
 
 
-def experts_reference(
-    x: torch.Tensor,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
-    choice: Choice,
-    positions: torch.Tensor,
-    shared: torch.Tensor | None = None,
+def combine_reference(
+    outputs: torch.Tensor, choice: Choice, positions: torch.Tensor, shared: torch.Tensor | None = None
 ) -> torch.Tensor:
-    rows, chosen = len(x), choice.chosen
-    outputs = x.new_empty(rows * chosen, x.shape[1])
-    for expert, count in enumerate(choice.counts.tolist()):
-        if count:
-            pairs = choice.pairs[expert, :count]
-            hidden = linear_reference(x[pairs // chosen], gate_up[expert], gated=True)
-            outputs[pairs] = linear_reference(hidden, down[expert])
-    outputs = outputs.view(rows, chosen, -1)
+    outputs = outputs.unflatten(0, (-1, choice.chosen))
     outputs = outputs if shared is None else torch.cat([outputs, shared[:, None]], dim=1)
     total = (outputs * choice.topk_weights[:, :, None]).sum(dim=1)
-    return total.masked_fill_(positions[:, None] < 0, 0).to(x.dtype)
+    return total.masked_fill_(positions[:, None] < 0, 0).to(outputs.dtype)
 
 
 def compile_experts(most_rows: int, chosen: int, gate_up: torch.Tensor, down: torch.Tensor) -> None:
@@ -75,7 +90,8 @@ def compile_experts(most_rows: int, chosen: int, gate_up: torch.Tensor, down: to
     nobody = torch.zeros(count, 1, dtype=torch.int32, device=down.device)
     choice = Choice(down.new_empty(1, chosen), nobody, nobody, chosen)
     for tiling in {choose_tiling(rows * chosen / count, down.element_size(), chip) for rows in range(1, most_rows + 1)}:
-        grouped_linear(tiling, grouped_linear(tiling, gate_up[0, :1], gate_up, choice, gated=True), down, choice)
+        hidden = tiled_grouped_linear(tiling, gate_up[0, :1], gate_up, choice, gated=True)
+        tiled_grouped_linear(tiling, hidden, down, choice)
 
 
 def choose_tiling(pairs_per_expert: float, element_size: int, chip: Chip) -> Tiling:
@@ -84,10 +100,9 @@ def choose_tiling(pairs_per_expert: float, element_size: int, chip: Chip) -> Til
     return next(tiling for most, tiling in _TILINGS.items() if pairs_per_expert <= most).fitted(element_size, chip)
 
 
-def grouped_linear(
+def tiled_grouped_linear(
     tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, choice: Choice, gated: bool = False
 ) -> torch.Tensor:
-    """A row for each pair, with its expert's weight. If `gated`, `x` has a row per token, and else one per pair."""
     rows, chosen, (count, columns, depth) = len(choice.topk_weights), choice.chosen, weight.shape
     pairs = rows * chosen
     out = x.new_empty(pairs, columns >> gated)
@@ -103,7 +118,7 @@ def grouped_linear(
         *(x, stacked, out, choice.pairs, choice.counts, rows, columns, depth),
         EXPERTS=count,
         EXPERTS_PADDED=backend.power_of_two(count),
-        CHOSEN=chosen,
+        PAIRS_PER_ROW=pairs // len(x),
         BAND=_BAND,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
@@ -120,7 +135,7 @@ def grouped_linear(
 @jit(do_not_specialize=["rows"])
 def _grouped_linear(
     x, weight, out, pairs, counts, rows, columns, depth, EXPERTS: tl.constexpr, EXPERTS_PADDED: tl.constexpr,
-    CHOSEN: tl.constexpr, BAND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr, BAND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     TMA: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
@@ -136,7 +151,7 @@ def _grouped_linear(
     pair = tl.load(pairs + expert * rows + place, mask=real, other=0).to(tl.int64)
 
     inner = tl.arange(0, DEPTH)[None, :]
-    x_at = x + (pair // CHOSEN if GATED else pair) * depth + inner
+    x_at = x + pair // PAIRS_PER_ROW * depth + inner
     if not TMA:
         column = expert * columns + (left + tl.arange(0, COLUMNS)) % columns
         weight_at = weight + column[:, None].to(tl.int64) * depth + inner

@@ -70,9 +70,7 @@ def route_reference(
     shared: bool = False,
 ) -> Choice:
     rows, experts, chosen = len(logits), logits.shape[1] - shared, routes.shape[1]
-    logits, gate = logits.tensor_split([experts], dim=1)
-    ids = logits.argsort(dim=1, descending=True, stable=True)[:, :chosen]
-    topk_weights = logits.float().softmax(dim=1).gather(1, ids)
+    ids = logits[:, :experts].argsort(dim=1, descending=True, stable=True)[:, :chosen]
     live = batch.positions >= 0
     positions = batch.positions[live]
     routes[batch.page_table[batch.slots[live], positions // PAGE] * PAGE + positions % PAGE] = ids[live].to(routes)
@@ -81,8 +79,14 @@ def route_reference(
     for expert in ids[live].unique().tolist():
         listed = ((ids == expert) & live[:, None]).flatten().nonzero()[:, 0]
         pairs[expert, : len(listed)], counts[expert] = listed, len(listed)
-    topk_weights = topk_weights / topk_weights.sum(dim=1, keepdim=True) if renormalise else topk_weights
-    return Choice(torch.cat([topk_weights, gate.float().sigmoid()], dim=1), pairs, counts, chosen)
+    return Choice(topk_weights_reference(logits, ids, renormalise, shared), pairs, counts, chosen)
+
+
+def topk_weights_reference(logits: torch.Tensor, ids: torch.Tensor, renormalise: bool, shared: bool) -> torch.Tensor:
+    logits, gate = logits.float().tensor_split([logits.shape[1] - shared], dim=1)
+    weights = logits.softmax(dim=1).gather(1, ids)
+    weights = weights / weights.sum(dim=1, keepdim=True) if renormalise else weights
+    return torch.cat([weights, gate.sigmoid()], dim=1)
 
 
 @jit

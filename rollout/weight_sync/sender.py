@@ -17,6 +17,7 @@ from ..common.deadline import Deadline
 from ..common.failures import BadWeightError, failing_as
 from ..distributed.rank_sync import RankSync, host_for, whereabouts
 from ..errors import WeightSyncError
+from ..weights.arithmetic import Arithmetic
 from ..weights.coverage import require_covered
 from ..weights.manifest import Manifest
 from ..weights.regions import WeightSlice
@@ -53,7 +54,17 @@ class UpdateArgs(NamedTuple):
     running: str
     partial: bool
     keep_cache: bool
+    allow_inexact: bool
     deadline: Deadline
+
+
+class EngineTraits(NamedTuple):
+    """What a source must fit."""
+
+    manifest: Manifest
+    settings: Settings
+    arithmetic: Arithmetic | None
+    on_gpu: bool
 
 
 class _Offer(NamedTuple):
@@ -73,9 +84,9 @@ FindTargets = Callable[[], tuple[Sequence[Target], str | None]]
 class Sender:
     """Sends updates to the replicas that are alive, and keeps its channels from one update to the next."""
 
-    def __init__(self, manifest: Manifest, settings: Settings, pool_id: str, local_device: torch.device | None) -> None:
+    def __init__(self, engine: EngineTraits, pool_id: str, local_device: torch.device | None) -> None:
         """`local_device` is that of a replica which lives in this process."""
-        self.manifest, self.settings, self.pool_id, self.local_device = manifest, settings, pool_id, local_device
+        self.engine, self.pool_id, self.local_device = engine, pool_id, local_device
         self.cache, self.busy = TransportCache(), threading.Lock()
 
     @_failing()
@@ -119,7 +130,7 @@ class _Update:
     _packer: Packer
 
     def __init__(self, sender: Sender, args: UpdateArgs, group: dist.ProcessGroup | None) -> None:
-        self._sender, self._manifest, self._args, self._deadline = sender, sender.manifest, args, args.deadline
+        self._sender, self._manifest, self._args, self._deadline = sender, sender.engine.manifest, args, args.deadline
         self._group = group if group and group.size() > 1 else None
         self._rank, self._start = group.rank() if group else 0, time.perf_counter()
         self._transaction = Transaction(args.deadline)
@@ -129,8 +140,11 @@ class _Update:
         self._held, self._streaming, self._committed = ExitStack(), False, False
 
     def check(self, weights: Any) -> _Offer:
-        settings, partial = self._sender.settings, self._args.partial
-        self._source = source = as_source(weights, self._manifest, settings, partial, alone=not self._group)
+        engine, partial = self._sender.engine, self._args.partial
+        self._source = source = as_source(weights, self._manifest, engine.settings, partial, alone=not self._group)
+        if source.aligned and engine.on_gpu:
+            alignment, stored = source.aligned
+            alignment.waive() if self._args.allow_inexact else alignment.require(engine.arithmetic, stored)
         where = whereabouts(self._group) if self._group else None
         return _Offer(self._sender.pool_id, source.module_names, source.complete, source.pieces, where)
 
@@ -198,7 +212,7 @@ class _Update:
         self._transaction.lock(targets)
         states = {target: grant.state for target, grant in self._transaction.grants.items()}
         newest = self._transaction.newest_state
-        version, running, partial, keep_cache, _ = self._args
+        version, running, partial, keep_cache, *_ = self._args
         if partial:
             unfit = [target for target, state in states.items() if not state.heard_of(newest.latest_epoch).has_weights]
             if len(unfit) == len(states):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..common.failures import BadWeightError
+from ..weights.arithmetic import Alignment
 from ..weights.coverage import Coverage, require_covered
 from ..weights.manifest import Manifest, require_finite
 from ..weights.regions import WeightSlice
@@ -32,6 +33,8 @@ class Source:
     device: torch.device | None = None
     module_names: int | None = None
     """For a module, a hash of its weights' names."""
+    aligned: tuple[Alignment, torch.dtype] | None = None
+    """For an aligned module, with the dtype of its weights."""
 
     def __init__(self, items: Iterable[Any], manifest: Manifest) -> None:
         self._items, self._manifest = items, manifest
@@ -90,6 +93,7 @@ def _from_module(module: torch.nn.Module, manifest: Manifest, settings: Settings
     source = _Gathered(found, manifest) if found.plain is None else _Listed(found.plain, manifest)
     names = " ".join(piece.name for piece in found.pieces)
     source.complete, source.pieces, source.module_names = True, None, zlib.crc32(names.encode())
+    source.aligned = found.alignment and (found.alignment, found.dtype)
     return source
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..kernels.low_rank import add_product
 from .regions import Region
 
 
@@ -25,13 +26,19 @@ def factors(a: torch.Tensor, b: torch.Tensor, shape: tuple[int, ...], transposed
 
 
 def merge_into(tensor: torch.Tensor, region: Region, deltas: Iterable[Delta]) -> None:
-    """`tensor` holds `region` of a weight, in fp32, so that the only rounding is the one to the engine's dtype."""
+    """`tensor` holds `region` of a weight. If it is in fp32, the only rounding is the one to the engine's dtype.
+
+    In half precision, the factors and each sum are rounded as an aligned model's forward pass rounds them.
+    """
     for delta in deltas:
         both = delta.region.overlap(region)
         *experts, rows, columns = both.within(delta.region)
         left, right = delta.left[*experts, rows, :], delta.right[*experts, :, columns]
         part = tensor[both.within(region)]
-        (part.baddbmm_ if experts else part.addmm_)(left.to(part), right.to(part), alpha=delta.scale)
+        if part.dtype == torch.float32:
+            (part.baddbmm_ if experts else part.addmm_)(left.to(part), right.to(part), alpha=delta.scale)
+        else:
+            part.copy_(add_product(part, left.to(part), right.to(part), delta.scale))
 
 
 def scaled_factors(deltas: Iterable[Delta]) -> list[torch.Tensor]:

@@ -2,6 +2,8 @@
 
 import torch
 
+from rollout import token_logprobs
+
 from ..models import VOCAB, random_prompts
 
 LENGTHS = (70, 9, 1, 33)
@@ -57,6 +59,17 @@ def assert_same_gradients(actual, expected):
     for name, grad in expected.items():
         size = max(grad.abs().max().item(), 0.01 * largest)  # some, like that of a key's bias, are only rounding
         assert (actual[name] - grad).abs().max().item() <= 1e-4 * size, name
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+
+
+def assert_like_stock(model, stock, batch, side="left"):
+    ids, mask = padded(batch, side, stock.device)
+    actual, expected = scored(token_logprobs(model, ids, mask), mask), plain_logprobs(stock, batch)
+    assert_close(actual, expected)
+    assert_same_gradients(gradients_of(model, actual), gradients_of(stock, expected))
 
 
 def relative_error(actual, expected):

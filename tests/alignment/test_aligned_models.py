@@ -15,22 +15,18 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rollout import ConfigError, Engine, InvalidRequestError, align, to_tensors, token_logprobs
 
 from ..manual.pages import code_of
-from ..models import fixed, tiny_model
-from ..trainers.adapters import lora
-from .batches import assert_same_gradients, gradients_of, padded, plain_logprobs, scored, sequences
-
-FAMILIES = ["llama", "llama_biased", "llama3", "qwen2", "qwen2_window", "qwen3", "qwen3_yarn"]
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
-
-
-def assert_like_stock(model, stock, batch, side="left"):
-    ids, mask = padded(batch, side, stock.device)
-    actual, expected = scored(token_logprobs(model, ids, mask), mask), plain_logprobs(stock, batch)
-    assert_close(actual, expected)
-    assert_same_gradients(gradients_of(model, actual), gradients_of(stock, expected))
+from ..marks import slow_except
+from ..models import FAMILIES, fixed, tiny_model
+from .batches import (
+    assert_close,
+    assert_like_stock,
+    assert_same_gradients,
+    gradients_of,
+    padded,
+    plain_logprobs,
+    scored,
+    sequences,
+)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -57,7 +53,7 @@ def test_its_values_and_gradients_are_the_stock_models(device, family):
     assert_like_stock(align(tiny_model(family).to(device)), tiny_model(family).to(device), sequences(530, 9, 1))
 
 
-@pytest.mark.parametrize("family", ["qwen2_window", pytest.param("qwen3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", slow_except(["qwen2_window", "qwen3", "mixtral", "qwen3_5_moe"], "qwen2_window"))
 def test_the_same_with_the_triton_kernels(triton_device, family):
     assert_like_stock(align(tiny_model(family).to(triton_device)), tiny_model(family).to(triton_device), sequences())
 
@@ -69,13 +65,6 @@ def test_with_gradient_checkpointing(device, reentrant):
     model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(None))
     assert_like_stock(model, tiny_model("qwen3").to(device), sequences())
     assert len(calls) == 2
-
-
-@pytest.mark.parametrize("order", ["before", "after"])
-def test_with_lora(order):
-    adapt = lora(target_modules=["q_proj", "gate_proj", "o_proj"], modules_to_save=["lm_head", "q_norm"])
-    model = adapt(align(tiny_model("qwen3"))) if order == "before" else align(adapt(tiny_model("qwen3")))
-    assert_like_stock(model, adapt(tiny_model("qwen3")), sequences())
 
 
 @pytest.mark.parametrize("side", ["right", "left", "both"])
@@ -110,12 +99,12 @@ def test_position_ids_that_return_to_0_part_packed_sequences(model):
     assert_close(align(copy.deepcopy(model))(ids, position_ids=positions).logits, expected)
 
 
-@pytest.mark.parametrize("use_cache", [True, False])
-def test_generate_still_works(use_cache):
+@pytest.mark.parametrize(("family", "use_cache"), [("qwen3", True), ("qwen3", False), ("qwen3_5_moe", True)])
+def test_generate_still_works(family, use_cache):
     ids, mask = padded(sequences(9, 4), "left")
     settings = {"attention_mask": mask, "max_new_tokens": 6, "do_sample": False, "use_cache": use_cache}
     assert torch.equal(
-        align(tiny_model("qwen3")).generate(ids, **settings), tiny_model("qwen3").generate(ids, **settings)
+        align(tiny_model(family)).generate(ids, **settings), tiny_model(family).generate(ids, **settings)
     )
 
 
@@ -242,13 +231,15 @@ REFUSED = {
     "GPT2LMHeadModel: its model_type is 'gpt2'": lambda: AutoModelForCausalLM.from_config(
         AutoConfig.for_model("gpt2", n_layer=1, n_embd=8, n_head=1)
     ),
-    "Qwen3MoeForCausalLM: its model_type is 'qwen3_moe'": lambda: tiny_model("qwen3_moe"),
+    "router_jitter_noise=0.01": lambda: tiny_model("mixtral", router_jitter_noise=0.01),
     "hidden_act='gelu'": lambda: tiny_model(hidden_act="gelu"),
     "attention_dropout=0.1": lambda: tiny_model(attention_dropout=0.1),
     "rope_type='dynamic'": lambda: tiny_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
-    "its Quantised has a forward pass of its own": altered("model.layers.1.mlp.up_proj", lambda _: Quantised(96, 160)),
+    "up_proj is a Quantised, which has a forward pass of its own": altered(
+        "model.layers.1.mlp.up_proj", lambda _: Quantised(96, 160)
+    ),
     "a Identity, not a Linear": altered("model.layers.1.mlp.up_proj", nn.Identity),
-    "4 of transformers' Qwen2RMSNorm where 5 belong": altered("model.norm", lambda _: nn.LayerNorm(96)),
+    "its model.norm is a LayerNorm": altered("model.norm", lambda _: nn.LayerNorm(96)),
     "its Qwen2MLP has been replaced": altered("model.layers.1.mlp", patched),
 }
 

@@ -10,12 +10,17 @@ from triton.backends.compiler import GPUTarget
 from rollout.kernels import backend
 from rollout.kernels.activation import gated, sigmoid_gated
 from rollout.kernels.attention import AttentionOptions, attention
+from rollout.kernels.convolution_backward import convolve_backward
+from rollout.kernels.delta_backward import Chunks, delta_rule_backward
+from rollout.kernels.delta_blocks import Gates
 from rollout.kernels.experts import compile_experts, experts
 from rollout.kernels.kv_layout import PAGE, LayerCache
 from rollout.kernels.linear import linear
 from rollout.kernels.logits_processing import new_processed_logits
 from rollout.kernels.logprobs import logprobs
+from rollout.kernels.low_rank import add_product
 from rollout.kernels.norm import gated_norm, rms_norm
+from rollout.kernels.ordered_sum import ordered_sum
 from rollout.kernels.rope import HeadNorm, rope_and_cache
 from rollout.kernels.router import new_counts, route
 from rollout.kernels.sampling import sample
@@ -104,6 +109,19 @@ def call_every_op(dtype, thorough):
     draws = sample(empty(4, 151_936), state, slots, new_processed_logits(4, 151_936, "cpu"))
     advance(state, slots, draws, new_sampler_output(4, 4, device="cpu"), slots)
     logprobs(empty(4, 151_936), slots[:, None], state.temperature)
+    ordered_sum(empty(8, 4096))
+    call_the_trainers_ops(empty, thorough)
+
+
+def call_the_trainers_ops(empty, thorough):
+    add_product(empty(512, 4096), empty(512, 16), empty(16, 4096), 2.0)
+    linear(empty(300, 2048), empty(1, 2048))  # the gate of a shared expert
+    if empty().dtype == torch.float32:  # Gated DeltaNet's backward pass has kernels for half precision only
+        return
+    convolve_backward(empty(4, 8192), empty(4, 8192), empty(4, 8192), ints(range(4), "cpu"))
+    for dim in (128, 16, 256) if thorough else (128,):
+        gates, chunks = Gates(empty(4, 64), empty(32), empty(32)), Chunks(ints([0, 4], "cpu"), ints([0, 1], "cpu"))
+        delta_rule_backward(empty(4, 32, dim), empty(4, 64, dim), gates, StateSpec(16, 32, dim, dim, 4), chunks)
 
 
 if __name__ == "__main__":

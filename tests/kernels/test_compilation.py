@@ -7,6 +7,15 @@ import pytest
 
 from ..processes import ROOT
 
+HALF_PRECISION_ONLY = {
+    "_sum_gradients",
+    "_input_gradients",
+    "_describe_chunks",
+    "_replay",
+    "_unwind",
+    "_chunk_gradients",
+}
+
 
 @pytest.mark.parametrize(
     ("capability", "precision"),
@@ -28,4 +37,5 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability, precision):
     assert result.returncode == 0, result.stderr
     source = "".join(path.read_text() for path in (ROOT / "rollout/kernels").glob("*.py"))
     launched = set(re.findall(r"backend\.launch\(\s*(\w+)", source))
+    launched -= HALF_PRECISION_ONLY if precision == "float32" else set()
     assert {line.split()[0] for line in result.stdout.splitlines()} == launched

@@ -2,12 +2,17 @@ import pytest
 import torch
 from torch.nn import functional
 
-from rollout.kernels.experts import experts, experts_reference, grouped_linear
+from rollout.kernels.experts import combine_reference, experts, grouped_linear_reference, tiled_grouped_linear
 from rollout.kernels.kv_layout import PAGE
 from rollout.kernels.linear import Tiling
 from rollout.kernels.router import new_counts, route, route_reference
 
 from .helpers import assert_close, ints, prefill_batch
+
+
+def experts_reference(x, gate_up, down, choice, positions):
+    hidden = grouped_linear_reference(x, gate_up, choice, gated=True)
+    return combine_reference(grouped_linear_reference(hidden, down, choice), choice, positions)
 
 
 class Mixture:
@@ -71,7 +76,7 @@ def test_ties_nan_and_rows_that_take_no_part_harm_no_other_row(triton_device, op
 def test_the_grid_holds_the_routing_that_needs_most_tiles(triton_device):
     mixture = Mixture(triton_device, torch.float32, 16 * 4 + 13, 13, 1, hidden=16, width=16)
     mixture.logits[:] = functional.one_hot(ints([0] * 65 + [*range(1, 13)], triton_device).long())
-    result = grouped_linear(Tiling(16, 32, 16, 4, 2, tma=False), mixture.x, mixture.down, mixture.choose()[0])
+    result = tiled_grouped_linear(Tiling(16, 32, 16, 4, 2, tma=False), mixture.x, mixture.down, mixture.choose()[0])
     assert_close(
         result, torch.einsum("ri,rhi->rh", mixture.x.double(), mixture.down[mixture.recorded()[:, 0]].double())
     )

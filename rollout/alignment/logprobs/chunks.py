@@ -1,7 +1,7 @@
-"""A causal LM's forward pass that ends in logprobs, for which it runs the head a chunk of tokens at a time."""
+"""Runs a causal LM's head a chunk of tokens at a time, and keeps of each chunk only what is made of its logits."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,8 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from ...errors import ConfigError
 from ...kernels.backend import cdiv
-from ..ops import Logprob
-from .head import Step, shadowed, without_head
+from .head import Deferred, Step, shadowed
 
 CHUNK_TOKENS = 1024
 """With 152,000 ids, a chunk's backward pass takes 1.5 GiB, and its matmuls outweigh adding up the head's gradient."""
@@ -23,49 +21,40 @@ FIXED_CHUNKS = 16
 GROUP_CHUNKS = 8
 """The head's gradient is added up in its own dtype. Over 128 chunks in a row, that would double its error in bf16."""
 
+Reduce = Callable[..., torch.Tensor]
+"""From a chunk's logits, and its rows of some other tensors, to a result with as many rows."""
 
-class LogprobPass:
-    """Takes the place of the causal LM's forward pass, and gives logprobs, end to end, where that gives logits."""
 
-    def __init__(self, causal_lm: Any, ids: torch.Tensor, mask: torch.Tensor, temperature: float) -> None:
-        self._causal_lm, self._shape, self._temperature = causal_lm, ids.shape, temperature
-        self._rows = functional.pad(mask[:, 1:], (0, 1)).flatten().nonzero()[:, 0]  # those that predict a token
-        self._targets = ids.flatten()[self._rows + 1]
-        self.logprobs: torch.Tensor | None = None
+def reduce_logits(
+    head: Any, deferred: Deferred, rows: torch.Tensor, reduce: Reduce, *others: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For these `rows` of the flattened hidden states, of which `others` have one row each.
 
-    @contextmanager
-    def installed(self) -> Iterator["LogprobPass"]:
-        model = self._causal_lm
-        if vars(model).setdefault("_logprob_pass", self) is not self:
-            raise ConfigError(f"token_logprobs is already running on this {type(model).__name__}, in another thread")
-        try:
-            with shadowed(model, "forward", partial(self._forward, model.forward)):
-                yield self
-        finally:
-            del model._logprob_pass
+    The first result has passed through the head's hooks, as the gradient must. The second has the same values in fp32,
+    as they were before FSDP could round them.
+    """
+    count, (hidden, autocast, finish), exact = len(rows), deferred, []
+    chunks = FIXED_CHUNKS if list(head.children()) else max(cdiv(count, CHUNK_TOKENS), 1)
+    rows, *filled = (functional.pad(x, (0, 0) * (x.ndim - 1) + (0, max(chunks - count, 0))) for x in (rows, *others))
+    run = partial(_run_chunk, head, head.forward, finish, reduce)
 
-    @torch.compiler.disable
-    def _forward(self, stock: Any, /, *arguments: Any, **named: Any) -> Any:
-        forward = partial(stock, *arguments, **named | {"use_cache": False, "return_dict": True})
-        output, (hidden, autocast, finish) = without_head(self._causal_lm, forward)
-        if hidden.shape[:-1] != self._shape:
-            name = type(self._causal_lm).__name__
-            raise ConfigError(f"the head of {name} gets {tuple(hidden.shape)} for {tuple(self._shape)} tokens")
-        # The head is called once, so that its weight is gathered once, and as often on every rank.
-        head, count = self._causal_lm.get_output_embeddings(), len(self._rows)
-        chunks = FIXED_CHUNKS if list(head.children()) else max(cdiv(count, CHUNK_TOKENS), 1)
-        rows, targets = (functional.pad(x, (0, max(chunks - count, 0))) for x in (self._rows, self._targets))
-        score = partial(_score, head, head.forward, finish, self._temperature)
+    def in_chunks(hidden: torch.Tensor) -> torch.Tensor:
+        inputs = zip(_aliases(head, chunks), *(x.tensor_split(chunks) for x in (hidden, *filled)), strict=True)
+        result = torch.cat([checkpoint(run, *chunk, use_reentrant=False) for chunk in inputs]).float()
+        exact.append(result.detach()[:count].clone())
+        return result
 
-        def in_chunks(hidden: torch.Tensor) -> torch.Tensor:
-            inputs = zip(_aliases(head, chunks), hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
-            logprobs = torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in inputs]).float()
-            self.logprobs = logprobs.detach()[:count].clone()
-            return logprobs
+    # The head is called once, so that its weight is gathered once, and as often on every rank.
+    with shadowed(head, "forward", in_chunks), autocast:
+        return head(hidden.flatten(0, 1).index_select(0, rows.to(hidden.device)))[:count], exact[0]
 
-        with shadowed(head, "forward", in_chunks), autocast:
-            output.logits = head(hidden.flatten(0, 1).index_select(0, rows.to(hidden.device)))[:count]
-        return output
+
+def scattered(places: torch.Tensor, returned: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    """The results of `reduce_logits` at `places`, and zeros elsewhere: the gradient of one, the values of the other."""
+    shape, places = (*places.shape, *exact.shape[1:]), places.view(*places.shape, *[1] * (exact.ndim - 1))
+    result = exact.new_zeros(shape).masked_scatter(places, returned.float())
+    result.detach().masked_scatter_(places, exact)
+    return result
 
 
 def _aliases(head: Any, chunks: int) -> Iterator[torch.Tensor | None]:
@@ -77,15 +66,15 @@ def _aliases(head: Any, chunks: int) -> Iterator[torch.Tensor | None]:
         yield alias
 
 
-def _score(
+def _run_chunk(
     head: Any,
     forward: Step,
     finish: Step,
-    temperature: float,
+    reduce: Reduce,
     weight: torch.Tensor | None,
     hidden: torch.Tensor,
-    tokens: torch.Tensor,
+    *others: torch.Tensor,
 ) -> torch.Tensor:
     with nullcontext() if weight is None else shadowed(head, "weight", weight):
         logits = finish(forward(hidden[None])).squeeze(0)
-    return Logprob.apply(logits, tokens.to(logits.device)[:, None], temperature)[:, 0]
+    return reduce(logits, *(x.to(logits.device) for x in others))

@@ -117,6 +117,7 @@ class EngineClient:
         running: str = "wait",
         partial: bool = False,
         keep_cache: bool = False,
+        allow_inexact: bool = False,
         group: dist.ProcessGroup | None = None,
         timeout: float = TIMEOUT,
     ) -> UpdateReport:
@@ -125,7 +126,8 @@ class EngineClient:
         `running` says what becomes of earlier requests: `"wait"` finishes them first, `"keep"` lets them go on under
         the new weights, and `"abort"` ends them. All ranks of `group` make this call together; a DDP, DeepSpeed or
         FSDP source implies its group. `timeout` is in seconds, and covers the whole call. With `keep_cache`, what
-        the old weights have cached stays in use.
+        the old weights have cached stays in use. On a GPU, an aligned module whose logprobs would differ from the
+        engine's is refused, unless `allow_inexact`.
         """
         with failing_together(lambda: group or (isinstance(source, nn.Module) and implied_group(source)), timeout):
             _check_running(running)
@@ -133,6 +135,7 @@ class EngineClient:
             flags = (
                 validate.boolean(ConfigError, "partial", partial),
                 validate.boolean(ConfigError, "keep_cache", keep_cache),
+                validate.boolean(ConfigError, "allow_inexact", allow_inexact),
             )
             args = UpdateArgs(version, running, *flags, _deadline(timeout))
             check_group(group)

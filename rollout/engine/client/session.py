@@ -15,7 +15,7 @@ from ...common.rpc import WorkerHandle
 from ...distributed.rank_sync import RankSync
 from ...errors import ConfigError, NotReadyError, RolloutError, WeightSyncError
 from ...weight_sync.replica_state import ReplicaState
-from ...weight_sync.sender import Sender, UpdateArgs, UpdateReport
+from ...weight_sync.sender import EngineTraits, Sender, UpdateArgs, UpdateReport
 from ...weight_sync.transaction import Sleep, Target, Transaction, Wake
 from ...weights.settings import first_difference
 from .. import stats
@@ -45,8 +45,9 @@ class ClientSession:
         counted = first.worker.id == self._pool_id and not first.handshake.restarted
         identity = (rank, earlier if counted else secrets.randbits(64))
         self.inputs = InputProcessor(self.model, identity, self.replicas.weight_version)
-        local_device = None if address_for else torch.device(first.handshake.workers[0].device)
-        self._sender = Sender(self.model.manifest, self.model.settings, self._pool_id, local_device)
+        device = torch.device(first.handshake.workers[0].device)
+        traits = EngineTraits(model.manifest, model.settings, model.arithmetic, on_gpu=device.type == "cuda")
+        self._sender = Sender(traits, self._pool_id, None if address_for else device)
         self.dispatcher = Dispatcher(self.replicas, rank + earlier)
 
     @property

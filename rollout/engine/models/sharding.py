@@ -1,5 +1,7 @@
 """Where a native model's weights lie on one tensor-parallel rank."""
 
+import itertools
+
 from ...distributed.tensor_parallel import shard_range
 from ...kernels.kv_layout import KVSpec
 from ...kernels.state_layout import StateSpec
@@ -8,6 +10,7 @@ from ...weights.store import Layout, ShardSpec
 from .spec import ModelSpec, mlp_unit
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_NARROWING = ("o_proj.weight", "out_proj.weight", "down_proj.weight", "experts.down_proj")
 _Stored = dict[str, list[ShardSpec]]
 
 
@@ -36,6 +39,16 @@ def layout(spec: ModelSpec, rank: int = 0, size: int = 1) -> Layout:
     tied = {_HEAD: _EMBEDDING} if spec.tied_head else {}
     # A checkpoint of the model without its head lacks the prefix.
     return Layout(stored, interleaved, tied, renames=(*family.renames.items(), ("^", "model.")))
+
+
+def input_splits(spec: ModelSpec, size: int) -> dict[str, tuple[slice, ...]]:
+    """For each weight whose results the ranks add up, the inputs that each rank has."""
+    splits: dict[str, tuple[slice, ...]] = {}
+    for rank in range(size):
+        for name, shape, region in itertools.chain(*layout(spec, rank, size).stored.values()):
+            if name.endswith(_NARROWING):
+                splits[name] = (*splits.get(name, ()), region.within(Region.whole(shape))[-1])
+    return splits
 
 
 def _whole(name: str, *shape: int) -> ShardSpec:

@@ -8,6 +8,7 @@ import torch
 
 from ...device.stream import Stream
 from ...distributed.tensor_parallel import TPGroup
+from ...weights.arithmetic import Arithmetic
 from ...weights.quantisation import is_mxfp4
 from ...weights.settings import forward_settings
 from ...weights.store import Weights
@@ -21,6 +22,7 @@ from ..loading.eos import eos_token_ids
 from ..loading.formats.auto import lacks_head
 from ..loading.loaders import LoadContext, load_weights
 from ..loading.tokenizer import load_tokenizer
+from ..models.decoder import Decoder
 from ..models.registry import choose_model, resolve_family, text_config_of, text_side
 from ..options import DTYPES, Options
 from ..protocol import ModelInfo
@@ -89,6 +91,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
         seed=options.seed,
         route_shape=route_shape,
         name=options.model,
+        arithmetic=Arithmetic(dtype, tp_group.size) if isinstance(model, Decoder) else None,
     )
     return weights, staging, runner, info
 

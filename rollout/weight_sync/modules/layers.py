@@ -8,13 +8,11 @@ import torch
 from torch import nn
 
 from ...common.failures import BadWeightError
-from ...weights import quantisation
+from ...weights import peft_layers, quantisation
 from ...weights.lora import Delta, factors, merge_into
 from ...weights.names import TEXT_MODELS, TORCH_WRAPPERS
 from ...weights.regions import Region
 from .storage import Storage, Stored
-
-_LINEAR, _EMBEDDING, _PARAMETER = (f"peft.tuners.lora.layer.{name}" for name in ("Linear", "Embedding", "ParamWrapper"))
 
 
 class Lora(NamedTuple):
@@ -27,6 +25,7 @@ class Lora(NamedTuple):
 class Weight(NamedTuple):
     base: Stored
     adapters: tuple[Lora, ...] = ()
+    merged_dtype: torch.dtype = torch.float32
 
     @property
     def parts(self) -> list[Stored]:
@@ -38,7 +37,7 @@ class Weight(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self.adapters else self.base.local.dtype
+        return self.merged_dtype if self.adapters else self.base.local.dtype
 
     def deltas(self) -> Iterator[Delta]:
         """A collective call, if a factor is split."""
@@ -52,19 +51,20 @@ class Weight(NamedTuple):
         for start in range(0, self.base.shape[0], height):
             stop = min(start + height, self.base.shape[0])
             block = self.base.rows(start, stop).to(self.dtype, copy=not self.base.groups)
+            if self.merged_dtype != torch.float32 and not block.is_cuda and torch.cuda.is_initialized():
+                block = block.cuda()  # an offloaded weight must get the bits that the forward pass gives it
             merge_into(block, whole.rows(start, stop - start), deltas)
             yield start, block
 
 
 def weights_of(module: Any, storage: Storage) -> dict[str, Weight]:
     """By their paths from `module`. Of a multimodal wrapper, only the text model's and the head's."""
-    # FSDP2 gives a module a subclass of its own making, which is passed over.
-    classes = [f"{c.__module__}.{c.__name__}" for c in type(module).__mro__ if not hasattr(c, "_get_fsdp_state")]
+    classes = peft_layers.class_names(type(module))
     kind = classes[0]
     quantisation.refuse_in_module(module)
-    is_layer = "peft.tuners.tuners_utils.BaseTunerLayer" in classes
+    is_layer = peft_layers.TUNER_LAYER in classes
     is_foreign = kind.startswith("peft.tuners.") and kind.split(".")[2] not in ("lora", "mixed")
-    if is_foreign or (is_layer and kind not in (_LINEAR, _EMBEDDING, _PARAMETER)):
+    if is_foreign or (is_layer and kind not in peft_layers.MERGEABLE):
         raise BadWeightError(f"{kind} cannot be merged; only LoRA on linears, embeddings and experts can")
 
     # Towers for images and audio are not looked into, so they may be quantised or have any kind of adapter.
@@ -76,7 +76,7 @@ def weights_of(module: Any, storage: Storage) -> dict[str, Weight]:
             prefix = "" if is_ddp or name in TORCH_WRAPPERS else f"{name}."
             found |= {prefix + path: weight for path, weight in weights_of(child, storage).items()}
     if is_layer:
-        return _with_lora(module, found, kind == _EMBEDDING)
+        return _with_lora(module, found, kind == peft_layers.EMBEDDING)
     if "peft.utils.other.ModulesToSaveWrapper" in classes:
         active = [] if module.disable_adapters else module.active_adapters
         copied = active and all(name in module.modules_to_save for name in active)
@@ -94,11 +94,9 @@ def _with_lora(layer: Any, found: dict[str, Weight], is_embedding: bool) -> dict
     else:
         names, sign = [] if layer.merged else layer.active_adapters, 1
     path = "lora_embedding_{}.{}" if is_embedding else "lora_{}.{}.weight"
-    weights, target = under("base_layer.", found), vars(layer).get("parameter_name", "weight")
+    weights, target = under("base_layer.", found), peft_layers.adapted_parameter(layer)
     base = weights[target].base
-    transposed = is_embedding or vars(layer).get("fan_in_fan_out", False)
-    if len(base.shape) == 3:  # PEFT takes an expert's rows for its inputs, unless it has swapped the two
-        transposed = not vars(layer).get("_did_swap_in_out_features")
+    transposed = peft_layers.is_transposed(layer, len(base.shape))
     if layer.merged and base.has_copy:
         raise BadWeightError(
             "an adapter is merged into a gathered copy of a sharded weight; "
@@ -107,8 +105,7 @@ def _with_lora(layer: Any, found: dict[str, Weight], is_embedding: bool) -> dict
     for name in names:
         if path.format("A", name) not in found:
             continue
-        if (variant := layer.lora_variant.get(name)) or layer.lora_bias.get(name):
-            feature = type(variant).__name__ if variant else "lora_bias"
+        if feature := peft_layers.unmergeable_feature(layer, name):
             raise BadWeightError(f"the adapter {name!r} uses {feature}, but only plain LoRA can be merged")
         a, b = (found[path.format(factor, name)].base for factor in "AB")
         if a.shape[-1] * b.shape[0] != math.prod(base.shape[-2:]) or a.shape[0] != b.shape[-1]:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ...common.failures import BadWeightError
+from ...weights.arithmetic import alignment_of
 from ...weights.coverage import require_covered
 from ...weights.lora import scaled_factors
 from ...weights.manifest import Manifest, Shard
@@ -46,6 +47,10 @@ class ModuleWeights:
         for alias, name in manifest.tied.items():
             if alias in self._weights and name in self._weights:
                 manifest.require_tied(alias, *_comparable(self._weights.pop(alias), self._weights[name]), _TIE_OR_UNTIE)
+        self.alignment = alignment_of(module, path)
+        if self.alignment:
+            self._weights = {name: x._replace(merged_dtype=manifest.dtype) for name, x in self._weights.items()}
+        self.dtype = next(iter(self._weights.values())).base.local.dtype if self._weights else manifest.dtype
         self.pieces = sorted(filter(None, map(manifest.locate, self._weights)))
         self.collective = any(weight.is_split for weight in self._weights.values())
         """Whether every rank must read the whole stream for any of them to get through it."""

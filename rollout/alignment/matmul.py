@@ -1,0 +1,74 @@
+"""The engine's matmul, made differentiable: on a weight that has LoRA merged in, and rank by rank."""
+
+from typing import Any
+
+import torch
+from torch.autograd.function import Function
+
+from ..kernels.linear import linear
+from ..kernels.low_rank import add_product
+from ..kernels.ordered_sum import ordered_sum
+from .ops import launch
+
+
+class Matmul(Function):
+    """`x @ (weight + scale * left @ right + ...).T + bias` for a matrix `x`, with three `deltas` for each adapter.
+
+    The merged weight is dropped at once, and the backward pass goes through the factors. With `splits`, the result is
+    each rank's term of that. The terms must end up in one sum, so that they all have the same gradient.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, splits: Any, *deltas: Any
+    ) -> torch.Tensor:
+        lefts, rights, ctx.scales = deltas[0::3], deltas[1::3], deltas[2::3]
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] or deltas else None, weight, *lefts, *rights)
+        for delta in zip(lefts, rights, ctx.scales, strict=True):
+            weight = add_product(weight, *delta)
+        if not splits:
+            return launch(linear, x, weight, bias).detach()  # a view would be closed to in-place ops
+        terms = x.new_empty(len(splits), len(x), len(weight))
+        for rank, inputs in enumerate(splits):
+            launch(linear, x[:, inputs], weight[:, inputs], None if rank else bias, out=terms[rank])
+        return terms
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        (x, weight, *factors), wanted, count = ctx.saved_tensors, ctx.needs_input_grad, len(ctx.scales)
+        grad = grad[0] if grad.ndim == 3 else grad
+        for_x, for_deltas = grad.mm(weight) if wanted[0] else None, []
+        for left, right, scale in zip(factors[:count], factors[count:], ctx.scales, strict=True):
+            narrow = grad.mm(left).mul_(scale)
+            for_deltas += [grad.t().mm(x.mm(right.t()).mul_(scale)), narrow.t().mm(x), None]
+            if for_x is not None:
+                for_x.addmm_(narrow, right)
+        return for_x, grad.t().mm(x) if wanted[1] else None, grad.sum(dim=0) if wanted[2] else None, None, *for_deltas
+
+
+class RankSum(Function):
+    """What the engine's all-reduce makes of the ranks' terms."""
+
+    @staticmethod
+    def forward(ctx: Any, terms: torch.Tensor) -> torch.Tensor:
+        ctx.shape = terms.shape
+        return launch(ordered_sum, terms)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return grad.expand(ctx.shape)
+
+
+class Merge(Function):
+    """`weight + scale * left @ right`, with the bits that an update sends."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor, scale: float) -> torch.Tensor:
+        ctx.scale = scale
+        ctx.save_for_backward(left, right)
+        return add_product(weight, left, right, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        left, right = ctx.saved_tensors
+        return grad, grad @ right.mT * ctx.scale, left.mT @ grad * ctx.scale, None
