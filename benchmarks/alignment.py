@@ -1,6 +1,7 @@
 """What `rollout.align` gains and costs on one GPU. docs/benchmarks.md has the method."""
 
 import argparse
+import contextlib
 import copy
 import json
 import statistics
@@ -39,9 +40,7 @@ def batch(lengths: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
 
 def with_lora(model: Any) -> Any:
     """Adapters that change each weight by about 1%."""
-    adapted = peft.get_peft_model(
-        copy.deepcopy(model), peft.LoraConfig(r=16, lora_alpha=16, target_modules="all-linear")
-    )
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(0, 0.003)
@@ -49,31 +48,30 @@ def with_lora(model: Any) -> Any:
 
 
 @torch.no_grad()
-def gap(stock: Any, aligned: Any, folder: Path) -> Iterator[dict[str, Any]]:
+def gap(stock: Any, aligned: Any, engine_for: Callable[[], Any]) -> Iterator[dict[str, Any]]:
     """The absolute difference from the engine's logprobs, over sampled tokens."""
-    adapted, prompts = with_lora(stock), [batch([length])[0][0].tolist() for length in (64, 3072)]
-    cases = [("full", 1.0, stock, aligned), ("full", 0.7, stock, aligned)]
-    cases.append(("lora", 1.0, adapted, rollout.align(copy.deepcopy(adapted))))
-    with rollout.Engine(folder, loader="empty", max_model_len=4096, max_num_seqs=8, kv_cache_bytes=1 << 31) as engine:
-        for training, temperature, *models in cases:
-            engine.update_weights(models[0])
-            params = rollout.SamplingParams(n=4, ignore_eos=True, temperature=temperature, max_tokens=1024)
-            samples = rollout.to_tensors(engine.generate(prompts, params), device="cuda")
-            for name, model in zip(("stock", "aligned"), models, strict=True):
+    prompts = [batch([length])[0][0].tolist() for length in (64, 7168)]
+    with engine_for() as engine:
+        for name, model in (("stock", stock), ("aligned", aligned)):
+            engine.update_weights(model)
+            for temperature in (1.0, 0.7):
+                params = rollout.SamplingParams(n=4, ignore_eos=True, temperature=temperature, max_tokens=1024)
+                samples = rollout.to_tensors(engine.generate(prompts, params), device="cuda")
                 logprobs = rollout.token_logprobs(
                     model, samples["input_ids"], samples["attention_mask"], temperature=temperature
                 )
                 gaps = (logprobs - samples["logprobs"][:, 1:])[samples["completion_mask"][:, 1:] == 1].abs()
-                case = {"training": training, "temperature": temperature, "model": name}
+                case = {"temperature": temperature, "model": name}
                 yield case | {"mean": gaps.mean().item(), "largest": gaps.max().item()}
 
 
-def gradient(stock: Any, aligned: Any, _: Path) -> Iterator[dict[str, Any]]:
+def gradient(stock: Any, aligned: Any, _: Any) -> Iterator[dict[str, Any]]:
     """The norm of the difference from the fp32 gradient, relative to that gradient's norm."""
 
     def flat(model: Any, logprobs: Logprobs) -> torch.Tensor:
         loss = (logprobs(model, ids, mask) * advantages).sum()
-        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))])
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, trained)])
 
     (ids, mask), advantages = batch([2048, 700]), torch.randn(2, 1).cuda()
     exact = flat(copy.deepcopy(stock).float(), from_full_logits)
@@ -81,7 +79,7 @@ def gradient(stock: Any, aligned: Any, _: Path) -> Iterator[dict[str, Any]]:
         yield {"model": name, "error": ((flat(model, logprobs) - exact).norm() / exact.norm()).item()}
 
 
-def cost(stock: Any, aligned: Any, _: Path) -> Iterator[dict[str, Any]]:
+def cost(stock: Any, aligned: Any, _: Any) -> Iterator[dict[str, Any]]:
     """Forward plus backward: the median time after two warm-ups, and the peak memory with the model's weights."""
     ways = {
         "stock, full logits": (stock, from_full_logits),
@@ -122,14 +120,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", help="a folder under shapes/, or any folder with a config.json")
     parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--lora", action="store_true", help="train adapters of rank 16 on every projection")
+    parser.add_argument("--layers", type=int, help="keep only so many, for a model that does not fit")
+    parser.add_argument("--tensor-parallel-size", type=int, default=1, help="of the engine, whose ranks share the GPU")
     args = parser.parse_args()
     folder = SHAPES / args.shape if (SHAPES / args.shape).is_dir() else Path(args.shape)
+    config, size = AutoConfig.from_pretrained(folder).get_text_config(), args.tensor_parallel_size
+    if args.layers:
+        config.num_hidden_layers = args.layers
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[: args.layers]
+
+    def engine_for() -> Any:
+        options = {"loader": "empty", "config": config, "dtype": "bfloat16", "max_model_len": 8192, "max_num_seqs": 8}
+        if size == 1:
+            return rollout.Engine(folder, kv_cache_bytes=1 << 32, **options)
+        ranks = {"devices": [0] * size, "tensor_parallel_size": size, "share_gpus_for_tests": True}
+        return rollout.RolloutPool(folder, kv_cache_bytes=1 << 30, **ranks, **options)
+
     torch.manual_seed(0)
     with torch.device("cuda"):
-        stock = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16).train()
-    aligned = rollout.align(copy.deepcopy(stock))
+        stock = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    stock = with_lora(stock) if args.lora else stock
+    with engine_for() if size > 1 else contextlib.nullcontext() as pool:
+        aligned = rollout.align(copy.deepcopy(stock), like=pool)
     for name in args.parts:
-        for figures in PARTS[name](stock, aligned, folder):
+        for figures in PARTS[name](stock, aligned, engine_for):
             print(json.dumps({"shape": folder.name, "part": name, **figures}), flush=True)
 
 

@@ -11,7 +11,7 @@ from ..errors import ConfigError, InvalidRequestError
 from ..weights import peft_layers
 from . import leaves
 from .leaves import Adapter
-from .wrappers import inside
+from .wrappers import inside, place_of_head
 
 _MERGING = (leaves.linear, leaves.embedding, leaves.experts)
 
@@ -20,11 +20,12 @@ class AdapterWatch:
     """Runs before each forward pass, since PEFT may add layers and adapters after `align`."""
 
     def __init__(self, causal_lm: Any, body: nn.Module) -> None:
-        self._causal_lm, self._body = causal_lm, body
+        """The head is looked up among the submodules, where it stays while `token_logprobs` stands in for it."""
+        self._body, (self._owner, self._head) = body, place_of_head(causal_lm)
 
     @torch.compiler.disable
     def __call__(self, *_: Any) -> None:
-        for layer in _tuner_layers([self._body, self._causal_lm.get_output_embeddings()]):
+        for layer in _tuner_layers([self._body, self._owner._modules[self._head]]):
             _check(layer)
             if "forward" not in vars(layer):
                 layer.forward = partial(lora, layer)
@@ -34,7 +35,7 @@ def _tuner_layers(modules: list[Any]) -> Iterator[Any]:
     """It is on the path of every call, so it leaves the adapters' own modules out."""
     while modules:
         if (module := modules.pop()) is not None and module._modules:
-            if peft_layers.TUNER_LAYER in peft_layers.class_names(type(module)):
+            if peft_layers.TUNER_LAYER in peft_layers.class_names(module):
                 yield module
                 modules.append(module.base_layer)
             else:
@@ -50,7 +51,7 @@ def _active(layer: Any) -> list[str]:
 
 
 def _check(layer: Any) -> None:
-    kind = peft_layers.class_names(type(layer))[0]
+    kind = peft_layers.class_names(layer)[0]
     for name in _active(layer):
         if kind not in peft_layers.MERGEABLE:
             raise ConfigError(f"an aligned model merges LoRA on linears, embeddings and experts, but not a {kind}")

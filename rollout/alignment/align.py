@@ -6,7 +6,7 @@ from ..engine.client.engine_client import EngineClient
 from ..engine.models.family import family_names, find_family
 from ..engine.models.spec import ModelSpec, unsupported_setting
 from ..errors import ConfigError
-from ..weights.arithmetic import Alignment, Arithmetic
+from ..weights.arithmetic import Alignment, Arithmetic, alignment_of
 from .adapters import AdapterWatch
 from .body import Body
 from .packing import Packer
@@ -43,13 +43,9 @@ def align(model: Wrapped, *, like: EngineClient | None = None) -> Wrapped:
     return model
 
 
-def is_aligned_model(causal_lm: Any) -> bool:
-    return any(isinstance(vars(module).get("forward"), Body) for module in causal_lm.modules())
-
-
 def check_head(causal_lm: Any) -> None:
     """`resize_token_embeddings` makes a new head, which would silently round in its own way."""
-    if not all(map(is_aligned, inside(causal_lm.get_output_embeddings()))) and is_aligned_model(causal_lm):
+    if not all(map(is_aligned, inside(causal_lm.get_output_embeddings()))) and alignment_of(causal_lm):
         raise ConfigError(f"the head of {type(causal_lm).__name__} has been replaced since align; call align again")
 
 

@@ -70,5 +70,7 @@ class Body:
 def _refuse_other_attention(config: Any, named: dict[str, Any], position_ids: torch.Tensor | None) -> None:
     if named.get("output_attentions", config.output_attentions) or named.get("is_causal") is False:
         raise InvalidRequestError("an aligned model has neither output_attentions nor is_causal=False")
+    if "tree_kv_index" in named:
+        raise InvalidRequestError("an aligned model cannot run the tree of prefixes that AsyncGRPOTrainer packs")
     if named.get("cu_seq_lens_q") is not None and position_ids is None:
         raise InvalidRequestError("an aligned model tells packed sequences apart by position_ids, which are missing")

@@ -11,6 +11,7 @@ from torch.autograd.function import Function, once_differentiable
 from torch.nn import functional
 
 from ..kernels.activation import gated, sigmoid_gated
+from ..kernels.entropy import entropy
 from ..kernels.logprobs import logprobs
 from ..kernels.norm import rms_norm
 
@@ -42,7 +43,8 @@ class Activation(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        return activation_gradients(*ctx.saved_tensors, grad=grad)
+        gate, up = ctx.saved_tensors
+        return activation_gradients(gate, up, grad)
 
 
 def activation_gradients(gate: torch.Tensor, up: torch.Tensor, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -107,6 +109,26 @@ class Logprob(Function):
         excess = (logits / temperatures).softmax(dim=1)
         excess.scatter_(1, tokens, excess.gather(1, tokens) - 1)
         return torch.mul(excess, -grad / temperatures, out=torch.empty_like(logits)), None, None
+
+
+class Entropy(Function):
+    """Of `softmax(logits / temperature)`, for each row."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor, temperature: float) -> torch.Tensor:
+        ctx.temperature = temperature
+        ctx.save_for_backward(logits, found := launch(entropy, logits, temperature))
+        return found
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        if not grad.any():  # mostly it is only logged
+            return None, None
+        logits, found = ctx.saved_tensors
+        probabilities = (logits.float() / ctx.temperature).softmax(dim=1)
+        slopes = torch.special.entr(probabilities).addcmul_(probabilities, found[:, None], value=-1)
+        return slopes.mul_(grad[:, None] / ctx.temperature).to(logits.dtype), None
 
 
 def gradients(

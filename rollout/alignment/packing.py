@@ -58,19 +58,19 @@ class Packing:
         def upload(values: np.ndarray) -> torch.Tensor:
             return torch.as_tensor(values, dtype=torch.int32, device=cos_sin.device)
 
-        def own_pages(positions: np.ndarray) -> tuple[torch.Tensor, ...]:
+        def own_pages(positions: np.ndarray) -> AttentionMetadata:
             """Line `i` of the table counts up from `i`, so a row's slot is its page less its position."""
             width = self.longest + STRIDE
             table = torch.arange(len(positions) + width, dtype=torch.int32, device=cos_sin.device).unfold(0, width, 1)
-            return table, upload(np.arange(len(positions)) - positions), upload(positions)
+            return AttentionMetadata(table, upload(np.arange(len(positions)) - positions), upload(positions), None)
 
         self.lengths, self.longest, self.head_dim = lengths.tolist(), int(lengths.max()), spec.head_dim
         self._places, self._shape = None if real.all() else upload(np.flatnonzero(real)).long(), real.shape
         bounds = np.concatenate([[0], lengths.cumsum()])
         positions = np.arange(bounds[-1]) - bounds[:-1].repeat(lengths)
         self.bounds, work = upload(bounds), upload(plan_prefill(self.lengths, spec.heads // spec.kv_heads))
-        self.batch = AttentionMetadata(*own_pages(positions), work)
-        self.rank_rows = AttentionMetadata(*own_pages(positions.repeat(ranks)), None) if ranks > 1 else self.batch
+        self.batch = own_pages(positions)._replace(work=work)
+        self.rank_rows = own_pages(positions.repeat(ranks)) if ranks > 1 else self.batch
         """With a row for each tensor-parallel rank of each token."""
         cos, sin = cos_sin[: self.longest].chunk(2, dim=1)
         self.rotation, self.reverse_rotation = cos_sin, torch.cat([cos, -sin], dim=1)

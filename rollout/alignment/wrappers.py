@@ -22,6 +22,13 @@ def is_aligned(module: nn.Module) -> bool:
     return str(getattr(getattr(forward, "func", forward), "__module__", None)).startswith(f"{__package__}.")
 
 
+def place_of_head(causal_lm: Any) -> tuple[nn.Module, str]:
+    """The module that holds the head, and the head's name in it."""
+    head = causal_lm.get_output_embeddings()
+    path, _, name = next(name for name, module in causal_lm.named_modules() if module is head).rpartition(".")
+    return causal_lm.get_submodule(path), name
+
+
 def language_model(model: Any) -> Any:
     """The transformers model that has the head. Wrappers pass attributes on, so it is known by its class."""
     root = model if isinstance(model, nn.Module) else nn.Module()

@@ -201,7 +201,8 @@ def _chunk_gradients(
     chunk, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PART)[None, :]
     rows, present = _rows_of(chunk, chunk_rows, CHUNK)
     q_at, k_at, v_at = _inputs_at(qkv, rows, head, KEY_HEADS, VALUE_HEADS, WIDTH)
-    at, real, dtype = (rows[:, None] * VALUE_HEADS + head) * WIDTH, present[:, None], qkv.dtype.element_ty
+    at, real = (rows[:, None] * VALUE_HEADS + head) * WIDTH, present[:, None]
+    dtype: tl.constexpr = qkv.dtype.element_ty
     b, halvings = _load_gates(gates, log_rates, biases, rows, present, head, VALUE_HEADS)
     so_far, whole = tl.cumsum(halvings, 0), tl.sum(halvings)
     later, earlier = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]

@@ -93,7 +93,7 @@ def _from_module(module: torch.nn.Module, manifest: Manifest, settings: Settings
     source = _Gathered(found, manifest) if found.plain is None else _Listed(found.plain, manifest)
     names = " ".join(piece.name for piece in found.pieces)
     source.complete, source.pieces, source.module_names = True, None, zlib.crc32(names.encode())
-    source.aligned = found.alignment and (found.alignment, found.dtype)
+    source.aligned = (found.alignment, found.dtype) if found.alignment else None
     return source
 
 

@@ -8,9 +8,13 @@ MERGEABLE = (_LINEAR, EMBEDDING, _PARAMETER)
 TUNER_LAYER = "peft.tuners.tuners_utils.BaseTunerLayer"
 
 
+def class_names(module: Any) -> tuple[str, ...]:
+    """That of its class, and then of the bases. FSDP2 gives a module a subclass of its own, which is left out."""
+    return _names(module.__class__)
+
+
 @functools.lru_cache(maxsize=256)
-def class_names(kind: type) -> tuple[str, ...]:
-    """Its own, and then those that it inherits from. FSDP2 gives a module a subclass of its own, which is left out."""
+def _names(kind: Any) -> tuple[str, ...]:
     return tuple(f"{c.__module__}.{c.__name__}" for c in kind.__mro__ if not hasattr(c, "_get_fsdp_state"))
 
 
@@ -23,7 +27,7 @@ def is_transposed(layer: Any, ndim: int) -> bool:
     """Whether PEFT sees the weight, which has `ndim` dimensions, as (in, out)."""
     if ndim == 3:  # PEFT takes an expert's rows for its inputs, unless it has swapped the two
         return not vars(layer).get("_did_swap_in_out_features")
-    return EMBEDDING in class_names(type(layer)) or vars(layer).get("fan_in_fan_out", False)
+    return EMBEDDING in class_names(layer) or vars(layer).get("fan_in_fan_out", False)
 
 
 def unmergeable_feature(layer: Any, adapter: str) -> str | None:

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import distributed as dist
@@ -24,6 +25,8 @@ ON_GPU = DEVICE.type == "cuda"
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 LENGTHS = [(70, 9, 33), (12,)]
 """Of each rank's prompts. They make different numbers of chunks."""
+CONTEXT = {"max_position_embeddings": 8192}
+LONG = sequences(8000) if ON_GPU else []
 
 
 class Setup(NamedTuple):
@@ -52,8 +55,18 @@ def layers_and_head(module):
     return is_layer(module) or (isinstance(module, nn.Linear) and module.out_features == VOCAB)
 
 
+def has_weights(module):
+    return is_layer(module) or bool(module._parameters)
+
+
+def is_trained_leaf(module):
+    """As PEFT's own policy has it."""
+    return is_layer(module) or (isinstance(module, nn.Linear) and module.weight.requires_grad)
+
+
 MIXED = fsdp.MixedPrecisionPolicy(param_dtype=DTYPE, output_dtype=DTYPE)
 ON_THE_HEAD = lora(target_modules=["q_proj", "lm_head"])
+ON_EXPERTS = lora(target_modules=["in_proj_qkv", "o_proj"], target_parameters=["experts.down_proj", "gate.weight"])
 SETUPS = {
     "ddp": Setup(ddp, family="qwen2"),
     "zero2": Setup(zero(2), with_odd_parameter_first, "llama_biased"),
@@ -61,19 +74,24 @@ SETUPS = {
     "zero3": Setup(zero(3)),
     "zero3-tied-checkpointed": Setup(zero(3), family="qwen2", reentrant=False, align="after"),
     "zero3-reentrant": Setup(zero(3), reentrant=True),
-    "zero3-lora": Setup(zero(3), ON_THE_HEAD, reentrant=True, align="after", exact=False),
+    "zero3-lora": Setup(zero(3), ON_THE_HEAD, reentrant=True, align="after"),
+    "zero3-mixture": Setup(zero(3), family="qwen3_5_moe", reentrant=False),
+    "zero3-mixture-lora": Setup(zero(3), ON_EXPERTS, "qwen3_5_moe"),
     "zero3-stock": Setup(zero(3), align=None, exact=False),
     "fsdp1": Setup(fsdp1(use_orig_params=True), align="after"),
     "fsdp2": Setup(fsdp2(), family="qwen2"),
     "fsdp2-mixed-checkpointed": Setup(
         fsdp2(units=layers_and_head, mp_policy=MIXED), reentrant=False, align="after", master=torch.float32
     ),
+    "fsdp2-mixture": Setup(fsdp2(units=has_weights, mp_policy=MIXED), family="qwen3_5_moe", master=torch.float32),
+    "fsdp2-mixed-lora": Setup(fsdp2(mp_policy=MIXED), ON_EXPERTS, "qwen3_5_moe", False, master=torch.float32),
+    "fsdp1-lora": Setup(fsdp1(units=is_trained_leaf, use_orig_params=True), ON_THE_HEAD),
     "fsdp2-stock": Setup(fsdp2(), align=None, exact=False),
 }
 
 
 def policy(setup, dtype):
-    model = setup.adapt(tiny_model(setup.family, seed=1).to(DEVICE, dtype)).train()
+    model = setup.adapt(tiny_model(setup.family, seed=1, **CONTEXT).to(DEVICE, dtype)).train()
     if setup.reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": setup.reentrant})
         model.enable_input_require_grads()
@@ -82,7 +100,7 @@ def policy(setup, dtype):
 
 @functools.cache
 def own_engine(folder):
-    return rollout.Engine(folder, dtype=DTYPE, max_num_seqs=4, kv_cache_bytes=1 << 24)
+    return rollout.Engine(folder, dtype=DTYPE, max_num_seqs=4, kv_cache_bytes=1 << 25, config=CONTEXT)
 
 
 def whole_gradients(module):
@@ -104,7 +122,6 @@ def whole_gradients(module):
 
 def train(name, folder):
     """Gives the first step's gradients, those of an unwrapped model, and each step's two kinds of logprobs."""
-    chunks.CHUNK_TOKENS = 8
     setup, engine = SETUPS[name], own_engine(folder)
     model = policy(setup, setup.master)
     module = setup.wrap(rollout.align(model) if setup.align == "before" else model)
@@ -113,7 +130,8 @@ def train(name, folder):
 
     def backward(module, batch):
         ids, mask = padded(batch, "left", DEVICE)
-        loss = loss_of(scored(rollout.token_logprobs(module, ids, mask), mask))
+        with mock.patch.object(chunks, "CHUNK_TOKENS", 8):
+            loss = loss_of(scored(rollout.token_logprobs(module, ids, mask), mask))
         getattr(module, "backward", torch.Tensor.backward)(loss)
 
     plain = rollout.align(policy(setup, DTYPE)) if setup.align else policy(setup, DTYPE)
@@ -127,7 +145,7 @@ def train(name, folder):
         optimizer.step()
         module.zero_grad()
         engine.update_weights(module)
-        batch = rollout.to_tensors(engine.generate(prompts, fixed(6, temperature=0.7)), device=DEVICE)
+        batch = rollout.to_tensors(engine.generate(prompts + LONG, fixed(6, temperature=0.7)), device=DEVICE)
         with torch.no_grad():
             own = rollout.token_logprobs(module, batch["input_ids"], batch["attention_mask"], temperature=0.7)
         sampled = batch["completion_mask"][:, 1:] == 1

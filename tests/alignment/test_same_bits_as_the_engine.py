@@ -4,40 +4,61 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
 
 from rollout import Engine, align, to_tensors, token_logprobs
 
+from ..cluster.test_tensor_parallelism import start
 from ..engine.core.test_same_bits import SHAPES, VOCAB
 from ..models import fixed
+from ..multimodal import QWEN_TOWER
 from ..processes import ROOT
+from ..trainers.adapters import lora
 from .batches import gradients_of, padded, plain_logprobs, relative_error, scored, sequences
 
 pytestmark = pytest.mark.gpu
 
 
 def two_layers(family, **settings):
-    return AutoConfig.for_model(family, num_hidden_layers=2, vocab_size=VOCAB, **SHAPES[family] | settings)
+    sizes = {"num_hidden_layers": 2, "vocab_size": VOCAB, "max_position_embeddings": 8192}
+    return AutoConfig.for_model(family, **sizes | SHAPES[family] | settings)
+
+
+def wrapped(kind):
+    return AutoConfig.for_model(kind, text_config=two_layers(f"{kind}_text").to_dict(), vision_config=QWEN_TOWER)
 
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 300, "max_window_layers": 1}
 MODELS = {
-    "qwen2.5-1.5b": (AutoConfig.from_pretrained(ROOT / "benchmarks/shapes/qwen2.5-1.5b"), torch.bfloat16),
-    "qwen3": (two_layers("qwen3", **WINDOWS), torch.bfloat16),
-    "llama": (two_layers("llama", attention_bias=True, mlp_bias=True, max_position_embeddings=4096), torch.float16),
+    "qwen2.5-1.5b": AutoConfig.from_pretrained(ROOT / "benchmarks/shapes/qwen2.5-1.5b"),
+    "qwen3": two_layers("qwen3", **WINDOWS),
+    "llama": two_layers("llama", attention_bias=True, mlp_bias=True),
+    "mistral": two_layers("mistral"),
+    "mixtral": two_layers("mixtral", intermediate_size=3584),
+    "qwen3_moe": two_layers("qwen3_moe"),
+    "qwen3_5": wrapped("qwen3_5"),
+    "qwen3_5_moe": wrapped("qwen3_5_moe"),
 }
+OPTIONS = {"loader": "empty", "max_model_len": 8192, "max_num_seqs": 8, "kv_cache_bytes": 1 << 30}
+
+
+def random_model(name):
+    config, dtype = MODELS[name], torch.float16 if name == "llama" else torch.bfloat16
+    auto = AutoModelForMultimodalLM if hasattr(config, "text_config") else AutoModelForCausalLM
+    torch.manual_seed(0)
+    with torch.device("cuda"), torch.no_grad():
+        model = auto.from_config(copy.deepcopy(config), dtype=dtype)
+        for path, parameter in model.named_parameters():
+            if path.endswith("A_log"):
+                parameter.copy_(torch.linspace(-7, 1, len(parameter)))
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return model
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def stock(request):
-    config, dtype = MODELS[request.param]
-    torch.manual_seed(0)
-    with torch.device("cuda"), torch.no_grad():
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter += 0.2 * torch.randn_like(parameter)
-    return model
+    return random_model(request.param)
 
 
 @pytest.fixture(scope="module")
@@ -46,14 +67,23 @@ def aligned(stock):
 
 
 @pytest.fixture(scope="module")
-def samples(aligned, tmp_path_factory):
-    """By temperature. The longest sequences have 4,096 tokens."""
-    aligned.config.save_pretrained(folder := tmp_path_factory.mktemp("shape"))
-    options = {"dtype": aligned.dtype, "max_model_len": 4096, "max_num_seqs": 8, "kv_cache_bytes": 1 << 30}
-    with Engine(folder, loader="empty", **options) as engine:
-        engine.update_weights(aligned)
-        prompts, lengths = sequences(3500, 1, 300, vocab=VOCAB), (596, 1500, 41)
-        return {t: engine.generate(prompts, [fixed(n, n=2, temperature=t) for n in lengths]) for t in (1.0, 0.7)}
+def native_engine(stock, tmp_path_factory):
+    stock.config.save_pretrained(folder := tmp_path_factory.mktemp("shape"))
+    with Engine(folder, dtype=stock.dtype, **OPTIONS) as engine:
+        yield engine
+
+
+def sample(engine, model, temperature=0.7, lengths=(596, 1500, 41)):
+    """The longest sequences have more than 8,000 tokens."""
+    engine.update_weights(model)
+    routes = any("experts" in name for name, _ in model.named_parameters())
+    params = [fixed(n, n=2, temperature=temperature, return_routed_experts=routes) for n in lengths]
+    return engine.generate(sequences(8100 - lengths[0], 1, 300, vocab=VOCAB), params)
+
+
+@pytest.fixture(scope="module")
+def samples(native_engine, aligned):
+    return {temperature: sample(native_engine, aligned, temperature) for temperature in (1.0, 0.7)}
 
 
 def assert_equal(model, outputs, side):
@@ -84,16 +114,41 @@ def test_with_fp32_weights_under_autocast(aligned, samples):
 
 
 @torch.no_grad()
+def test_the_routes(aligned, samples):
+    output = samples[0.7][0]
+    if (routes := output.outputs[0].routed_experts) is None:
+        pytest.skip("the model has no experts")
+    ids = torch.tensor([output.prompt_token_ids + output.outputs[0].token_ids[:-1]], device="cuda")
+    logits = torch.stack(aligned(ids, output_router_logits=True, logits_to_keep=1).router_logits, dim=1)
+    chosen = logits.argsort(dim=2, descending=True, stable=True)[..., : routes.shape[2]]
+    assert torch.equal(chosen.cpu(), torch.tensor(routes).long())
+
+
+def with_lora(stock):
+    experts = [name for name in ("experts.gate_up_proj", "experts.down_proj") if name in str(list(stock.state_dict()))]
+    names = ["q_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_a", "out_proj"]
+    names += [] if experts else ["gate_proj", "down_proj"]
+    return lora(r=16, lora_alpha=2, target_modules=names, target_parameters=experts or None)(copy.deepcopy(stock))
+
+
+@torch.no_grad()
+def test_with_unmerged_lora(native_engine, stock):
+    model = align(with_lora(stock))
+    assert_equal(model, sample(native_engine, model, lengths=(100, 100, 41)), "left")
+
+
+@torch.no_grad()
 def test_without_align_they_differ(stock, samples):
-    batch = to_tensors(samples[1.0], device="cuda")
+    batch = to_tensors(samples[1.0][1:], device="cuda")
     gaps = token_logprobs(stock, batch["input_ids"], batch["attention_mask"]) - batch["logprobs"][:, 1:]
     assert 0 < gaps[batch["completion_mask"][:, 1:] == 1].abs().mean() < 0.1
 
 
-def test_each_gradient_is_about_as_close_to_fp32_as_the_stock_models(stock, aligned):
-    batch = sequences(1100, 333, 2, vocab=VOCAB)
+@pytest.mark.parametrize("adapt", [copy.deepcopy, with_lora])
+def test_each_gradient_is_about_as_close_to_fp32_as_the_stock_models(stock, adapt):
+    batch, stock = sequences(1100, 333, 2, vocab=VOCAB), adapt(stock)
     ids, mask = padded(batch, "left", "cuda")
-    wide = copy.deepcopy(stock).float()
+    wide, aligned = copy.deepcopy(stock).float(), align(copy.deepcopy(stock))
     exact = gradients_of(wide, plain_logprobs(wide, batch))
 
     def errors(model, logprobs):
@@ -106,3 +161,12 @@ def test_each_gradient_is_about_as_close_to_fp32_as_the_stock_models(stock, alig
     ratios = {name: own[name] / usual[name] for name in exact}
     print(f"relative to stock: worst {max(ratios.values()):.2f}, mean {sum(ratios.values()) / len(ratios):.2f}")
     assert not {name: ratio for name, ratio in ratios.items() if not ratio <= 1.5}
+
+
+@pytest.mark.parametrize(("size", "name"), [(2, "llama"), (4, "qwen3_5_moe"), (8, "qwen3")])
+@torch.no_grad()
+def test_like_a_tensor_parallel_pool(local_ray, tmp_path, size, name):
+    (model := random_model(name)).config.save_pretrained(tmp_path)
+    with start(tmp_path, size, dtype=model.dtype, **OPTIONS) as pool:
+        assert_equal(model, sample(pool, align(model, like=pool), lengths=(20, 40, 9)), "left")
+        assert pool.stats()["cuda_graphs"]

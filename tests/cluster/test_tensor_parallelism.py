@@ -170,10 +170,10 @@ def test_heads_that_do_not_divide_are_refused_with_the_sizes_that_do(local_ray, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recurrent", [False, True])
-def test_two_ranks_give_the_same_bits_whatever_the_batch(local_ray, tmp_path, recurrent):
-    (tiny_model("qwen3_5") if recurrent else variant(2, 0)).save_pretrained(tmp_path)
-    with start(tmp_path, 2, dtype="bfloat16", max_num_seqs=64, kv_cache_bytes=1 << 24) as pool:
+@pytest.mark.parametrize(("size", "recurrent"), [(2, False), (2, True), (4, False)])
+def test_the_ranks_give_the_same_bits_whatever_the_batch(local_ray, tmp_path, size, recurrent):
+    (tiny_model("qwen3_5") if recurrent else variant(size, 0)).save_pretrained(tmp_path)
+    with start(tmp_path, size, dtype="bfloat16", max_num_seqs=64, kv_cache_bytes=1 << 24) as pool:
         (alone,) = pool.generate(PROMPTS[2:3], fixed(16))
         among_others = pool.generate([*random_prompts(*range(20, 80), seed=1), PROMPTS[2]], fixed(16))[-1]
         assert among_others.outputs == alone.outputs

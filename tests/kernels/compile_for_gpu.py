@@ -13,6 +13,7 @@ from rollout.kernels.attention import AttentionOptions, attention
 from rollout.kernels.convolution_backward import convolve_backward
 from rollout.kernels.delta_backward import Chunks, delta_rule_backward
 from rollout.kernels.delta_blocks import Gates
+from rollout.kernels.entropy import entropy
 from rollout.kernels.experts import compile_experts, experts
 from rollout.kernels.kv_layout import PAGE, LayerCache
 from rollout.kernels.linear import linear
@@ -115,6 +116,7 @@ def call_every_op(dtype, thorough):
 
 def call_the_trainers_ops(empty, thorough):
     add_product(empty(512, 4096), empty(512, 16), empty(16, 4096), 2.0)
+    entropy(empty(4, 151_936), 0.7)
     linear(empty(300, 2048), empty(1, 2048))  # the gate of a shared expert
     if empty().dtype == torch.float32:  # Gated DeltaNet's backward pass has kernels for half precision only
         return

@@ -8,6 +8,7 @@ from torch.nn import functional
 from rollout.kernels.convolution_backward import convolve_backward
 from rollout.kernels.delta_backward import Chunks, delta_rule_backward, plan_chunks
 from rollout.kernels.delta_blocks import Gates
+from rollout.kernels.entropy import entropy
 from rollout.kernels.low_rank import add_product
 from rollout.kernels.ordered_sum import ordered_sum, ordered_sum_reference
 from rollout.kernels.state_layout import StateSpec
@@ -38,6 +39,12 @@ def test_a_product_is_added_alike_to_any_rows_of_a_weight(triton_device, dtype, 
     assert_close(whole, weight.double() + 0.3 * left.double() @ right.double(), roundings=1)
     if triton_device.type == "cuda":
         assert torch.equal(add_product(weight[..., 5:42, :], left[..., 5:42, :], right, 0.3), whole[..., 5:42, :])
+
+
+def test_the_entropy_matches_the_definition(triton_device, dtype):
+    logits = (torch.randn(3, 5000, device=triton_device) * 4 + 50).to(dtype)
+    logits[1, 100:] = -torch.inf
+    assert_close(entropy(logits, 0.7), torch.distributions.Categorical(logits=logits.double() / 0.7).entropy())
 
 
 def test_the_convolutions_gradients_stay_within_each_sequence(triton_device, dtype):

@@ -50,7 +50,7 @@ def fsdp2(shape=None, units=is_layer, **settings):
     def wrap(model):
         names = ("replicate", "shard") if shape else None
         mesh = init_device_mesh(DEVICE.type, shape or (dist.get_world_size(),), mesh_dim_names=names)
-        for module in [*filter(units, model.modules()), model]:
+        for module in reversed([model, *filter(units, model.modules())]):
             fsdp.fully_shard(module, mesh=mesh, **settings)
         return model
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ...errors import ConfigError
+from ..wrappers import place_of_head
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 
@@ -38,9 +39,8 @@ def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
 def without_head(causal_lm: Any, forward: Callable[[], Any]) -> tuple[Any, Deferred]:
     """Call `forward` with a stand-in for the head, which answers with one row of made-up logits."""
     head = causal_lm.get_output_embeddings()
-    path, _, name = next(name for name, module in causal_lm.named_modules() if module is head).rpartition(".")
     stand_in = _StandIn(head, getattr(head, "out_features", None) or causal_lm.config.get_text_config().vocab_size)
-    with shadowed(causal_lm.get_submodule(path), name, stand_in):
+    with shadowed(*place_of_head(causal_lm), stand_in):
         output = forward()
     if len(stand_in.calls) == 1 and isinstance(output.logits, _Traced):
         (hidden, autocast, probe), replay = stand_in.calls[0], output.logits.replay

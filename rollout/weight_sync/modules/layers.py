@@ -59,7 +59,7 @@ class Weight(NamedTuple):
 
 def weights_of(module: Any, storage: Storage) -> dict[str, Weight]:
     """By their paths from `module`. Of a multimodal wrapper, only the text model's and the head's."""
-    classes = peft_layers.class_names(type(module))
+    classes = peft_layers.class_names(module)
     kind = classes[0]
     quantisation.refuse_in_module(module)
     is_layer = peft_layers.TUNER_LAYER in classes
