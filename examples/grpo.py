@@ -34,7 +34,7 @@ class Trainer:
         torch.distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=0, world_size=1)
         policy = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         if align:
-            rollout.align(policy)
+            rollout.align(policy, like=pool)
         config = {
             "train_batch_size": PROMPTS * SAMPLES,
             "gradient_clipping": 1.0,
