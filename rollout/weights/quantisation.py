@@ -1,6 +1,6 @@
 """Refuses quantised weights, by each sign that they give: in a config, a checkpoint, a module or a tensor.
 
-The exception is gpt-oss's checkpoints, whose experts are in MXFP4 and are widened as they load.
+The exceptions are checkpoints that are widened as they load: gpt-oss's, whose experts are in MXFP4, and those in FP8.
 """
 
 import re
@@ -12,22 +12,28 @@ import torch
 from ..common.failures import BadWeightError
 from ..errors import ConfigError
 
+FP8_SCALES = "_scale_inv"
+"""What is appended to a weight's name."""
 _UNSUPPORTED = "quantised weights are not supported"
 _STORED_NAMES = {
     "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros|g_idx)$"),
     "bitsandbytes": re.compile(r"\.(absmax|quant_map|SCB|quant_state\.\w+)$"),
-    "FP8 or another scaled format": re.compile(r"(\.weight_scale|_scale_inv|\.weight_packed)$"),
+    "compressed-tensors or a like format": re.compile(r"\.(weight_scale|weight_packed)$"),
 }
 
 
-def is_mxfp4(config: Any) -> bool:
-    settings = getattr(config, "quantization_config", None)
-    method = settings.get("quant_method") if isinstance(settings, Mapping) else getattr(settings, "quant_method", None)
-    return config.model_type == "gpt_oss" and method == "mxfp4"
+def method_of(settings: Any) -> Any:
+    """That of a `quantization_config`."""
+    return settings.get("quant_method") if isinstance(settings, Mapping) else getattr(settings, "quant_method", None)
+
+
+def is_widened(config: Any) -> bool:
+    method = method_of(getattr(config, "quantization_config", None))
+    return method == "fp8" or (config.model_type, method) == ("gpt_oss", "mxfp4")
 
 
 def refuse_in_config(config: Any) -> None:
-    if (settings := getattr(config, "quantization_config", None)) and not is_mxfp4(config):
+    if (settings := getattr(config, "quantization_config", None)) and not is_widened(config):
         raise ConfigError(
             f"the model's config.json has quantization_config={settings!r:.200}, but {_UNSUPPORTED}; "
             "use a release of the model in bf16"

@@ -9,7 +9,7 @@ import torch
 from ...device.stream import Stream
 from ...distributed.tensor_parallel import TPGroup
 from ...weights.arithmetic import Arithmetic
-from ...weights.quantisation import is_mxfp4
+from ...weights.quantisation import is_widened
 from ...weights.settings import forward_settings
 from ...weights.store import Weights
 from ..core.constraints import Constraints
@@ -99,6 +99,6 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
 def _choose_dtype(asked: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:
     if asked != "auto":
         return DTYPES[asked] if isinstance(asked, str) else asked
-    unstated = torch.bfloat16 if is_mxfp4(config) else torch.float32
+    unstated = torch.bfloat16 if is_widened(config) else torch.float32
     stored = config.dtype or (text_config_of(config) or config).dtype or unstated
     return stored if device.type == "cuda" and stored in DTYPES.values() else torch.float32

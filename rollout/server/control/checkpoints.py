@@ -9,9 +9,9 @@ import torch
 from ...common.failures import BadWeightError
 from ...engine.loading.checkpoint import ADAPTER_FILES, Checkpoint
 from ...engine.loading.config import load_config
+from ...engine.loading.formats.auto import read_widened
 from ...engine.loading.formats.entries import reading
-from ...engine.loading.formats.mxfp4 import widened
-from ...engine.loading.formats.search import find_weights, read_weights
+from ...engine.loading.formats.search import find_weights
 from ...engine.protocol import ModelInfo
 from ...weights.manifest import Shard
 from ...weights.settings import first_difference, forward_settings
@@ -42,7 +42,7 @@ def read_update(folder: Path, model: ModelInfo) -> list[tuple[str, Any]]:
         if difference := first_difference(settings, model.settings):
             raise BadWeightError("the checkpoint has {}={!r}, but the engine has {!r}".format(*difference))
     weights = []
-    for entry in widened(read_weights(home, name), torch.device("cpu")):
+    for entry in read_widened(home, name, torch.device("cpu"), model.manifest.dtype):
         with reading(entry.path):
             if model.manifest.locate(entry.name):
                 weights.append((entry.name, Shard(entry.tensor(), entry.offsets) if entry.offsets else entry.tensor()))

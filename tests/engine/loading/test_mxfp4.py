@@ -92,6 +92,6 @@ def test_scales_that_are_missing_or_wrong_are_named(packed, tmp_path, change, me
 
 
 def test_other_quantisation_is_still_refused(packed, folder):
-    for config in (packed[0] | {"quantization_config": {"quant_method": "fp8"}}, QUANTISED):
+    for config in (packed[0] | {"quantization_config": {"quant_method": "awq"}}, QUANTISED):
         with pytest.raises(ConfigError, match="quantised weights are not supported; use a release .* in bf16"):
             Engine(folder, device="cpu", config=config)

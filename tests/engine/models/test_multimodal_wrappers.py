@@ -184,7 +184,7 @@ def test_overrides_reach_a_text_config_that_is_stored_flat(saved, tmp_path):
         ({"rms_norm_esp": 0.1}, "did you mean 'rms_norm_eps'"),
         ({"text_config": {"image_seq_length": 1}}, "unknown config field 'image_seq_length'"),
         ({"text_config": 1}, "text_config must be a mapping"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantised weights are not supported"),
+        ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, "quantised weights are not supported"),
     ],
 )
 def test_wrong_overrides_are_named(saved, config, message):

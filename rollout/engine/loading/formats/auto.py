@@ -13,13 +13,14 @@ import torch
 from ....common.failures import BadWeightError
 from ....errors import ConfigError
 from ....weights.manifest import Shard
+from ....weights.quantisation import method_of
 from ....weights.regions import WeightSlice
 from ....weights.store import Weights
 from ..checkpoint import ADAPTER_FILES, Checkpoint
 from ..config import load_config, tie_settings
+from . import fp8, mxfp4
 from .adapter import SavedAdapter
 from .entries import Entry, reading
-from .mxfp4 import widened
 from .search import find_weights, read_weights, tensor_names
 from .upload import upload
 
@@ -28,14 +29,14 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)(?<!\.bin)(?<!\.pt)"
 
 def read_checkpoint(model: Checkpoint, weights: Weights, context: Any) -> Iterator[tuple[str, Shard]]:
     home, name = _choose(model, context.options.get("path"))
-    stored, adapter = widened(read_weights(home, name), context.device), None
+    stored, adapter = read_widened(home, name, context.device, context.dtype), None
     if name in ADAPTER_FILES:
         adapter = SavedAdapter(home, stored, weights.manifest)
         base = model.base or model
         if (name := find_weights(base)) in ADAPTER_FILES:
             raise BadWeightError(f"the base model {base.name} is an adapter itself")
         config = load_config(base, None) if base.file("config.json") else context.config
-        stored = adapter.over(widened(read_weights(base, name), context.device), any(tie_settings(config)))
+        stored = adapter.over(read_widened(base, name, context.device, context.dtype), any(tie_settings(config)))
     pieces = _local_slices(stored, weights)
     if context.device.type == "cuda":
         pieces = upload(pieces, context.device)
@@ -43,10 +44,18 @@ def read_checkpoint(model: Checkpoint, weights: Weights, context: Any) -> Iterat
         yield piece.name, Shard(tensor, piece.region.offsets)
 
 
+def read_widened(home: Checkpoint, name: str, device: torch.device, dtype: torch.dtype) -> Iterator[Entry]:
+    """Quantised weights are widened on `device`, to `dtype` unless bf16 holds them exactly."""
+    config = (home.json("config.json") if home.file("config.json") else None) or {}
+    given = (part.get("quantization_config") for part in (config, config.get("text_config")) if isinstance(part, dict))
+    settings = next((each for each in given if method_of(each) == "fp8"), None)
+    return fp8.widened(mxfp4.widened(read_weights(home, name), device), settings, device, dtype)
+
+
 def stored_weights(model: str) -> Iterator[tuple[str, torch.Tensor | Shard]]:
     """All of a checkpoint, as the source of an update. The usual formats are only mapped, and not copied."""
     home = Checkpoint(model)
-    for entry in widened(read_weights(home, find_weights(home)), torch.device("cpu")):
+    for entry in read_widened(home, find_weights(home), torch.device("cpu"), torch.float32):
         with reading(entry.path):
             tensor = entry.tensor()
         yield entry.name, Shard(tensor, entry.offsets) if entry.offsets else tensor

@@ -52,10 +52,14 @@ def require_inside(name: str, source: str) -> None:
 
 
 def entries(path: Path, readers: Readers) -> list[Entry]:
-    """Without the prefixes of trainers' wrappers, and without TRL's value head."""
+    """Without the prefixes of trainers' wrappers, and without TRL's value head. FP8's scales come first.
+
+    A checkpoint that has them but no config for them is so refused for that, and not for one of its weights.
+    """
     quantisation.refuse_in_checkpoint(readers)
     found = (Entry(path, unwrapped_in_checkpoint(name), read) for name, read in readers.items())
-    return [entry for entry in found if not entry.name.startswith("v_head.")]
+    kept = (entry for entry in found if not entry.name.startswith("v_head."))
+    return sorted(kept, key=lambda entry: not entry.name.endswith(quantisation.FP8_SCALES))
 
 
 def model_state(tensors: Mapping[tuple[str, ...], T]) -> dict[str, T]:

@@ -51,7 +51,7 @@ def upload(
     with ThreadPoolExecutor(THREADS, "rollout-upload", start_thread) as threads:
         for piece, tensor in pieces:
             target, copies = tensor, []
-            if not tensor.is_cuda:  # MXFP4 is widened on the GPU
+            if not tensor.is_cuda:  # quantised weights are widened on the GPU
                 target, word = torch.empty(tensor.shape, dtype=tensor.dtype, device=device), _WORDS[tensor.itemsize]
                 blocks = zip(_blocks(target.view(word)), _blocks(tensor.view(word)), strict=True)
                 copies = [threads.submit(send, *block) for block in blocks]
