@@ -40,7 +40,7 @@ class Body:
         inputs: Any = embeddings if input_ids is None else input_ids
         packing = self._packer(inputs, attention_mask, position_ids)
         x = packing.pack(inputs) if input_ids is None else module.embed_tokens(packing.pack(inputs))
-        self.alignment.record_pass((x := in_compute_dtype(x, self.alignment.arithmetic.dtype)).dtype)
+        self.alignment.check_pass((x := in_compute_dtype(x, self.alignment.arithmetic.dtype)).dtype)
         overrides = {"inputs_embeds": x, "use_cache": False, "return_dict": True, "packing": packing}
         unread_mask = x.new_empty(1, 1, 0, 0)  # with a 4-D mask given, transformers builds none
         packed = stock(module, None, unread_mask, packing.batch.positions[None], **named | overrides)

@@ -5,6 +5,7 @@ there are several. `adapters` come from the LoRA layers around the module.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +44,7 @@ def linear(
     """If `by_rank`, the result has a leading dimension, over which it is still to be added up."""
     rows = in_compute_dtype(x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None], dtype)
     weight, bias = _plain(module.weight, rows.dtype), getattr(module, "bias", None)
-    deltas = [term for delta in _deltas(adapters, "weight", weight, rows.dtype) for term in delta]
+    deltas = chain(*_deltas(adapters, "weight", weight, rows.dtype))
     out = Matmul.apply(rows, weight, None if bias is None else _plain(bias, rows.dtype), splits, *deltas)
     if by_rank:
         return out if splits else out[None]
@@ -70,13 +71,9 @@ def experts(
     shared: torch.Tensor | None = None,
     adapters: Sequence[Adapter] = (),
 ) -> torch.Tensor:
-    def merged(name: str) -> torch.Tensor:
-        weight = _plain(getattr(module, name), x.dtype)
-        for delta in _deltas(adapters, name, weight, x.dtype):
-            weight = Merge.apply(weight, *delta)
-        return weight
-
-    return Experts.apply(family, splits, x, logits, shared, merged("gate_up_proj"), merged("down_proj"))
+    gate_up, down = _plain(module.gate_up_proj, x.dtype), _plain(module.down_proj, x.dtype)
+    first, second = _deltas(adapters, "gate_up_proj", gate_up, x.dtype), _deltas(adapters, "down_proj", down, x.dtype)
+    return Experts.apply(family, splits, x, logits, shared, gate_up, down, len(first), *chain(*first, *second))
 
 
 @torch.compiler.disable
@@ -84,7 +81,7 @@ def norm(module: Any, dtype: torch.dtype | None, spec: ModelSpec, x: torch.Tenso
     if x.dtype != (wanted := compute_dtype(x, dtype)):
         raise ConfigError(
             f"an aligned model computes in {wanted}, but one of its layers got {x.dtype}; "
-            f"if FSDP casts it, set param_dtype={wanted}"
+            f"if FSDP casts it, give param_dtype and output_dtype no other value than {wanted}"
         )
     return ops.Norm.apply(x, _plain(module.weight, x.dtype), spec.eps, spec.family.norm_offset)
 

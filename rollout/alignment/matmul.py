@@ -1,5 +1,6 @@
 """The engine's matmul, made differentiable: on a weight that has LoRA merged in, and rank by rank."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,6 +10,20 @@ from ..kernels.linear import linear
 from ..kernels.low_rank import add_product
 from ..kernels.ordered_sum import ordered_sum
 from .ops import launch
+
+Delta = tuple[torch.Tensor, torch.Tensor, float]
+"""`left`, `right` and `scale`, which add `scale * left @ right` to a weight."""
+
+
+def merged(weight: torch.Tensor, deltas: Iterable[Delta]) -> torch.Tensor:
+    for delta in deltas:
+        weight = add_product(weight, *delta)
+    return weight
+
+
+def delta_gradients(grad: torch.Tensor, left: torch.Tensor, right: torch.Tensor, scale: float) -> tuple[Any, ...]:
+    """From the gradient of the merged weight."""
+    return grad @ right.mT * scale, left.mT @ grad * scale, None
 
 
 class Matmul(Function):
@@ -24,8 +39,7 @@ class Matmul(Function):
     ) -> torch.Tensor:
         lefts, rights, ctx.scales = deltas[0::3], deltas[1::3], deltas[2::3]
         ctx.save_for_backward(x if ctx.needs_input_grad[1] or deltas else None, weight, *lefts, *rights)
-        for delta in zip(lefts, rights, ctx.scales, strict=True):
-            weight = add_product(weight, *delta)
+        weight = merged(weight, zip(lefts, rights, ctx.scales, strict=True))
         if not splits:
             return launch(linear, x, weight, bias).detach()  # a view would be closed to in-place ops
         terms = x.new_empty(len(splits), len(x), len(weight))
@@ -71,4 +85,4 @@ class Merge(Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         left, right = ctx.saved_tensors
-        return grad, grad @ right.mT * ctx.scale, left.mT @ grad * ctx.scale, None
+        return grad, *delta_gradients(grad, left, right, ctx.scale)

@@ -15,6 +15,8 @@ from ..weights.arithmetic import Arithmetic
 from . import forwards, leaves
 from .wrappers import inside, is_aligned
 
+_FLA_NORM = "FusedRMSNormGated"
+
 Replacements = Iterator[tuple[nn.Module, Callable[..., Any]]]
 
 
@@ -98,7 +100,9 @@ class Parts:
         name, code = type(module).__name__, _code_of(type(module))
         if kind and not isinstance(module, kind):
             raise ConfigError(f"its {path} is a {name}, not a {kind.__name__}")
-        if code is not _code_of(kind) if kind else code.__module__ != self._home:
+        # With flash-linear-attention installed, transformers 5.9 takes the same gated norm from there.
+        is_known = code.__module__ == self._home or (code.__module__.startswith("fla.") and name == _FLA_NORM)
+        if not (code is _code_of(kind) if kind else is_known):
             raise ConfigError(f"its {path} is a {name}, which has a forward pass of its own")
         if "forward" in vars(module) and not is_aligned(module):
             raise ConfigError(f"the forward pass of its {name} has been replaced, as by device_map or a kernel library")

@@ -18,7 +18,8 @@ def ordered_sum(parts: torch.Tensor) -> torch.Tensor:
         return ordered_sum_reference(parts)
     out = torch.empty_like(parts[0])
     sizes = {"UNIT": UNIT, "PARTS": len(parts), "BLOCK": _BLOCK}
-    backend.launch(_ordered_sum, (cdiv(out.numel(), _BLOCK),), parts, out, out.numel() // UNIT, **sizes)
+    with torch.cuda.device_of(parts):  # a group's first collective runs in a thread of its own
+        backend.launch(_ordered_sum, (cdiv(out.numel(), _BLOCK),), parts, out, out.numel() // UNIT, **sizes)
     return out
 
 

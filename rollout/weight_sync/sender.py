@@ -144,7 +144,10 @@ class _Update:
         self._source = source = as_source(weights, self._manifest, engine.settings, partial, alone=not self._group)
         if source.aligned and engine.on_gpu:
             alignment, stored = source.aligned
-            alignment.waive() if self._args.allow_inexact else alignment.require(engine.arithmetic, stored)
+            if self._args.allow_inexact:
+                alignment.waive()
+            else:
+                alignment.check_update(weights, stored, engine.arithmetic)
         where = whereabouts(self._group) if self._group else None
         return _Offer(self._sender.pool_id, source.module_names, source.complete, source.pieces, where)
 

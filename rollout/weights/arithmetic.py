@@ -8,8 +8,9 @@ from torch import nn
 from ..common.failures import BadWeightError
 from ..errors import ConfigError
 from .names import unwrapped
+from .peft_layers import TUNER_LAYER, class_names
 
-_REMEDY = "call align(model, like=engine), or pass allow_inexact=True to update_weights"
+_OR_ALLOW = "or pass allow_inexact=True to update_weights"
 
 
 class Arithmetic(NamedTuple):
@@ -19,41 +20,42 @@ class Arithmetic(NamedTuple):
 
 
 class Alignment:
-    """Stays with an aligned model. One that has no dtype of its own shows it only by running."""
+    """Stays with an aligned model, and remembers the dtype of the engine that it last updated."""
 
     def __init__(self, arithmetic: Arithmetic) -> None:
-        self.arithmetic, self._dtype = arithmetic, arithmetic.dtype
-        self._promised: torch.dtype | None = None
+        self.arithmetic = arithmetic
+        self._engine_dtype: torch.dtype | None = None
 
-    def record_pass(self, dtype: torch.dtype) -> None:
-        """A pass with gradients counts for more than one without, which may be a mere evaluation."""
-        if self._promised not in (None, dtype):
+    def check_pass(self, dtype: torch.dtype) -> None:
+        """Without a dtype of its own, a model computes in another one whenever autocast is switched."""
+        if self._engine_dtype not in (None, dtype):
             raise ConfigError(
                 f"this aligned model computes in {dtype}, but has updated an engine that computes in "
-                f"{self._promised}; {_REMEDY}"
+                f"{self._engine_dtype}; call align(model, like=engine), {_OR_ALLOW}"
             )
-        self._promised = None
-        if self._dtype is None or torch.is_grad_enabled():
-            self._dtype = dtype
 
-    def require(self, engine: Arithmetic | None, stored: torch.dtype) -> None:
-        """`stored` is the dtype of the weights. If it is fp32, only the first pass shows whether autocast is on."""
+    def check_update(self, root: nn.Module, stored: torch.dtype, engine: Arithmetic | None) -> None:
+        """`stored` is the dtype of the weights. If it is fp32, only a pass shows whether autocast is on."""
         if engine is None:
-            raise BadWeightError(
-                "the model is aligned, but the engine runs transformers' modules, whose logprobs differ; "
-                "start the engine with its native family, or pass allow_inexact=True to update_weights"
-            )
-        dtype = self._dtype or (stored if stored.itemsize == 2 else engine.dtype)
+            raise _inexact("the engine runs transformers' modules; start it with its native family")
+        dtype = self.arithmetic.dtype or (stored if stored.itemsize == 2 else engine.dtype)
         for name, ours, theirs in zip(engine._fields, self.arithmetic._replace(dtype=dtype), engine, strict=True):
             if ours != theirs:
-                raise BadWeightError(
-                    f"the model is aligned for {name}={ours}, but the engine has {name}={theirs}, "
-                    f"so their logprobs would differ; {_REMEDY}"
-                )
-        self._promised = None if self._dtype else dtype
+                raise _inexact(f"it has {name}={ours} and the engine {name}={theirs}; call align(model, like=engine)")
+        for module in root.modules():
+            if TUNER_LAYER in class_names(module) and module.merged:
+                raise _inexact("PEFT has merged its adapter, and unmerging rounds again; leave merge_adapter out")
+            cast = getattr(vars(module).get("mixed_precision"), "param_dtype", None)  # FSDP1's
+            if cast not in (None, stored, dtype):
+                raise _inexact(f"FSDP first rounds its weights to {cast}; set param_dtype={dtype}")
+        self._engine_dtype = dtype
 
     def waive(self) -> None:
-        self._promised = None
+        self._engine_dtype = None
+
+
+def _inexact(cause: str) -> BadWeightError:
+    return BadWeightError(f"the logprobs of this aligned model would not be the engine's: {cause}, {_OR_ALLOW}")
 
 
 def alignment_of(root: nn.Module, path: str = "") -> Alignment | None:

@@ -41,6 +41,17 @@ def test_with_the_triton_kernels(triton_device):
     assert_like_stock(align(copy.deepcopy(stock)), stock, sequences(9))
 
 
+@pytest.mark.parametrize("case", ["several", "experts"])
+def test_no_merged_weight_is_kept_for_the_backward_pass(case):
+    family, adapt = CASES[case]
+    model, saved = align(adapt(tiny_model(family))), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        model(torch.tensor(sequences(7)))
+    weights = [p for name, p in model.named_parameters() if "base_layer" in name and p.ndim > 1 and len(p) > 1]
+    shaped_alike = {x.data_ptr() for x in saved if x.shape in {weight.shape for weight in weights}}
+    assert shaped_alike and shaped_alike <= {p.data_ptr() for p in model.parameters()}
+
+
 def test_adapters_may_be_switched_off_and_merged():
     stock, batch = lora()(tiny_model()), padded(sequences())
     model = align(copy.deepcopy(stock))

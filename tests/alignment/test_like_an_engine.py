@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from torch.distributed.fsdp import MixedPrecision
 from torch.nn import functional
 
 from rollout import ConfigError, Engine, WeightSyncError, align, to_tensors, token_logprobs
@@ -21,7 +22,7 @@ from ..cluster.test_tensor_parallelism import ON_GPU, start
 from ..marks import slow_except
 from ..models import fixed, tiny_model
 from ..trainers.adapters import lora
-from ..trainers.wrappers import DEVICE, unchanged
+from ..trainers.wrappers import DEVICE, fsdp1, unchanged
 from .batches import assert_like_stock, sequences
 from .test_adapters import CASES
 
@@ -131,8 +132,8 @@ def as_on_a_gpu(engine, **arithmetic):
 @pytest.mark.parametrize(
     ("options", "arithmetic", "message"),
     [
-        ({"dtype": "float16"}, {}, "dtype=torch.bfloat16, but the engine has dtype=torch.float16.*like=engine"),
-        ({"dtype": "bfloat16"}, {"tensor_parallel_size": 2}, "tensor_parallel_size=1, but the engine has .*=2.*like="),
+        ({"dtype": "float16"}, {}, "dtype=torch.bfloat16 and the engine dtype=torch.float16.*like=engine"),
+        ({"dtype": "bfloat16"}, {"tensor_parallel_size": 2}, "tensor_parallel_size=1 and the engine .*=2.*like="),
         ({"dtype": "bfloat16", "family": "transformers"}, {}, "the engine runs transformers' modules"),
     ],
 )
@@ -151,15 +152,32 @@ def test_fp32_weights_are_judged_by_how_they_run(folder):
     ids = torch.tensor(sequences(9), device=DEVICE)
     with Engine(folder, dtype="bfloat16", **LIMITS) as engine:
         as_on_a_gpu(engine).update_weights(model := align(tiny_model().to(DEVICE)))
-        with pytest.raises(ConfigError, match="computes in torch.float32, but has updated an engine .*like=engine"):
-            model(ids)
         with torch.autocast(DEVICE.type, torch.bfloat16):
-            model(ids)
-        with torch.no_grad():
-            model(ids)
-        engine.update_weights(model)
-        model(ids)
-        with pytest.raises(WeightSyncError, match="aligned for dtype=torch.float32"):
-            engine.update_weights(model)
+            assert largest_gap(model, engine) == 0
+        with pytest.raises(ConfigError, match="computes in torch.float32, but has updated an engine .*like=engine"):
+            largest_gap(model, engine)
+        engine.update_weights(model, allow_inexact=True)
+        assert model(ids).logits.dtype == torch.float32
         engine.update_weights(align(model, like=engine))
         assert largest_gap(model, engine) == 0
+
+
+def test_an_adapter_that_peft_has_merged_for_the_update_is_refused(folder):
+    with Engine(folder, dtype="bfloat16", **LIMITS) as engine:
+        (model := align(lora()(tiny_model()).to(DEVICE), like=engine)).merge_adapter()
+        with pytest.raises(WeightSyncError, match="leave merge_adapter out"):
+            as_on_a_gpu(engine).update_weights(model)
+
+
+def update_from_fsdp1_in_bf16(folder):
+    with Engine(folder, dtype="float16", **LIMITS) as engine:
+        model = align(tiny_model().to(DEVICE), like=engine)
+        module = fsdp1(mixed_precision=MixedPrecision(param_dtype=torch.bfloat16))(model)
+        with pytest.raises(WeightSyncError) as refusal:
+            as_on_a_gpu(engine).update_weights(module)
+    return str(refusal.value)
+
+
+@pytest.mark.slow
+def test_weights_that_fsdp_rounds_to_another_dtype_first_are_refused(on_two_ranks, folder):
+    assert all("set param_dtype=torch.float16" in error for error in on_two_ranks(update_from_fsdp1_in_bf16, folder))

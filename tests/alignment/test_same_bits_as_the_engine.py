@@ -1,6 +1,7 @@
 """On a GPU, in half precision, an aligned model's logprobs are the engine's. Each comparison is `torch.equal`."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -39,7 +40,16 @@ MODELS = {
     "qwen3_5": wrapped("qwen3_5"),
     "qwen3_5_moe": wrapped("qwen3_5_moe"),
 }
+PER_HEAD = ("A_log", "dt_bias")
 OPTIONS = {"loader": "empty", "max_model_len": 8192, "max_num_seqs": 8, "kv_cache_bytes": 1 << 30}
+
+
+@pytest.fixture(autouse=True)
+def freed():
+    """An aligned model refers to itself."""
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def random_model(name):
@@ -146,21 +156,25 @@ def test_without_align_they_differ(stock, samples):
 
 @pytest.mark.parametrize("adapt", [copy.deepcopy, with_lora])
 def test_each_gradient_is_about_as_close_to_fp32_as_the_stock_models(stock, adapt):
-    batch, stock = sequences(1100, 333, 2, vocab=VOCAB), adapt(stock)
+    """In half precision a few tokens go to other experts, by chance, so it takes many to compare two models."""
+    batch, stock = sequences(3000, 2500, 333, 2, vocab=VOCAB), adapt(stock)
     ids, mask = padded(batch, "left", "cuda")
     wide, aligned = copy.deepcopy(stock).float(), align(copy.deepcopy(stock))
     exact = gradients_of(wide, plain_logprobs(wide, batch))
 
     def errors(model, logprobs):
-        found = {name: relative_error(grad, exact[name]) for name, grad in gradients_of(model, logprobs).items()}
+        """One head's share rules the error of a parameter that has a number for each, so those count only in all."""
+        grads = gradients_of(model, logprobs)
         model.zero_grad()
-        return found
+        found = {name: relative_error(grads[name], exact[name]) for name in exact if not name.endswith(PER_HEAD)}
+        return found | {"all": sum((grads[name] - exact[name]).square().sum().item() for name in exact) ** 0.5}
 
     usual = errors(stock, plain_logprobs(stock, batch))
     own = errors(aligned, scored(token_logprobs(aligned, ids, mask), mask))
-    ratios = {name: own[name] / usual[name] for name in exact}
-    print(f"relative to stock: worst {max(ratios.values()):.2f}, mean {sum(ratios.values()) / len(ratios):.2f}")
+    ratios = {name: own[name] / usual[name] for name in own}
+    print({name: round(ratio, 2) for name, ratio in ratios.items()})
     assert not {name: ratio for name, ratio in ratios.items() if not ratio <= 1.5}
+    assert ratios["all"] <= 1.05
 
 
 @pytest.mark.parametrize(("size", "name"), [(2, "llama"), (4, "qwen3_5_moe"), (8, "qwen3")])
