@@ -126,6 +126,10 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
         add(flag, dest="_", metavar="VALUE") if values else add(flag, dest="_", action="store_true")
 
 
+def _add_openrlhf_flags(openrlhf: argparse.ArgumentParser) -> None:
+    openrlhf.add_argument("--engine-options", type=_json_object, default={}, metavar="JSON")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rollout", description="A rollout engine for RL trainers.")
     add = parser.add_subparsers(required=True, dest="command").add_parser
@@ -135,6 +139,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_serve_flags(
         add("serve", help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False)
     )
+    summary = "Run OpenRLHF's train_ppo_ray on this engine. It takes OpenRLHF's flags, and --engine-options JSON."
+    _add_openrlhf_flags(add("openrlhf", help=summary, add_help=False, allow_abbrev=False))
     return parser
 
 
@@ -158,14 +164,28 @@ def _serve(_: Any = None, **flags: Any) -> int:
     return run(**flags)
 
 
+def _openrlhf(flags: list[str], engine_options: dict[str, Any]) -> int:
+    from .integrations.openrlhf.command import run
+
+    return run(flags, engine_options)
+
+
+def _parse(words: list[str]) -> dict[str, Any]:
+    if words[:1] != ["openrlhf"]:
+        return vars(_parser().parse_args(list(map(_with_dashes, words))))
+    ours, theirs = _parser().parse_known_args(words)
+    return vars(ours) | {"flags": theirs}
+
+
 def main() -> None:
-    arguments = vars(_parser().parse_args(list(map(_with_dashes, sys.argv[1:]))))
-    serves = arguments.pop("command") == "serve"
+    arguments = _parse(sys.argv[1:])
+    commands: dict[str, Any] = {"doctor": _doctor, "openrlhf": _openrlhf, "serve": _serve}
+    command = commands[arguments.pop("command")]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        status = _serve(**arguments) if serves else _doctor(**arguments)
+        status = command(**arguments)
     except KeyboardInterrupt:
-        status = 0 if serves else 130
+        status = 0 if command is _serve else 130
     # Ray's exit handler would wait for a cluster that does not answer.
     last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
     last_resort.daemon = True

@@ -20,19 +20,22 @@ from .ray_internals import client_address, is_client
 _CONNECT_SECONDS = 30
 
 
-def ensure_ray(address: str | None = None) -> None:
-    """Keep the caller's Ray; else join the one at `address` or `RAY_ADDRESS`; else start a local one."""
+def ensure_ray(address: str | None = None, **options: Any) -> None:
+    """Keep the caller's Ray; else join the one at `address` or `RAY_ADDRESS`; else start a local one.
+
+    `options` go to `ray.init`.
+    """
     with STARTING:
         if ray.is_initialized():
             return
         if not (address := address or os.environ.get("RAY_ADDRESS")) or address == "local":
-            start_local_ray()
+            start_local_ray(**options)
             return
         try:
             if endpoint := _endpoint(address):  # Ray would try a closed port for minutes
                 socket.create_connection(endpoint, _CONNECT_SECONDS).close()
             with kept_local() if is_loopback(address) else nullcontext():
-                ray.init(address, logging_level=logging.WARNING)
+                ray.init(address, logging_level=logging.WARNING, **options)
         except OSError as error:
             raise PlacementError(f"cannot reach the Ray cluster at {address}: {error}") from error
 

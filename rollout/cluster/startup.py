@@ -1,5 +1,6 @@
 """What every start of a worker's process has in common: its deadlines, and its last step."""
 
+import atexit
 import contextlib
 import gc
 from collections.abc import Iterator
@@ -35,3 +36,4 @@ def freeze_heap() -> None:
     """For a process that is ours. Else each full collection would walk all of torch and transformers."""
     gc.collect()
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings would report their objects as leaked

@@ -18,9 +18,9 @@ def bare(host: str) -> str:
     return host.strip("[]") or LOOPBACK
 
 
-def listen(host: str) -> socket.socket:
-    """On a free port of `host` alone."""
-    return _try_each(host, 0, lambda family, at: socket.create_server(at, family=family, backlog=socket.SOMAXCONN))
+def listen(host: str, port: int = 0) -> socket.socket:
+    """On `host` alone. Port 0 is any free one."""
+    return _try_each(host, port, lambda family, at: socket.create_server(at, family=family, backlog=socket.SOMAXCONN))
 
 
 def is_own(host: str) -> bool:
@@ -32,9 +32,9 @@ def is_own(host: str) -> bool:
     return True
 
 
-def open_store(host: str) -> dist.TCPStore:
+def open_store(host: str, port: int = 0) -> dist.TCPStore:
     """Left to itself, a store would listen on every interface."""
-    listener = listen(host)
+    listener = listen(host, port)
     host, port = _own_address(listener), listener.getsockname()[1]
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 

@@ -151,6 +151,38 @@ class DeltaText:
         return any(stop.startswith(text) for stop in self._stops)
 
 
+class SampleText:
+    """The text of one sample, part by part, as vLLM gives it: it ends at the string or token that stopped it."""
+
+    def __init__(
+        self,
+        detokenizer: Detokenizer | None,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        include_stop: bool,
+        markers: Collection[int] = (),
+    ) -> None:
+        """`markers` are tokens that a parser must see, even if they stop the sample."""
+        self._detokenizer, self._prompt, self._stops = detokenizer, prompt, stops
+        self._include_stop, self._markers = include_stop, markers
+        self._text: DeltaText | None = None
+
+    def add(self, tokens: Sequence[int], stop: int | str | None, last: bool) -> str:
+        if self._detokenizer is None:
+            return ""
+        if isinstance(stop, int) and not self._include_stop and stop not in self._markers:
+            tokens = tokens[:-1]
+        if last and self._text is None and not isinstance(stop, str):
+            return self._detokenizer.text(self._prompt, tokens)
+        self._text = self._text or DeltaText(TextStream(self._detokenizer, self._prompt), (), self._stops)
+        if not isinstance(stop, str):
+            return self._text.add(tokens, last)
+        # The text may have the string earlier too, where `min_tokens` let it pass.
+        settled = self._text.add(tokens[:-1], last=False)
+        before, found, _ = self._text.add(tokens[-1:], last=True).partition(stop)
+        return settled + before + (found if self._include_stop else "")
+
+
 def _as_backend(tokenizer: Any) -> Tokenizer:
     """A tokenizer that is written in Python, in the form that `DecodeStream` takes. A token's name is its id."""
 

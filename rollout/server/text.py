@@ -1,14 +1,13 @@
-"""The text of samples and of single tokens, by vLLM's conventions."""
+"""The text of prompts and of single tokens, by vLLM's conventions."""
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..engine.detokenizer import REPLACEMENT, DeltaText, Detokenizer, TextStream
-from ..engine.protocol import Sample
+from ..engine.detokenizer import REPLACEMENT, Detokenizer
 
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -41,36 +40,3 @@ class Vocabulary:
         if name and _BYTE_OF_LETTER.keys() >= set(name):
             return text, tuple(_BYTE_OF_LETTER[letter] for letter in name)
         return text, tuple(text.encode())
-
-
-class SampleText:
-    """The text of one sample, part by part. It leaves out the string or the token that stopped the sample."""
-
-    def __init__(
-        self,
-        detokenizer: Detokenizer | None,
-        prompt: Sequence[int],
-        stops: Sequence[str],
-        include_stop: bool,
-        markers: Collection[int] = (),
-    ) -> None:
-        """`markers` are tokens that a parser must see, even if they stop the sample."""
-        self._detokenizer, self._prompt, self._stops = detokenizer, prompt, stops
-        self._include_stop, self._markers = include_stop, markers
-        self._text: DeltaText | None = None
-
-    def add(self, part: Sample) -> str:
-        if self._detokenizer is None:
-            return ""
-        tokens, stop, last = part.tokens, part.stop_reason, bool(part.finish_reason)
-        if isinstance(stop, int) and not self._include_stop and stop not in self._markers:
-            tokens = tokens[:-1]
-        if last and self._text is None and not isinstance(stop, str):
-            return self._detokenizer.text(self._prompt, tokens)
-        self._text = self._text or DeltaText(TextStream(self._detokenizer, self._prompt), (), self._stops)
-        if not isinstance(stop, str):
-            return self._text.add(tokens, last)
-        # The text may have the string earlier too, where `min_tokens` let it pass.
-        settled = self._text.add(tokens[:-1], last=False)
-        before, found, _ = self._text.add(tokens[-1:], last=True).partition(stop)
-        return settled + before + (found if self._include_stop else "")

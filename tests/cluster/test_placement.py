@@ -1,8 +1,6 @@
 """Where workers run, on a cluster of two nodes with fake GPUs."""
 
 import os
-import sys
-import types
 
 import pynvml
 import pytest
@@ -198,11 +196,9 @@ def test_workers_take_the_nccl_settings_that_the_trainer_has_set(monkeypatch):
     assert (variables["NCCL_CUMEM_ENABLE"], variables["NCCL_GRAPH_REGISTER"]) == ("0", "1")
 
 
-@pytest.mark.parametrize(("caller", "imported", "expected"), [(None, False, "0"), ("1", False, "1"), ("1", True, "0")])
-def test_openrlhf_s_actors_take_what_their_trainer_will_have(monkeypatch, caller, imported, expected):
+@pytest.mark.parametrize(("caller", "expected"), [(None, "0"), ("1", "1")])
+def test_openrlhf_s_actors_take_what_their_trainer_will_have(monkeypatch, caller, expected):
     use_nccl_settings(monkeypatch, caller, None)
-    if imported:
-        monkeypatch.setitem(sys.modules, "openrlhf", types.ModuleType("openrlhf"))
     assert factory._trainer_s_nccl_settings() == {"NCCL_CUMEM_ENABLE": expected}
 
 

@@ -37,7 +37,7 @@ def test_no_other_module_has_a_private_name_of_ray():
 
 def test_importing_looks_none_of_them_up():
     script = "from rollout.cluster import ray_internals; del ray_internals._look_up"
-    run_python("-c", f"{script}; import rollout.pool, rollout.doctor.command, rollout.integrations.openrlhf")
+    run_python("-c", f"{script}; import rollout.pool, rollout.doctor.command, rollout.integrations.openrlhf.factory")
 
 
 def test_without_the_loopback_switch_no_ray_is_started(monkeypatch):

@@ -1,4 +1,4 @@
-"""One `LLMRayActor`, driven as OpenRLHF and its imitators drive theirs."""
+"""One `LLMRayActor`, driven as trainers drive the actor that they have taken from OpenRLHF."""
 
 import dataclasses
 import os
@@ -49,7 +49,7 @@ def version(actor):
 
 @pytest.fixture(scope="module")
 def actor(local_ray, checkpoint):
-    unused = {"enforce_eager": True, "num_actors": 2, "distributed_executor_backend": "uni", "worker_cls": "a.B"}
+    unused = {"enforce_eager": True, "distributed_executor_backend": "uni", "worker_extension_cls": "a.B"}
     return new_actor(checkpoint()[1], seed=3, **unused)
 
 
@@ -273,29 +273,6 @@ def test_sleep_levels(actor, trainer, model):
     assert_matches_oracle(model, generate(actor))
 
 
-def test_each_rank_gets_its_own_responses_even_after_a_sleep(actor, trainer, model):
-    batches = {0: [PROMPTS[0]] * 3, 1: [PROMPTS[0], PROMPTS[1]], 2: []}
-    for rank, prompts in [*batches.items(), (0, batches[0])]:
-        ray.get(actor.add_requests.remote(rank, sampling_params=PARAMS, prompt_token_ids=prompts))
-    ray.get([actor.sleep.remote(), actor.wake_up.remote()])
-    ranks = [2, 1, 0, 0]
-    responses = ray.get([actor.get_responses.remote(rank) for rank in ranks])
-    assert [[output.prompt_token_ids for output in own] for own in responses] == [batches[rank] for rank in ranks]
-    outputs = [output for own in responses for output in own]
-    assert_matches_oracle(model, outputs)
-    assert len({tuple(output.outputs[0].token_ids) for output in outputs}) == len(outputs)
-    with pytest.raises(InvalidRequestError, match="actor_rank 0 has no requests"):
-        ray.get(actor.get_responses.remote(0))
-
-
-def test_the_order_in_which_ranks_call_changes_no_sample(actor, trainer, folder):
-    def responses(own, ranks):
-        ray.get([own.add_requests.remote(rank, sampling_params=PARAMS, prompt_token_ids=PROMPTS) for rank in ranks])
-        return [tokens_of(ray.get(own.get_responses.remote(rank))) for rank in sorted(ranks)]
-
-    assert responses(actor, [7, 8]) == responses(new_actor(folder, seed=3), [8, 7])
-
-
 def test_any_form_of_vllm_s_prompts_and_parameters(actor, trainer):
     @dataclasses.dataclass
     class Theirs:
@@ -315,6 +292,8 @@ def test_any_form_of_vllm_s_prompts_and_parameters(actor, trainer):
     assert tokens_of(ray.get(actor.generate.remote(wrapped[0], Theirs(3, allowed_token_ids=[9])))) == [[[9, 9, 9]]]
     with pytest.raises(InvalidRequestError, match="extra_args"):
         ray.get(actor.generate.remote(PROMPTS, Theirs(extra_args={"a": 1})))
+    with pytest.raises(InvalidRequestError, match="one float per token"):
+        ray.get(actor.generate.remote(PROMPTS, SamplingParams(logprobs=0)))
     with pytest.raises(InvalidRequestError, match="multi_modal_data"):
         ray.get(actor.generate.remote([wrapped[0] | {"multi_modal_data": {}}]))
 
@@ -331,13 +310,18 @@ def test_text_follows_vllm_s_two_flags(local_ray, tmp_path):
 
     assert text("<|im_start|>") == ""
     assert text("<|im_start|>", skip_special_tokens=False) == "<|im_start|>" * 2
+    assert text("Ġvolunteer", stop="lun") == " vo"
+    assert text("Ġvolunteer", stop="lun", include_stop_str_in_output=True) == " volun"
+    assert text("ab", stop_token_ids=[ab := tokenizer.convert_tokens_to_ids("ab")]) == ""
+    assert text("ab", stop_token_ids=[ab], include_stop_str_in_output=True) == "ab"
     assert text("ab", stop=["ba"]) == "a"
-    assert text("ab", stop=["ba"], include_stop_str_in_output=True) == "abab"
+    assert text("ab", stop=["ba"], include_stop_str_in_output=True) == "aba"
 
 
 def test_the_stand_in_parameters_are_checked_at_once():
     assert pickle.loads(pickle.dumps(PARAMS)).max_tokens == 6
-    for fields, cause in [({"logprobs": 0}, "one float per token"), ({"best_of": 2}, "best_of"), ({"n": 0}, "n must")]:
+    assert (PARAMS.temperature, PARAMS.logprobs, SamplingParams().max_tokens) == (1.0, None, None)
+    for fields, cause in [({"logprobs": 2}, "must be 0 or 1"), ({"best_of": 2}, "best_of"), ({"n": 0}, "n must")]:
         with pytest.raises(InvalidRequestError, match=cause):
             SamplingParams(**fields)
 

@@ -34,7 +34,7 @@ def gpus_of(engines):
 
 
 def test_two_engines_of_two_ranks_are_five_members_of_the_group(made, folder):
-    engines = create_vllm_engines(2, 2, str(folder), 42, False, True, False, 64, 4, None, 0.9, False, **SMALL)
+    engines = create_vllm_engines(2, 2, str(folder), 42, max_model_len=64, enforce_eager=True, **SMALL)
     made += [*engines, trainer := Trainer.remote()]
     gpus = gpus_of(engines)
     assert sorted(map(sorted, gpus)) == [["GPU-a0", "GPU-a1"], ["GPU-b0", "GPU-b1"]]
@@ -55,7 +55,7 @@ def test_a_seed_of_minus_one_leaves_every_engine_unseeded(made, folder):
 
 def test_engines_leave_most_of_a_shared_bundle_to_the_trainer(made, folder):
     group = placement_group([{"GPU": 1}] * 2, strategy="STRICT_SPREAD")
-    made += create_vllm_engines(2, 1, str(folder), 42, True, False, 64, 2, group, 0.4, True, **SMALL)
+    made += create_vllm_engines(2, 1, str(folder), 42, shared_pg=group, vllm_enable_sleep=True, **SMALL)
     engines, gpus = list(made), [gpu for (gpu,) in gpus_of(made)]
     assert len(set(gpus)) == 2
     made.append(trainer := Trainer.options(num_gpus=0.8, scheduling_strategy=in_bundle(group, 0)).remote())
@@ -72,25 +72,14 @@ def test_engines_leave_most_of_a_shared_bundle_to_the_trainer(made, folder):
         assert_matches_oracle(tiny_model(seed=1), generate(engine))
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [(True, False, 16, 8, None, 0.5, False), (False, True, False, 16, 8, None), (False, True, False, 16, None, 0.5)],
-    ids=["0.6.0", "0.6.4", "0.7.5"],
-)
-def test_each_release_s_order_of_arguments(made, folder, arguments):
-    made += create_vllm_engines(1, 1, str(folder), 0, *arguments, **SMALL)
-    (output,) = ray.get(made[0].generate.remote([[5] * 10], {"ignore_eos": True}))
-    assert len(output.outputs[0].token_ids) == 6
-
-
 @pytest.mark.slow
 def test_a_failed_start_names_its_cause_and_leaves_nothing(made, folder, tmp_path):
     with pytest.raises(PlacementError, match="4 of its 4 GPUs are free"):
         create_vllm_engines(3, 2, str(folder), 0)
     with pytest.raises(RolloutError, match=str(tmp_path)):
         create_vllm_engines(1, 1, str(tmp_path), 0)
-    with pytest.raises(ConfigError, match="fits OpenRLHF 0.6 and 0.7"):
-        create_vllm_engines(1, 1, str(folder), 0, False, True, False, 16, None, 0.5, False, object, "agent.py")
+    with pytest.raises(ConfigError, match="unknown option 'num_total_actors'"):
+        create_vllm_engines(1, 1, str(folder), 0, num_total_actors=1)
     wait_until_nothing_is_held()
     with pytest.raises(PlacementError, match="need a bundle per rank"):
         create_vllm_engines(2, 1, str(folder), 0, shared_pg=placement_group([{"GPU": 1}]))

@@ -207,7 +207,7 @@ def test_openrlhf(eight_gpus, reader):
     store, model = loopback_store(), policy(1)
     with temporary_environment({"GLOO_SOCKET_IFNAME": "lo"}):
         place = {"host": HOST, "port": store.port, "backend": "gloo", "init_process_group": init_process_group}
-        names = reader.run("trainers#openrlhf", model=model, prompts=PROMPTS, **place)
+        names = reader.run("openrlhf#the-actor-for-other-trainers", model=model, prompts=PROMPTS, **place)
     ray.kill(names["engine"])
     dist.destroy_process_group(names["group"])
     assert_matches_oracle(model, names["outputs"])

@@ -89,3 +89,19 @@ def test_a_failed_staged_update_leaves_the_old_version_and_no_trace(staged, mode
     new.model.norm.weight.data *= 0.5
     staged.update_weights({NORM: new.model.norm.weight}, partial=True)
     assert_matches_oracle(new, staged.generate(PROMPTS, fixed(4)))
+
+
+@pytest.mark.parametrize("clear_cache", [False, True])
+def test_a_paused_sample_stands_still_and_may_recompute_its_cache(engine, clear_cache):
+    future, new = under_way(engine, PROMPTS[0], fixed(900, n=16)), tiny_model(seed=1)
+    engine.pause_generation(clear_cache=clear_cache)
+    before = engine.stats()["generated_tokens"]
+    engine.update_weights(new, running="keep")
+    assert engine.stats()["generated_tokens"] == before
+    engine.resume_generation()
+    wait_for(lambda: engine.stats()["generated_tokens"] > before + 64)
+    future.abort()
+    sample = next(own for own in future.result().outputs if set(own.weight_versions) == {0, 1})
+    count = sample.weight_versions.count(1)
+    expected = oracle_logprobs(new, PROMPTS[0] + sample.token_ids)[-count:]
+    assert (sample.logprobs[-count:] == pytest.approx(expected.tolist(), rel=0, abs=1e-4)) == clear_cache

@@ -169,6 +169,21 @@ class EngineClient:
             deadline, session = _deadline(timeout), self._connection()
         session.sleep_or_wake(Wake(), group, deadline)
 
+    def pause_generation(self, *, clear_cache: bool = False) -> None:
+        """Stop the replicas between two steps, until this handle calls `resume_generation` or closes.
+
+        Requests wait meanwhile, so an update or a sleep needs `running="keep"` or `"abort"`. With `clear_cache`, the
+        prefix cache is emptied, and unfinished requests compute their keys and values again when they go on.
+        """
+        clear_cache = validate.boolean(ConfigError, "clear_cache", clear_cache)
+        (session := self._connection()).freeze(True)
+        if clear_cache:
+            session.clear_cache(preempt=True)
+
+    def resume_generation(self) -> None:
+        """End this handle's pause, if it has one."""
+        self._connection().freeze(False)
+
     def stats(self) -> dict[str, float]:
         """Counters since the start and the present load, over all replicas. docs/api.md lists them."""
         return self._connection().stats()

@@ -1,10 +1,7 @@
-"""Creates the actors where OpenRLHF would, and calls all of them."""
+"""Places and creates `LLMRayActor`s, and calls all of them."""
 
 import contextlib
-import itertools
-import numbers
 import os
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -33,22 +30,19 @@ def create_vllm_engines(
     tensor_parallel_size: int,
     pretrain: str | os.PathLike,
     seed: int,
-    *arguments: Any,
+    *,
+    shared_pg: PlacementGroup | None = None,
+    vllm_enable_sleep: bool = False,
     **options: Any,
 ) -> list[Any]:
-    """Handles on `LLMRayActor`s that are ready, or the first start-up error.
+    """Handles on `LLMRayActor`s that are ready, or the first start-up error. The `options` go to the actors.
 
-    The further arguments are OpenRLHF's, by name or in the order of any release from 0.6.0 to 0.7.5. Those with an
-    effect are `max_model_len`, `shared_pg`, `gpu_memory_utilization` and `vllm_enable_sleep`. Any other keyword goes
-    to the actors.
+    They take a part of each bundle of `shared_pg`, or else whole GPUs. With `vllm_enable_sleep` they start asleep.
     """
     count = validate.integer(ConfigError, "num_engines", num_engines, 1)
     ranks = validate.integer(ConfigError, "tensor_parallel_size", tensor_parallel_size, 1)
     seed = validate.integer(ConfigError, "seed", seed, -(2**63), 2**63)
-    options = _by_name(arguments) | options
-    options.pop("num_total_actors", None)
-    group, asleep = options.pop("shared_pg", None), options.pop("vllm_enable_sleep", False)
-    if not isinstance(group, PlacementGroup | None):
+    if not isinstance(group := shared_pg, PlacementGroup | None):
         raise ConfigError(f"shared_pg must be a Ray placement group, but is {group!r:.80}")
     ensure_ray()
     share, has_gpus = _SHARE_BESIDE_A_TRAINER if group else 1.0, bool(ray.cluster_resources().get("GPU"))
@@ -70,7 +64,7 @@ def create_vllm_engines(
             own_seed = None if seed == -1 else seed + index
             engines.append(starter.remote(pretrain, seed=own_seed, bundle_indices=bundles, **options))
         await_actors(engines, Deadline(START_SECONDS))
-        for call in [as_future(engine.sleep.remote) for engine in engines if asleep]:
+        for call in [as_future(engine.sleep.remote) for engine in engines if vllm_enable_sleep]:
             call.result()  # the actor has the deadline
         undo.pop_all()
     return engines
@@ -86,20 +80,8 @@ def batch_vllm_engine_call(
 
 
 def _trainer_s_nccl_settings() -> dict[str, str]:
-    """The caller may be only the trainer's driver. OpenRLHF's own trainer turns cuMem off, whatever the driver has."""
-    inherited, off = nccl.settings_for_workers(), {nccl.CUMEM: "0"}
-    return inherited | off if "openrlhf" in sys.modules else off | inherited
-
-
-def _by_name(arguments: tuple[Any, ...]) -> dict[str, Any]:
-    """The releases differ in how many flags come first, and in whether `num_total_actors` follows the length."""
-    rest = list(itertools.dropwhile(lambda value: isinstance(value, bool), arguments))
-    if len(rest) > 1 and isinstance(rest[1], numbers.Integral):
-        del rest[1]
-    names = ("max_model_len", "shared_pg", "gpu_memory_utilization", "vllm_enable_sleep")
-    if extra := rest[len(names) :]:
-        raise ConfigError(f"create_vllm_engines fits OpenRLHF 0.6 and 0.7, which pass nothing like {extra!r:.200}")
-    return dict(zip(names, rest, strict=False))
+    """The caller may be only the trainer's driver. Trainers that were written for vLLM's actor turn cuMem off."""
+    return {nccl.CUMEM: "0"} | nccl.settings_for_workers()
 
 
 def _bundles(group: PlacementGroup, count: int, ranks: int) -> list[Any]:

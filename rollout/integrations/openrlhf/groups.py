@@ -1,4 +1,4 @@
-"""The two kinds of group in which a trainer may broadcast, as one of their receivers sees them."""
+"""The kinds of group in which a trainer may broadcast, as one of their receivers sees them."""
 
 import logging
 import threading
@@ -13,10 +13,26 @@ from ...common.deadline import Deadline, in_torch_thread
 from ...distributed.network import bare
 from ...distributed.process_group import Channel, GroupInitInfo
 
+TRANSPORT_KEY = "transport"
+"""OpenRLHF names the backend only to the engines, so they tell its trainer through the store."""
 _CLOSE_SECONDS = 5
 
 
-class TorchGroup(Channel):
+class _Receiver(Channel):
+    def receive(self, tensor: torch.Tensor, deadline: Deadline) -> None:
+        self.receive_from(0, tensor, deadline, lambda: None)
+
+
+class CommunicatorGroup(_Receiver):
+    """A channel whose rank 0 is the `PyNcclCommunicator` of `communicator.py`."""
+
+    def join(self, deadline: Deadline) -> None:
+        self.reach_store(deadline)
+        self.store.set(TRANSPORT_KEY, self.init_info.transport)
+        self.connect(deadline, lambda: None)
+
+
+class TorchGroup(_Receiver):
     """A channel whose rank 0 was made by torch's `_new_process_group_helper`, and sends no test broadcast."""
 
     def _find_store(self, deadline: Deadline) -> dist.Store:
@@ -29,10 +45,6 @@ class TorchGroup(Channel):
     def join(self, deadline: Deadline) -> None:
         self.reach_store(deadline)
         self._form_group(deadline)
-
-    def receive(self, tensor: torch.Tensor, deadline: Deadline) -> None:
-        self.start(tensor, deadline)
-        self.finish(deadline, lambda: None)
 
 
 class RayGroup:
@@ -77,6 +89,9 @@ class RayGroup:
                 communicator.abort()
         except Exception:
             logging.getLogger("rollout").exception("could not abort Ray's NCCL group, which may still hold the GPU")
+
+
+Group = CommunicatorGroup | TorchGroup | RayGroup
 
 
 def _forget_dead_trainer() -> None:

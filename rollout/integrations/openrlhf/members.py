@@ -18,7 +18,7 @@ from ...common.deadline import Deadline, in_torch_thread
 from ...common.failures import StepError, failing_as
 from ...distributed.process_group import GroupInitInfo
 from ...errors import WeightSyncError
-from .groups import RayGroup, TorchGroup
+from .groups import Group
 
 
 class _Member:
@@ -26,13 +26,13 @@ class _Member:
 
     def __init__(self, placement: WorkerPlacement, tp_rank: int, device: torch.device | None = None) -> None:
         self._gpu, self._device, self._tp_rank = placement.gpu, device or placement.bind_device(), tp_rank
-        self.group: TorchGroup | RayGroup | None = None
+        self.group: Group | None = None
 
-    def join(self, first: GroupInitInfo, use_ray: bool, seconds: float) -> None:
+    def join(self, first: GroupInitInfo, kind: type[Group], seconds: float) -> None:
         if first.transport == "nccl" and self._device.type != "cuda":
             raise StepError("backend='nccl' needs a GPU, and this engine is on the CPU; use 'gloo'")
         init_info = first._replace(rank=first.rank + self._tp_rank)
-        self.group = (RayGroup if use_ray else TorchGroup)(init_info, self._device)
+        self.group = kind(init_info, self._device)
         self.group.join(Deadline(seconds))
 
     def receive(self, dtype: torch.dtype, shape: Sequence[int], seconds: float) -> torch.Tensor:
@@ -67,10 +67,10 @@ class Members:
         self._others: list[Any] = []
 
     @failing_as(WeightSyncError, "init_process_group")
-    def join(self, first: GroupInitInfo, use_ray: bool) -> None:
+    def join(self, first: GroupInitInfo, kind: type[Group]) -> None:
         self._leave()
         what = f"the trainer's group {first.id!r} at {first.host}:{first.port}"
-        self._call_all(what, _Member.join, first, use_ray, self._timeout)
+        self._call_all(what, _Member.join, first, kind, self._timeout)
 
     @failing_as(WeightSyncError, "weight update")
     def receive(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:

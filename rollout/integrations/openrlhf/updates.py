@@ -1,16 +1,9 @@
-"""Turns one call per weight into one `update_weights`. No call marks the end, so it commits once all have come."""
+"""The updates of `LLMRayActor`. No call marks the end of one, so it commits once all weights have come."""
 
-import contextlib
-import queue
-import threading
-from collections.abc import Callable, Iterator
-from concurrent import futures
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
-from ...common.deadline import Deadline, in_thread
 from ...common.failures import BadWeightError, describe, failing_as
 from ...engine.client.engine_client import EngineClient
 from ...errors import NotReadyError, WeightSyncError
@@ -18,8 +11,7 @@ from ...weight_sync.buckets import checksum
 from ...weights.coverage import Coverage
 from ...weights.manifest import Manifest
 from ...weights.regions import WeightSlice
-
-_END = object()
+from .feed import WeightFeed
 
 
 class Updates:
@@ -31,7 +23,7 @@ class Updates:
     def __init__(self, engine: EngineClient, timeout: float) -> None:
         self._engine, self._manifest, self._timeout = engine, engine._connection().model.manifest, timeout
         self._round: _Round | None = None
-        self._feed: _Feed | None = None
+        self._feed: WeightFeed | None = None
         self._stragglers: dict[str, int | None] = {}
 
     @property
@@ -83,7 +75,7 @@ class Updates:
     def _pass_on(self, current: "_Round", weight: WeightSlice, name: str, tensor: torch.Tensor) -> None:
         if current.failure:
             raise BadWeightError(f"send all weights again, from {current.first.name} on; before: {current.failure}")
-        self._feed = self._feed or _Feed(self._engine, self._timeout)
+        self._feed = self._feed or WeightFeed(self._engine, self._timeout)
         self._feed.give(name, tensor)
         if (first_name := self._manifest.first_name(weight.name)) in self._manifest.tied.values():
             current.checksums[first_name] = checksum(tensor.flatten())
@@ -115,36 +107,3 @@ class _Round:
         """The names of tied weights that may still come, as in a `state_dict`, and the checksums that they need."""
         known = {} if self.failure else self.checksums
         return {name: known.get(self._manifest.first_name(name)) for name in self._unnamed}
-
-
-class _Feed:
-    """An `update_weights` on a thread of its own, whose source waits for each tensor."""
-
-    def __init__(self, engine: EngineClient, timeout: float) -> None:
-        self._deadline, self._read = Deadline(timeout), threading.Semaphore(0)
-        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.call = in_thread(partial(engine.update_weights, self._source(), timeout=timeout))
-        self.call.add_done_callback(lambda _: self._read.release())
-
-    def give(self, name: str, tensor: torch.Tensor) -> None:
-        if not self.call.done():
-            self._inbox.put((name, tensor))
-            self._read.acquire()  # the call has the deadline
-        if self.call.done():
-            self.call.result()
-
-    def end(self) -> None:
-        """The engine commits if it has all weights, and else gives the update up."""
-        self._inbox.put(_END)
-        futures.wait([self.call])
-
-    def _source(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for item in iter(self._next, _END):
-            yield item
-            self._read.release()
-
-    def _next(self) -> Any:
-        while True:
-            self._deadline.check("the trainer's next update_weight")
-            with contextlib.suppress(queue.Empty):
-                return self._inbox.get(timeout=self._deadline.left)

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
+from ...engine.detokenizer import SampleText
 from ...engine.protocol import Sample
 from ...errors import InvalidRequestError
 from .. import logprobs
@@ -15,7 +16,6 @@ from ..generation import Generation
 from ..protocol import ChatRequest, NamedToolChoice
 from ..response import GenerationResponse
 from ..state import ServerState, State
-from ..text import SampleText
 
 _PREFIX_TOKENS = 256
 """How much of a prompt's end is read, to see whether the template has begun the answer."""
@@ -87,7 +87,8 @@ class ChatGeneration(Generation):
             text = SampleText(detokenizer, self.prompts[0], self.params.stop, include_stop, markers)
             self._readers[index], message["role"] = (text, self._new_parser()), "assistant"
         text, parser = self._readers[index]
-        reasoning, content, calls = parser.add(text.add(part), last=bool(part.finish_reason))
+        last = bool(part.finish_reason)
+        reasoning, content, calls = parser.add(text.add(part.tokens, part.stop_reason, last), last=last)
         if not self.streams:
             message["content"] = content or (None if reasoning or calls else "")
         elif content or message:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
+from ...engine.detokenizer import SampleText
 from ...engine.protocol import Sample
 from ...errors import InvalidRequestError
 from .. import logprobs
@@ -13,7 +14,6 @@ from ..generation import Generation
 from ..protocol import CompletionRequest
 from ..response import GenerationResponse
 from ..state import ServerState, State
-from ..text import SampleText
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -64,7 +64,8 @@ class TextGeneration(Generation):
             self._choices[index] = _Choice(text)
         echoes = first and request.echo
         return self.common_fields(index, part, request.return_token_ids) | {
-            "text": (self._prompt_text(number) if echoes else "") + self._choices[index].text.add(part),
+            "text": (self._prompt_text(number) if echoes else "")
+            + self._choices[index].text.add(part.tokens, part.stop_reason, bool(part.finish_reason)),
             "logprobs": None if request.logprobs is None else self._logprobs(index, part, echoes),
             "prompt_token_ids": prompt.tolist() if first and request.return_token_ids else None,
             "prompt_logprobs": self.prompt_logprobs(number) if first else None,
