@@ -152,7 +152,7 @@ def cache_bytes(config, tokens, element_size=4, states=0):
 
 @torch.no_grad()
 def oracle_logits(model, ids):
-    return model(torch.tensor([ids], device=model.device)).logits[0].float().cpu()
+    return model(torch.tensor([ids], device=model.device), use_cache=False).logits[0].float().cpu()
 
 
 def oracle_logprobs(model, ids, temperature=1.0):

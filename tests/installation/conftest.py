@@ -26,12 +26,12 @@ class Environment:
         self.folder = folder
         venv.create(folder, symlinks=True)
 
-    def install(self, source):
+    def install(self, source, constraints=ROOT / "constraints.txt"):
         """Any earlier copy of the package goes first, and its dependencies stay."""
         pip = [sys.executable, "-m", "pip", "--python", self.folder / "bin" / "python"]
         run(*pip, "uninstall", "--yes", "rollout-actor", cwd=self.folder)
         # Most of torch and transformers is never imported, and compiling it all would take minutes.
-        run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", source, cwd=self.folder)
+        run(*pip, "install", "--no-compile", "--constraint", constraints, source, cwd=self.folder)
 
     def run(self, program, *arguments, cwd, **variables):
         return run(self.folder / "bin" / program, *arguments, cwd=cwd, HF_HUB_OFFLINE="1", **variables)

@@ -40,7 +40,7 @@ SCHEMA = {
     "required": ["name", "scores"],
     "additionalProperties": False,
     "$defs": {"scores": {"type": "array", "items": {"enum": [1, 12, None]}, "maxItems": 3}},
-    "x-guidance": {"whitespace_pattern": " ?"},
+    "x-guidance": {"whitespace_flexible": False},
 }
 PAIRS = "([a-f]{2}=[0-9]{2};){12}"
 

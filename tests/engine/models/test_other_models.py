@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from rollout import ConfigError, Engine, LoadError, SamplingParams, WeightSyncError
 from rollout.distributed.tensor_parallel import TPGroup
@@ -217,6 +217,8 @@ def test_the_process_is_left_as_it_was_found(saved, monkeypatch):
     ],
 )
 def test_what_cannot_run_is_refused_by_name(tmp_path, kind, settings, cause):
+    if kind not in CONFIG_MAPPING:
+        pytest.skip("this release of transformers lacks the model")
     AutoConfig.for_model(kind, **SIZES | settings).save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match=f"'{kind}' is not supported: .*{cause}.*; generate with"):
         Engine(tmp_path, device="cpu")
