@@ -48,6 +48,20 @@ def test_grpo_does_not_learn_without_them(tmp_path):
 
 
 @pytest.mark.slow
+def test_trl_s_trainer_learns():
+    output = run("trl_grpo.py")
+    assert rise(output) > 0.15
+    assert max(column(output, "gap")) < (0.05 if ON_GPU else 1e-4)
+
+
+@pytest.mark.slow
+def test_trl_s_asynchronous_trainer_learns_against_a_pool():
+    output = run("trl_grpo.py", "--asynchronous", "--sdpa", "--pool", "--steps", "20")
+    assert rise(output) > 0.15
+    assert column(output, "gap")[0] < (0.05 if ON_GPU else 1e-4) and max(column(output, "lag")) > 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [(), ("--partial",)])
 def test_async_rl_learns_from_samples_of_older_versions(arguments):
     output = run("async_rl.py", "--steps", "20", *arguments)

@@ -114,3 +114,13 @@ def test_weights_that_zero3_has_split_are_gathered(tmp_path):
         assert wrapper == "DeepSpeedEngine"
         assert [batch.stats["weight_version"] for batch in batches] == [0, 1]
         assert len(gaps) == 2 and max(gaps) <= 1e-4
+
+
+@pytest.mark.slow
+def test_distillation_and_asynchronous_grpo_run_on_two_ranks(tmp_path):
+    seen = launch(tmp_path, "distillation", "asynchronous")
+    for calls in seen("distillation"):
+        assert [call[:2] for call in calls] == [(0, 0), (1, 1), (2, 2)] and max(error for *_, error in calls) <= 1e-4
+    for versions, errors, gaps, wrapper in seen("asynchronous"):
+        assert (versions, wrapper) == ([2, 3, 4, 5], "DistributedDataParallel")
+        assert max(errors) <= 1e-4 and gaps[0] <= 1e-4

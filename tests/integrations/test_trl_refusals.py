@@ -84,18 +84,11 @@ def test_an_engine_needs_no_tokenizer_but_must_be_open(tmp_path):
     assert_refused(new_trainer(engine, tmp_path), engine, "closed", NotReadyError)
 
 
-@pytest.mark.parametrize("version", ["1.19.1", "2.0.0rc1"])
+@pytest.mark.parametrize("version", ["1.19.1", "1.22.0.dev0", "2.0.0rc1"])
 def test_a_release_out_of_range_is_named(engine, tmp_path, monkeypatch, version):
     trainer = new_trainer(engine, tmp_path)
     monkeypatch.setattr(trl, "__version__", version)
-    assert_refused(trainer, engine, f"TRL {version} is not supported; install trl==1.20")
-
-
-def test_a_newer_release_is_tried_with_a_warning(engine, tmp_path, monkeypatch, caplog):
-    trainer = new_trainer(engine, tmp_path)
-    monkeypatch.setattr(trl, "__version__", "1.99.0.dev0")
-    attach(trainer, engine)
-    assert "tested with 1.20; this is 1.99.0.dev0" in caplog.text
+    assert_refused(trainer, engine, f"TRL {version} is not supported, .* install trl==1.21")
 
 
 def test_a_subclass_that_goes_round_the_engine_is_found_out(engine, tmp_path):
@@ -141,8 +134,8 @@ def test_a_column_of_images_is_refused(engine, tmp_path):
         trainer.train()
 
 
-def test_the_module_offers_one_name_and_imports_neither_trl_nor_ray():
-    assert integration.__all__ == ["attach"]
+def test_the_module_offers_two_names_and_imports_neither_trl_nor_ray():
+    assert integration.__all__ == ["async_trainer", "attach"]
     assert (
         run_python("-c", "import sys, rollout.integrations.trl; print({'trl', 'ray'} & set(sys.modules))") == "set()\n"
     )

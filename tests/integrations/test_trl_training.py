@@ -14,6 +14,7 @@ from ..models import EOS, oracle_logits, tiny_model
 from ..multimodal import tiny_wrapper
 from .trl_runs import (
     CHATS,
+    PARTS_TEMPLATE,
     PLAIN,
     TOKENS,
     TOOL_USE,
@@ -72,6 +73,7 @@ def assert_trains_on_current_weights(engine, output_dir, sleep, **settings):
     trained(trainer)
     assert updates(trainer) == [(0, 1), (1, 2), (2, 3)]
     assert [batch.stats["sleeping_replicas"] for batch in trainer.batches] == [sleep] * 3
+    assert [entry["engine/weight_version"] for entry in trainer.state.log_history[:3]] == [0, 1, 2]
     assert len(gaps(trainer)) == 3 and max(gaps(trainer)) <= 1e-4
     assert (oracle_logits(trainer.model, [5, 6]) - oracle_logits(policy(seed=1), [5, 6])).abs().max() > 0.1
     return trainer
@@ -345,9 +347,6 @@ def test_other_trainers_keep_their_own_generation(attached, engine, tmp_path):
     other = new_trainer(engine, tmp_path, max_steps=1)
     other.train()
     assert [(len(batch.ids), batch.turns) for batch in other.batches] == [(8, [])]
-
-
-PARTS_TEMPLATE = "{% for message in messages %}{% for part in message.content %}{{ part.text }}{% endfor %}{% endfor %}"
 
 
 @pytest.mark.parametrize("given", slow_except(["processor", "tokenizer"], "processor"))

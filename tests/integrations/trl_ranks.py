@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from rollout.integrations.trl import attach
 
+from . import test_trl_other_trainers as other
+from .trl_async_runs import new_async_trainer
 from .trl_runs import (
     CHATS,
     PICTURES,
@@ -23,6 +25,7 @@ from .trl_runs import (
     RecordingPool,
     gaps,
     new_trainer,
+    policy,
     tiny_tokenizer,
 )
 
@@ -62,6 +65,21 @@ def resumed_lora(engine):
 def sleeping_pool(_):
     with shared_pool() as pool:
         return train(pool, CHATS, vllm_enable_sleep_mode=True, max_steps=4, **TOOL_USE)
+
+
+def asynchronous(_):
+    with shared_pool() as pool, new_async_trainer(pool, results) as trainer:
+        trainer.train()
+    return trainer.oracle.versions, trainer.oracle.errors, gaps(trainer), type(trainer.model_wrapped).__name__
+
+
+def distillation(engine):
+    def build(seed):
+        model = AutoModelForCausalLM.from_pretrained(folder)  # only rank 0 could save one
+        model.load_state_dict(policy(seed).state_dict())
+        return model
+
+    return other.train(other.new_trainer("IWOPD", results, build, {"processing_class": tiny_tokenizer()}), engine)
 
 
 def zero3(engine):
@@ -152,12 +170,13 @@ def save(name, value):
     Path(results, f"{name}-{rank}").write_bytes(pickle.dumps(value))
 
 
-sys.stdout = sys.stderr  # TRL's logs would fill the pipe
-store = dist.FileStore(f"{results}/store", 2)
-dist.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=timedelta(minutes=3))
-for name in scenarios:
-    with RecordingEngine(folder, max_model_len=64) as own:
-        try:
-            save(name, globals()[name](own))
-        except Exception as error:
-            save(name, f"{type(error).__name__}: {error}")
+if __name__ == "__main__":  # an asynchronous trainer's child process imports this module
+    sys.stdout = sys.stderr  # TRL's logs would fill the pipe
+    store = dist.FileStore(f"{results}/store", 2)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=timedelta(minutes=3))
+    for name in scenarios:
+        with RecordingEngine(folder, max_model_len=64) as own:
+            try:
+                save(name, globals()[name](own))
+            except Exception as error:
+                save(name, f"{type(error).__name__}: {error}")

@@ -17,6 +17,19 @@ huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 
 OPTIONS = {"loader": "empty", "max_num_seqs": 16, "kv_cache_bytes": 1 << 24}
 """With no weights of its own, an engine can serve only what the trainer sent."""
+SETTINGS = {
+    "use_cpu": True,
+    "bf16": False,
+    "per_device_train_batch_size": 8,
+    "max_completion_length": 8,
+    "learning_rate": 3e-3,
+    "lr_scheduler_type": "constant",
+    "max_steps": 2,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
 CALL = f"<call>{json.dumps({'name': 'add', 'arguments': {'a': 3, 'b': 4}})}</call>"
 """One token, so that a random model can call a tool."""
 TOKENS = ["<pad>", "?", "<eos>", CALL, *"0123456789 +=:abcdefghijklmnopqrstuvwxyz"]
@@ -24,6 +37,10 @@ TEMPLATE = (
     "{{ greeting }}{% for message in messages %}{{ message.role[0] }}:{{ message.content }}"
     "{% for call in message.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}<eos>"
     "{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+PARTS_TEMPLATE = (
+    "{% for message in messages %}{% if message.content is string %}{{ message.content }}"
+    "{% else %}{% for part in message.content %}{{ part.text }}{% endfor %}{% endif %}{% endfor %}"
 )
 CALLS = {"open": "<call>", "close": "</call>", "repeats": True, "content": "json"}
 RESPONSE = {
@@ -138,21 +155,7 @@ def new_trainer(
         trainer.batches.append(Batch(step, training, completion_ids, completions, turns, engine.stats(), error))
         return [float(sum(ids) % 7) for ids in completion_ids]
 
-    defaults = {
-        "use_cpu": True,
-        "bf16": False,
-        "per_device_train_batch_size": 8,
-        "per_device_eval_batch_size": 8,
-        "num_generations": 4,
-        "max_completion_length": 8,
-        "learning_rate": 3e-3,
-        "lr_scheduler_type": "constant",
-        "max_steps": 2,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
+    defaults = SETTINGS | {"per_device_eval_batch_size": 8, "num_generations": 4}
     extras = {"processing_class": tiny_tokenizer()} | dict(extras)
     if "tools" in extras or "environment_factory" in extras:
         extras["processing_class"].response_template = RESPONSE

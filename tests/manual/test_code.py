@@ -14,11 +14,14 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from torch import distributed as dist
 
 import rollout
+from examples.trl_stand_ins import install_stand_ins
 from rollout.common.environment import temporary_environment
 
 from ..clusters import wait_until_nothing_is_held
 from ..integrations.openrlhf_trainer import HOST, init_process_group, loopback_store
-from ..integrations.trl_runs import PLAIN, TOKENS, gaps, policy, save_policy
+from ..integrations.trl_async_runs import ASYNC_SETTINGS
+from ..integrations.trl_async_runs import reward as async_reward
+from ..integrations.trl_runs import CHATS, PLAIN, SETTINGS, TOKENS, gaps, policy, save_policy
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
 from ..processes import PATH
 from .pages import code_of
@@ -198,8 +201,25 @@ def test_trl(reader, tmp_path):
     sizes = {"max_steps": 2, "logging_steps": 1, "max_completion_length": 8}
     config = trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none", **sizes)
     dataset = datasets.Dataset.from_dict({"prompt": PLAIN})
-    names = reader.run("trainers#trl", reward=reward, config=config, dataset=dataset)
+    names = reader.run("trl#attaching-an-engine", reward=reward, config=config, dataset=dataset)
     assert len(gaps(names["trainer"])) == 2 and max(gaps(names["trainer"])) <= 1e-4
+
+
+@pytest.mark.slow
+def test_trl_distillation(reader, home, tmp_path):
+    policy(1).save_pretrained(save_policy(home / "Qwen/Qwen3-0.6B"))
+    config = trl.DistillationConfig(str(tmp_path), **SETTINGS)
+    names = reader.run("trl#distillation", config=config, dataset=datasets.Dataset.from_dict({"prompt": CHATS}))
+    assert [entry["engine/weight_version"] for entry in names["trainer"].state.log_history[:2]] == [0, 1]
+
+
+@pytest.mark.slow
+def test_trl_asynchronous(eight_gpus, reader, tmp_path):
+    install_stand_ins()
+    config = trl.AsyncGRPOConfig(str(tmp_path), dtype="float32", **ASYNC_SETTINGS)
+    dataset = datasets.Dataset.from_dict({"prompt": CHATS})
+    names = reader.run("trl#asynchronous-trainers", reward=async_reward, config=config, dataset=dataset)
+    assert len(gaps(names["trainer"])) == 4 and gaps(names["trainer"])[0] <= 1e-4
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What `attach` refuses or warns of, before it changes the trainer."""
+"""What the adapter refuses or warns of, before it changes the trainer."""
 
 import logging
 from typing import Any
@@ -8,22 +8,7 @@ from transformers import ProcessorMixin
 from ...engine.client.engine_client import EngineClient
 from ...engine.params import SamplingParams, has_mask, penalises, truncates
 from ...errors import ConfigError
-from .backend import REPLACED_METHODS
-
-_TESTED = (1, 20)
-
-
-def check_release(version: str, trainer: Any) -> None:
-    release, tested = tuple(map(int, version.split(".")[:2])), ".".join(map(str, _TESTED))
-    if release < _TESTED or release[0] > _TESTED[0]:
-        raise ConfigError(f"TRL {version} is not supported; install trl=={tested}.*")
-    for name in (*REPLACED_METHODS, "use_vllm", "vllm_mode", "eos_token_ids"):
-        if not hasattr(trainer, name):
-            raise ConfigError(f"TRL {version} is not supported, as its trainer has no {name}; install trl=={tested}.*")
-    if release > _TESTED:
-        logging.getLogger("rollout").warning(
-            "attach relies on private parts of TRL, and was tested with %s; this is %s", tested, version
-        )
+from .sampling import is_corrected
 
 
 def check_settings(trainer: Any) -> None:
@@ -31,7 +16,7 @@ def check_settings(trainer: Any) -> None:
     for name in ("use_vllm", "use_transformers_continuous_batching", "use_transformers_paged"):
         if getattr(args, name, False):
             raise ConfigError(f"{name}=True asks for another way to generate; leave it off, the engine takes its place")
-    if trainer.rollout_func is not None:
+    if getattr(trainer, "rollout_func", None) is not None:
         raise ConfigError("the trainer has a rollout_func, which would generate in place of the engine; remove it")
     if args.vllm_tensor_parallel_size != 1:
         raise ConfigError("vllm_tensor_parallel_size must be 1; give tensor_parallel_size to the RolloutPool instead")
@@ -39,14 +24,16 @@ def check_settings(trainer: Any) -> None:
         raise ConfigError(
             "a tensor-parallel trainer is not supported: its ranks need the same samples, and each would draw its own"
         )
-    per_sequence = args.vllm_importance_sampling_mode.startswith("sequence")
-    if args.loss_type == "vespo" and args.vllm_importance_sampling_correction and per_sequence:
+    if is_corrected(args) and args.loss_type == "vespo" and args.vllm_importance_sampling_mode.startswith("sequence"):
         raise ConfigError("loss_type='vespo' needs vllm_importance_sampling_mode='token_truncate' or 'token_mask'")
 
 
-def check_engine(engine: Any, processing_class: Any) -> None:
+def check_engine(engine: Any) -> None:
     if not isinstance(engine, EngineClient):
         raise ConfigError(f"engine must be an Engine or a RolloutPool, but is {engine!r:.100}")
+
+
+def check_tokenizer(engine: EngineClient, processing_class: Any) -> None:
     if engine.tokenizer is None:
         return
     is_processor = isinstance(processing_class, ProcessorMixin)
@@ -60,8 +47,8 @@ def check_engine(engine: Any, processing_class: Any) -> None:
         )
 
 
-def check_length(params: SamplingParams, engine: EngineClient) -> None:
-    if (length := params.max_tokens or params.min_tokens) >= engine.max_model_len:
+def check_length(length: int, engine: EngineClient) -> None:
+    if length >= engine.max_model_len:
         raise ConfigError(
             f"the trainer asks for completions of {length} tokens (max_completion_length), but the engine holds "
             f"{engine.max_model_len} with the prompt; lower that, or give the engine a larger max_model_len or KV cache"
@@ -70,7 +57,7 @@ def check_length(params: SamplingParams, engine: EngineClient) -> None:
 
 def check_correction(args: Any, params: SamplingParams) -> None:
     processed = truncates(params) or penalises(params) or params.logit_bias or params.bad_words or has_mask(params)
-    if args.vllm_importance_sampling_correction and processed and not params.return_kept_ids:
+    if is_corrected(args) and processed and not params.return_kept_ids:
         logging.getLogger("rollout").warning(
             "the importance correction leaves out the sampler's truncation, penalties, biases and constraints; "
             "it covers them only with top_k set, and no penalty or finite logit_bias"

@@ -18,10 +18,18 @@ _TRANSLATED = ("do_sample", "eos_token_id", "suppress_tokens")
 _WITHOUT_EFFECT = ("pad_token_id", "bos_token_id", "use_cache", "cache_implementation")
 
 
+def is_corrected(args: Any) -> bool:
+    """Whether the loss has an importance ratio between the sampler and the trainer. Only GRPO's can."""
+    return getattr(args, "vllm_importance_sampling_correction", False)
+
+
 def sampling_params(trainer: Any) -> SamplingParams:
-    """`generation_kwargs` may use transformers' names or vLLM's, and overrides the config's own fields."""
+    """`generation_kwargs` may use transformers' names or vLLM's, and overrides the config's own fields.
+
+    Some trainers' configs lack some of the fields.
+    """
     args = trainer.args
-    given = dict(args.generation_kwargs or {})
+    given = dict(getattr(args, "generation_kwargs", None) or {})
     served = (*_OWN_NAMES, *_RENAMED, *_TRANSLATED)
     if refused := [name for name in given if name not in (*served, *_WITHOUT_EFFECT)]:
         raise ConfigError(f"generation_kwargs has {refused}, which the engine does not serve; it has {sorted(served)}")
@@ -29,15 +37,15 @@ def sampling_params(trainer: Any) -> SamplingParams:
         if name in given and our_name in given:
             raise ConfigError(f"generation_kwargs has both {name!r} and {our_name!r}, which mean the same")
 
-    fields = {name: getattr(args, name) for name in _CONFIG_FIELDS} | {"max_tokens": args.max_completion_length}
+    fields = {name: getattr(args, name, None) for name in _CONFIG_FIELDS} | {"max_tokens": args.max_completion_length}
     fields |= {_RENAMED.get(name, name): value for name, value in given.items() if name in (*_OWN_NAMES, *_RENAMED)}
     if given.get("do_sample") is False:
         fields["temperature"] = 0.0
-    if args.vllm_structured_outputs_regex is not None:  # as in TRL, it wins over generation_kwargs
-        fields["structured_outputs"] = {"regex": args.vllm_structured_outputs_regex}
+    if (regex := getattr(args, "vllm_structured_outputs_regex", None)) is not None:
+        fields["structured_outputs"] = {"regex": regex}  # as in TRL, it wins over generation_kwargs
     try:
         params = SamplingParams(**{name: value for name, value in fields.items() if value is not None})
-        ends = [] if params.ignore_eos else _as_list(given.get("eos_token_id", trainer.eos_token_ids))
+        ends = [] if params.ignore_eos else _as_list(given.get("eos_token_id", _eos_ids(trainer)))
         banned = dict.fromkeys(_as_list(given.get("suppress_tokens")), -math.inf)
         # The checkpoint's EOS ids are ignored, since TRL takes a sample that ends on any but its own for truncated.
         params = dataclasses.replace(
@@ -48,13 +56,20 @@ def sampling_params(trainer: Any) -> SamplingParams:
         )
     except InvalidRequestError as error:
         raise ConfigError(f"the trainer's sampling settings cannot be served: {error}") from None
-    if args.vllm_importance_sampling_correction and params.temperature != args.temperature:
+    if is_corrected(args) and params.temperature != args.temperature:
         raise ConfigError(
             f"generation_kwargs samples at temperature {params.temperature}, but the trainer's logprobs use "
             f"{args.temperature}; set GRPOConfig's temperature instead, or vllm_importance_sampling_correction=False"
         )
-    replay = args.vllm_importance_sampling_correction and _replayable(params)
+    replay = is_corrected(args) and _replayable(params)
     return dataclasses.replace(params, return_kept_ids=replay)
+
+
+def _eos_ids(trainer: Any) -> list[int]:
+    if hasattr(trainer, "eos_token_ids"):
+        return trainer.eos_token_ids
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    return list(dict.fromkeys([tokenizer.eos_token_id, *_as_list(trainer.generation_config.eos_token_id)]))
 
 
 def _as_list(ids: Any) -> list[int]:
