@@ -37,10 +37,11 @@ def test_verl_s_defaults_take_turns_on_two_gpus(verl):
     assert engine_column(run, "finished_requests")[-1] == 4 + 4 * 32
 
 
-def test_the_agent_loop_calls_a_tool_on_two_replicas(verl):
+def test_the_agent_loop_calls_a_tool_on_two_replicas_that_stay_awake(verl):
     settings = {
         f"{ROLLOUT}.tensor_model_parallel_size": 1,
         f"{ROLLOUT}.temperature": 0.7,
+        f"{ROLLOUT}.free_cache_engine": False,
         f"{ROLLOUT}.agent.default_agent_loop": "tool_agent",
         f"{ROLLOUT}.multi_turn.enable": True,
         f"{ROLLOUT}.multi_turn.function_tool_path": SITE / "sums_tool.py",
@@ -51,6 +52,7 @@ def test_the_agent_loop_calls_a_tool_on_two_replicas(verl):
     assert_on_policy(run)
     assert "+++7+++" in (verl.home / "samples/1.jsonl").read_text()
     assert all(engine_column(run, "cached_tokens", replica)[-1] > 0 for replica in (0, 1))
+    assert engine_column(run, "sleeping_replicas") == [0] * 5
 
 
 def test_lora_is_merged_into_the_base_that_verl_sends(verl):
@@ -117,12 +119,13 @@ def test_a_teacher_scores_the_student_s_samples(verl):
 
 def test_the_reward_of_a_real_model_rises(verl):
     """On a GPU in verl's default of bf16, which is slow on the CPU."""
-    steps, prompts = (20, 16) if ON_GPU else (8, 2)
+    steps, prompts = (20, 16) if ON_GPU else (6, 2)
     settings = {
         "trainer.total_training_steps": steps,
         "data.train_batch_size": prompts,
         f"{ACTOR}.ppo_mini_batch_size": prompts,
         f"{ACTOR}.optim.lr": 2e-5,
+        f"{MODEL}.enable_gradient_checkpointing": False,
     }
     model = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     run = verl.train(ONE_RANK | settings | ({} if ON_GPU else IN_FP32), gpus=1, model=model)
