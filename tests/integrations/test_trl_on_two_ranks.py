@@ -109,8 +109,9 @@ def test_two_ranks_train_and_fail_together_over_nccl(tmp_path):
 
 
 @pytest.mark.slow
-def test_weights_that_zero3_has_split_are_gathered(tmp_path):
-    for batches, gaps, wrapper in launch(tmp_path, "zero3")("zero3"):
+@pytest.mark.parametrize("scenario", ["zero3", "aligned_zero3"])
+def test_weights_that_zero3_has_split_are_gathered(tmp_path, scenario):
+    for batches, gaps, wrapper in launch(tmp_path, scenario)(scenario):
         assert wrapper == "DeepSpeedEngine"
         assert [batch.stats["weight_version"] for batch in batches] == [0, 1]
         assert len(gaps) == 2 and max(gaps) <= 1e-4

@@ -12,6 +12,7 @@ import torch
 from torch import distributed as dist
 from transformers import AutoModelForCausalLM
 
+from rollout import align
 from rollout.integrations.trl import attach
 
 from . import test_trl_other_trainers as other
@@ -82,13 +83,18 @@ def distillation(engine):
     return other.train(other.new_trainer("IWOPD", results, build, {"processing_class": tiny_tokenizer()}), engine)
 
 
-def zero3(engine):
+def zero3(engine, **others):
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     accelerate.PartialState(backend="gloo")  # on the CPU, it would not choose a backend for DeepSpeed
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 1 << 20}
     config = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
     settings = {"accelerator_config": {"use_configured_state": True}, "use_cpu": False, "optim": "adamw_torch"}
-    return train(engine, deepspeed=config | {"zero_optimization": zero}, oracle=False, **settings)
+    return train(engine, deepspeed=config | {"zero_optimization": zero}, oracle=False, **settings | others)
+
+
+def aligned_zero3(engine):
+    lora = peft.LoraConfig(r=4, target_modules="all-linear")
+    return zero3(engine, model=align(policy()), extras={"peft_config": lora})
 
 
 def long_prompt(engine):

@@ -46,7 +46,8 @@ def reduce_logits(
 
     # The head is called once, so that its weight is gathered once, and as often on every rank.
     with shadowed(head, "forward", in_chunks), autocast:
-        return head(hidden.flatten(0, 1).index_select(0, rows.to(hidden.device)))[:count], exact[0]
+        returned = head(hidden.flatten(0, 1).index_select(0, rows.to(hidden.device)))
+    return returned[:count].clone(), exact[0]  # FSDP2 warns of a view
 
 
 def scattered(places: torch.Tensor, returned: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:

@@ -17,11 +17,13 @@ import torch
 from torch import distributed as dist
 from transformers import TrainerCallback
 
+from ...common import validate
 from ...common.deadline import Deadline
 from ...common.failures import failing_as
 from ...distributed.rank_sync import RankSync, error_from_rank
 from ...engine.client.engine_client import EngineClient
 from ...errors import ConfigError, InvalidRequestError, RolloutError
+from .head import use_aligned_heads
 from .ranks import group_of, on_all_ranks, timeout_of
 from .refusals import check_correction, check_engine, check_length, check_settings, check_tokenizer
 from .sampling import sampling_params
@@ -29,11 +31,12 @@ from .stats import log_stats
 from .trainers import TOOL_LOOP, batch_methods, check_release
 
 
-def attach(trainer: Any, engine: EngineClient) -> None:
+def attach(trainer: Any, engine: EngineClient, *, allow_inexact: bool = False) -> None:
     """Make this TRL trainer generate through an `Engine` or a `RolloutPool`, which gets its weights as it trains.
 
     All of the trainer's processes make this call, each with its own engine or with a pool that they share. A later
     call replaces the engine. `ConfigError` names what cannot be served, and leaves the trainer as it was.
+    `allow_inexact` is passed on to `update_weights`.
     """
     methods = batch_methods(trainer)
 
@@ -41,13 +44,14 @@ def attach(trainer: Any, engine: EngineClient) -> None:
         check_release()
         check_settings(trainer)
         check_engine(engine)
+        validate.boolean(ConfigError, "allow_inexact", allow_inexact)
         check_tokenizer(engine, trainer.processing_class)
         params = sampling_params(trainer)
         check_length(params.max_tokens or params.min_tokens, engine)
         check_correction(trainer.args, params)
 
     on_all_ranks(trainer.args, "attach", check)
-    backend = Backend(trainer, engine)
+    backend = Backend(trainer, engine, allow_inexact)
     backend.sleep_if_enabled()
     backend.install(methods)
 
@@ -55,8 +59,8 @@ def attach(trainer: Any, engine: EngineClient) -> None:
 class Backend(TrainerCallback):
     """TRL calls `generate`, `sync_weights` and `sleep`, and reads `llm`. The events say when the step misleads."""
 
-    def __init__(self, trainer: Any, engine: EngineClient) -> None:
-        args = trainer.args
+    def __init__(self, trainer: Any, engine: EngineClient, allow_inexact: bool) -> None:
+        args, self._allow_inexact = trainer.args, allow_inexact
         self._trainer, self._engine, self._group, self._timeout = trainer, engine, group_of(args), timeout_of(args)
         self._params, self._sleeps = sampling_params(trainer), args.vllm_enable_sleep_mode
         self._sync_frequency, self._has_tools = getattr(args, "vllm_sync_frequency", 1), getattr(trainer, "tools", None)
@@ -160,7 +164,9 @@ class Backend(TrainerCallback):
         if self._sleeps:
             torch.cuda.empty_cache()
         # Not `model_wrapped`, which lacks the FSDP wrapper in an evaluation that precedes training.
-        self._engine.update_weights(trainer.model, version=trainer.state.global_step, group=group, timeout=timeout)
+        step, inexact = trainer.state.global_step, self._allow_inexact
+        self._engine.update_weights(trainer.model, version=step, allow_inexact=inexact, group=group, timeout=timeout)
+        use_aligned_heads(trainer)  # here, since `align` may follow `attach`
         if self._sleeps:
             torch.cuda.empty_cache()  # of what was gathered or merged
             self._engine.wake_up(group=group, timeout=timeout)

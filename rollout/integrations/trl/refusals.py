@@ -8,6 +8,7 @@ from transformers import ProcessorMixin
 from ...engine.client.engine_client import EngineClient
 from ...engine.params import SamplingParams, has_mask, penalises, truncates
 from ...errors import ConfigError
+from ...weights.arithmetic import alignment_of
 from .sampling import is_corrected
 
 
@@ -18,6 +19,8 @@ def check_settings(trainer: Any) -> None:
             raise ConfigError(f"{name}=True asks for another way to generate; leave it off, the engine takes its place")
     if getattr(trainer, "rollout_func", None) is not None:
         raise ConfigError("the trainer has a rollout_func, which would generate in place of the engine; remove it")
+    if getattr(args, "cast_lm_head_to_fp32", False) and alignment_of(trainer.model):
+        raise ConfigError("cast_lm_head_to_fp32=True would give an aligned model other logits than the engine's")
     if args.vllm_tensor_parallel_size != 1:
         raise ConfigError("vllm_tensor_parallel_size must be 1; give tensor_parallel_size to the RolloutPool instead")
     if trainer.get_tp_size() > 1:

@@ -1,0 +1,77 @@
+"""For an aligned model, the head that takes the place of TRL's fused one, which rounds in its own way."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch.nn import functional
+from transformers.utils import ModelOutput
+
+from ...alignment.align import check_head
+from ...alignment.logprobs.chunks import reduce_logits, scattered
+from ...alignment.logprobs.head import without_head
+from ...alignment.ops import Entropy, Logprob
+from ...alignment.wrappers import language_model
+from ...weights.arithmetic import alignment_of
+
+_IGNORED = -100
+
+
+@dataclass
+class HeadOutput(ModelOutput):
+    """FSDP may round the tensors of an output, so the values wait in `place`, and only the gradient is in `scores`."""
+
+    scores: Any = None
+    aux_loss: torch.Tensor | None = None
+    place: Any = None
+
+    @property
+    def log_probs(self) -> torch.Tensor:
+        return self.place(self.scores)[..., 0]
+
+    @property
+    def entropy(self) -> torch.Tensor:
+        return self.place(self.scores)[..., 1]
+
+
+def use_aligned_heads(trainer: Any) -> None:
+    """For the policy and the reference model, as far as they are aligned by now. It may be called again."""
+    for model in (trainer.model, getattr(trainer, "ref_model", None)):
+        if (
+            model is not None
+            and alignment_of(model)
+            and "_has_aligned_head" not in vars(inner := language_model(model))
+        ):
+            inner.forward = update_wrapper(partial(_forward, inner, inner.forward, trainer.temperature), inner.forward)
+            inner._has_aligned_head = True
+
+
+@torch.compiler.disable
+def _forward(
+    causal_lm: Any, stock: Callable, temperature: float, /, *arguments: Any, fused_lm_head: bool = False, **named: Any
+) -> Any:
+    if not fused_lm_head:
+        return stock(*arguments, **named)
+    check_head(causal_lm)
+    labels, kept_ids = named.pop("labels")[:, 1:], named.pop("support_ids", None)
+    settings = {"use_cache": False, "return_dict": True}
+    output, deferred = without_head(causal_lm, partial(stock, *arguments, **named | settings))
+    places = labels != _IGNORED
+    rows = functional.pad(places, (0, 1)).flatten().nonzero()[:, 0]
+    per_row = [labels[places]] if kept_ids is None else [labels[places], kept_ids[:, 1:][places]]
+    head, score = causal_lm.get_output_embeddings(), partial(_score, temperature)
+    returned, exact = reduce_logits(head, deferred, rows, score, *per_row)
+    return HeadOutput(returned, output.get("aux_loss"), lambda scores: scattered(places, scores, exact))
+
+
+def _score(
+    temperature: float, logits: torch.Tensor, tokens: torch.Tensor, kept_ids: torch.Tensor | None = None
+) -> torch.Tensor:
+    """A logprob is normalised over the ids that the sampler kept, which -1 pads. The entropy is over all."""
+    tokens, entropy = tokens[:, None], Entropy.apply(logits, temperature)
+    if kept_ids is not None:
+        ids = torch.cat([tokens, torch.where(kept_ids < 0, tokens, kept_ids)], dim=1)
+        logits = logits.masked_fill(torch.ones_like(logits, dtype=torch.bool).scatter_(1, ids, False), -torch.inf)
+    return torch.cat([Logprob.apply(logits, tokens, temperature), entropy[:, None]], dim=1)
