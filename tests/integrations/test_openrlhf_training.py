@@ -30,7 +30,7 @@ pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 ON_GPU = torch.cuda.is_available()
 SITE = Path(__file__).with_name("openrlhf_site")
 REQUIREMENTS = ["deepspeed==0.19.6", "ray[default]==2.55.0", "transformers==5.15.0"]
-REQUIREMENTS += ["accelerate", "datasets", "ninja", "peft", "pylatexenc", "torchdata"]
+REQUIREMENTS += ["accelerate", "aiohttp", "datasets", "ninja", "peft", "pillow", "pylatexenc", "torchdata"]
 """Those of OpenRLHF's that these runs import, except flash-attn, which builds only with CUDA."""
 TOKENS = ["<pad>", "?", "<eos>", *"0123456789+= abcdefghijklmnopqrstuvwxyz:.,!-*"]
 STEPS, PROMPTS, SAMPLES = 6, 4, 8
@@ -75,6 +75,8 @@ def command(environment, tmp_path, tmp_path_factory):
     variables = {
         name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "TESTS_", "TRITON_I"))
     }
+    # Ray would refuse to count more GPUs than a mask shows.
+    variables["TESTS_GPU"] = variables.pop("CUDA_VISIBLE_DEVICES", "").partition(",")[0] or "0"
     variables.setdefault("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.getbasetemp() / "openrlhf-extensions"))
     variables |= {
         "PATH": f"{environment / 'bin'}{os.pathsep}{os.environ['PATH']}",
@@ -131,10 +133,12 @@ def assert_on_policy(steps):
     assert not any(step["is_filter_ratio"] for step in steps)
 
 
-def test_the_manual_s_grpo_recipe_trains_on_a_shared_gpu(train):
+@pytest.mark.parametrize("ranks", ["1", "2"])
+def test_the_manual_s_grpo_recipe_trains_on_shared_gpus(train, ranks):
     (recipe,) = code_of("openrlhf#running-openrlhf", "sh")
     _, _, *flags = shlex.split(recipe.replace("\\\n", " ").replace("reward.py", str(SITE / "reward.py")))
-    steps = train(*flags, *SMALL)
+    sizes = ["--actor.num_gpus_per_node", ranks, "--ref.num_gpus_per_node", ranks, "--vllm.tensor_parallel_size", ranks]
+    steps = train(*flags, *SMALL, *sizes)
     assert_on_policy(steps)
     assert steps[-1]["kl"] > 0.1  # from the first weights, so an engine that had kept those would show
     assert steps[-1]["reward"] > steps[0]["reward"] + 0.2

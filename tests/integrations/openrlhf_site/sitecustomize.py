@@ -11,8 +11,10 @@ import types
 
 
 def share_one_gpu():
-    """Each GPU that Ray counts is the first, and NCCL takes the processes on it for different hosts."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join("0" * json.loads(os.environ["RAY_OVERRIDE_RESOURCES"])["GPU"])
+    """Each GPU that Ray counts is the same one, and NCCL takes the processes on it for different hosts."""
+    if "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES" not in os.environ:  # else the worker has been given its GPU
+        count = json.loads(os.environ["RAY_OVERRIDE_RESOURCES"])["GPU"]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join([os.environ.get("TESTS_GPU", "0")] * count)
     os.environ["NCCL_HOSTID"] = f"worker-{os.getpid()}"
 
 
