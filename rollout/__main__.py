@@ -141,6 +141,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     summary = "Run OpenRLHF's train_ppo_ray on this engine. It takes OpenRLHF's flags, and --engine-options JSON."
     _add_openrlhf_flags(add("openrlhf", help=summary, add_help=False, allow_abbrev=False))
+    summary = "Run verl's main_ppo on this engine, with Ray on loopback and no wandb. It takes verl's overrides."
+    add("verl", help=summary, add_help=False)
     return parser
 
 
@@ -170,8 +172,14 @@ def _openrlhf(flags: list[str], engine_options: dict[str, Any]) -> int:
     return run(flags, engine_options)
 
 
+def _verl(flags: list[str]) -> int:
+    from .integrations.verl.command import run
+
+    return run(flags)
+
+
 def _parse(words: list[str]) -> dict[str, Any]:
-    if words[:1] != ["openrlhf"]:
+    if words[:1] not in (["openrlhf"], ["verl"]):
         return vars(_parser().parse_args(list(map(_with_dashes, words))))
     ours, theirs = _parser().parse_known_args(words)
     return vars(ours) | {"flags": theirs}
@@ -179,7 +187,7 @@ def _parse(words: list[str]) -> dict[str, Any]:
 
 def main() -> None:
     arguments = _parse(sys.argv[1:])
-    commands: dict[str, Any] = {"doctor": _doctor, "openrlhf": _openrlhf, "serve": _serve}
+    commands: dict[str, Any] = {"doctor": _doctor, "openrlhf": _openrlhf, "serve": _serve, "verl": _verl}
     command = commands[arguments.pop("command")]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

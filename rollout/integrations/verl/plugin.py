@@ -4,7 +4,6 @@ verl hides a plugin's errors. So the release is checked, and the rest imported, 
 """
 
 import logging
-import re
 from typing import Any
 
 import verl
@@ -12,14 +11,14 @@ import verl
 from ...errors import ConfigError
 
 NAME = "rollout"
-_OLDEST, _TOO_NEW = (0, 9, 1), (0, 10)
+_RELEASE = "0.9.1"
 
 
 def check_release(version: str) -> None:
-    if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:3])) < _TOO_NEW:
+    if version != _RELEASE:
         raise ConfigError(
             f"rollout.name={NAME} relies on private parts of verl, and does not support verl {version}; "
-            "install 'verl>=0.9.1,<0.10'"
+            f"install verl=={_RELEASE}"
         )
 
 

@@ -13,7 +13,7 @@ from ...cluster.placement import Device
 from ...errors import InvalidRequestError
 from ...pool import RolloutPool
 from .sampling import Sampler, rejected, teacher_output
-from .settings import pool_options, sleeps
+from .settings import pool_options, sleeps, timeout_of
 
 _SCORING_THREADS = 256
 
@@ -91,7 +91,7 @@ class ReplicaServer:
 
     async def wake_up(self) -> None:
         if self._asleep:
-            await asyncio.to_thread(self._pool.wake_up)
+            await asyncio.to_thread(self._pool.wake_up, timeout=timeout_of(self._config))
             self._asleep = False
             self._notify()
 
@@ -117,7 +117,7 @@ class ReplicaServer:
         if sleeps(self._config):
             self._asleep = True
             await self._drain()
-            await asyncio.to_thread(self._pool.sleep, keep_weights)
+            await asyncio.to_thread(self._pool.sleep, keep_weights, timeout=timeout_of(self._config))
 
     def _track(self, started: Any) -> asyncio.Future:
         self._running.add(future := asyncio.wrap_future(started))

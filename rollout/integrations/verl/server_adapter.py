@@ -15,7 +15,7 @@ from ...errors import ConfigError
 from ...pool import RolloutPool
 from ...weight_sync.lora_source import LoraSource
 from .server import server_name
-from .settings import check_settings
+from .settings import check_settings, timeout_of
 
 Weight = tuple[str, torch.Tensor]
 
@@ -84,14 +84,14 @@ class ServerAdapter(BaseRollout):
         self, pool: RolloutPool, weights: Iterator[Weight], step: int | None, peft_config: Any, has_base: bool
     ) -> int | None:
         if peft_config is None:
-            return pool.update_weights(weights, version=step).version
+            return pool.update_weights(weights, version=step, timeout=timeout_of(self.config)).version
         if not has_base:
             self._lora_base = {name: _host_copy(tensor) for name, tensor in weights}
             return None
         # verl sends no base to an engine that it has told to load the checkpoint.
         base = self._lora_base or stored_weights(self.model_config.local_path)
         source = LoraSource(base, dict(weights), peft_config, device="cuda" if torch.cuda.is_initialized() else None)
-        return pool.update_weights(source, version=step).version
+        return pool.update_weights(source, version=step, timeout=timeout_of(self.config)).version
 
 
 def _blocking(weights: AsyncIterator[Weight], loop: asyncio.AbstractEventLoop) -> Iterator[Weight]:

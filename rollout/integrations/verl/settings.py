@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ...engine.client.engine_client import TIMEOUT
 from ...errors import ConfigError
 
 _LOADERS = {"dummy": "empty", "auto": "auto", "safetensors": "auto", "hf": "auto", "pt": "auto"}
@@ -84,6 +85,11 @@ def _engine_kwargs(config: Any, engine: str) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
+def timeout_of(config: Any) -> float:
+    """The seconds that an update, a sleep or a wake may take."""
+    return _engine_kwargs(config, "rollout").get("timeout", TIMEOUT)
+
+
 def sleeps(config: Any) -> bool:
     return bool(config.free_cache_engine and config.enable_sleep_mode)
 
@@ -106,4 +112,4 @@ def pool_options(config: Any, model_config: Any) -> dict[str, Any]:
         "max_num_seqs": config.max_num_seqs,
         "max_prefill_tokens": min(config.max_num_batched_tokens, _MOST_PREFILL_TOKENS),
         "gpu_memory_utilization": config.gpu_memory_utilization,
-    } | _engine_kwargs(config, "rollout")
+    } | {name: value for name, value in _engine_kwargs(config, "rollout").items() if name != "timeout"}

@@ -10,7 +10,7 @@ import pytest
 
 from ...installation.conftest import run
 from ...processes import ROOT
-from .runs import Verl
+from .runs import ON_GPU, Verl
 
 REQUIREMENTS = ["verl==0.9.1", "transformers==5.9.0", "TransferQueue==0.1.11", "cachetools", "fastapi", "uvicorn"]
 """All but the first two are in verl's extra `verl-core`, which also brings packages for images and video."""
@@ -30,7 +30,8 @@ def installation(tmp_path_factory):
     venv.create(folder, symlinks=True)
     pins = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if line.startswith(("torch", "ray="))]
     pip = [sys.executable, "-m", "pip", "--python", python := folder / "bin" / "python"]
-    run(*pip, "install", "--no-compile", ROOT, *REQUIREMENTS, *pins, cwd=folder)
+    for_nccl = ["cupy-cuda13x"] if ON_GPU else []  # verl's checkpoint engine needs it
+    run(*pip, "install", "--no-compile", ROOT, *REQUIREMENTS, *for_nccl, *pins, cwd=folder)
     yield python, []
     shutil.rmtree(folder)  # pytest would keep these gigabytes for three runs
 

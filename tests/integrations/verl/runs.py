@@ -94,7 +94,7 @@ class Verl:
     def __init__(self, python, path, home, forks):
         self._python, self._path, self.home, self._forks = python, path, home, forks
 
-    def train(self, settings, gpus, model=None):
+    def train(self, settings, gpus, model=None, command=("verl.trainer.main_ppo",)):
         """`gpus` is how many verl is told of. On a machine with a GPU, they are all its first."""
         rng, data = random.Random(0), self.home / "sums.jsonl"
         data.write_text("\n".join(json.dumps(_problem(rng)) for _ in range(256)))
@@ -119,7 +119,7 @@ class Verl:
             given["trainer.device"] = "cpu"
         variables |= {"VERL_USE_EXTERNAL_MODULES": "machine", "VERL_FILE_LOGGER_PATH": self.home / "steps.jsonl"}
         arguments = [f"{name}={value}" for name, value in (SMALL_RUN | given | settings).items()]
-        output = self.python("-m", "verl.trainer.main_ppo", *arguments, **variables)
+        output = self.python("-m", *command, *arguments, **variables)
         lines = map(json.loads, (self.home / "steps.jsonl").read_text().splitlines())
         run = Run([line["data"] for line in lines], output)
         names = ("critic/score/mean", "training/rollout_probs_diff_mean", "training/rollout_probs_diff_max")

@@ -75,8 +75,8 @@ def test_a_reward_model_and_unmerged_lora_on_separate_gpus_are_refused(refusals)
 
 
 def test_an_unknown_release_is_refused_when_the_engine_is_asked_for(refusals):
-    assert refusals["0.9.2.dev0"] == [None, None]
-    for release in ("0.9.0", "0.10.0"):
+    assert refusals["0.9.1"] == [None, None]
+    for release in ("0.9.0", "0.9.2.dev0", "0.10.0"):
         assert all(f"does not support verl {release}" in error for error in refusals[release])
 
 

@@ -92,9 +92,10 @@ def test_partial_rollouts_go_on_after_each_update(verl):
         "data.max_response_length": 256,
         f"{ACTOR}.optim.lr": 0,
         f"{ROLLOUT}.ignore_eos": True,
+        f"+{ROLLOUT}.engine_kwargs.rollout.timeout": 300,
         f"{ROLLOUT}.max_num_seqs": 2 if ON_GPU else 24,  # so that some are always unfinished
     }
-    run = verl.train(IN_FP32 | ONE_RANK | settings, gpus=1)
+    run = verl.train(IN_FP32 | ONE_RANK | settings, gpus=1, command=("rollout", "verl"))
     gaps = run.column("training/rollout_probs_diff_max")
     assert len(gaps) == 5 and max(gaps) <= FP32_GAP
     assert run.column("response_length/min") == [256] * 5

@@ -38,7 +38,7 @@ def refusals(cases):
     separate = replica(0, *configs(["actor_rollout_ref.model.lora_rank=4"]))
     separate.rollout_mode = RolloutMode.STANDALONE
     found["separate LoRA"] = error_of(asyncio.run, separate.launch_servers())
-    for verl.__version__ in ("0.9.0", "0.9.2.dev0", "0.10.0"):
+    for verl.__version__ in ("0.9.0", "0.9.1", "0.9.2.dev0", "0.10.0"):
         found[verl.__version__] = [error_of(get, "rollout") for get in (get_rollout_class, get_rollout_replica_class)]
     return found | {"fields": [field.name for field in dataclasses.fields(RolloutConfig)]}
 
