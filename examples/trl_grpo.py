@@ -1,7 +1,7 @@
 """TRL's `GRPOTrainer` or `AsyncGRPOTrainer` on this engine: a small model learns to answer sums briefly.
 
 Each step prints TRL's own figures: the mean reward, and the mean gap between the engine's logprobs and the trainer's.
-An asynchronous trainer's gap includes the updates since a sample was drawn, which `lag` counts.
+An asynchronous trainer's gap includes the updates since a sample was drawn, so only its first step's is rounding alone.
 """
 
 import argparse

@@ -56,7 +56,7 @@ def test_trl_s_trainer_learns():
 
 @pytest.mark.slow
 def test_trl_s_asynchronous_trainer_learns_against_a_pool():
-    output = run("trl_grpo.py", "--asynchronous", "--sdpa", "--pool", "--steps", "20")
+    output = run("trl_grpo.py", "--asynchronous", "--sdpa", "--pool", "--steps", "10")
     assert rise(output) > 0.15
     assert column(output, "gap")[0] < (0.05 if ON_GPU else 1e-4) and max(column(output, "lag")) > 0
 

@@ -80,7 +80,8 @@ def distillation(engine):
         model.load_state_dict(policy(seed).state_dict())
         return model
 
-    return other.train(other.new_trainer("IWOPD", results, build, {"processing_class": tiny_tokenizer()}), engine)
+    extras = {"processing_class": tiny_tokenizer()}
+    return other.train(other.new_trainer("IWOPD", results, build, extras, per_device_train_batch_size=2), engine)
 
 
 def zero3(engine, **others):
