@@ -123,5 +123,5 @@ def test_distillation_and_asynchronous_grpo_run_on_two_ranks(tmp_path):
     for calls in seen("distillation"):
         assert [call[:2] for call in calls] == [(0, 0), (1, 1), (2, 2)] and max(error for *_, error in calls) <= 1e-4
     for versions, errors, gaps, wrapper in seen("asynchronous"):
-        assert (versions, wrapper) == ([2, 3, 4, 5], "DistributedDataParallel")
+        assert (versions, wrapper) == ([2, 3, 4, 5, 6], "DistributedDataParallel")
         assert max(errors) <= 1e-4 and gaps[0] <= 1e-4

@@ -69,9 +69,12 @@ def sleeping_pool(_):
 
 
 def asynchronous(_):
-    with shared_pool() as pool, new_async_trainer(pool, results) as trainer:
-        trainer.train()
-    return trainer.oracle.versions, trainer.oracle.errors, gaps(trainer), type(trainer.model_wrapped).__name__
+    with shared_pool() as pool:
+        with new_async_trainer(pool, results, save_strategy="steps", save_steps=3) as trainer:
+            trainer.train()
+        with new_async_trainer(pool, results) as resumed:
+            resumed.train(resume_from_checkpoint=f"{results}/checkpoint-3")
+    return trainer.oracle.versions + resumed.oracle.versions, trainer.oracle.errors, gaps(trainer), type(trainer.model_wrapped).__name__
 
 
 def distillation(engine):

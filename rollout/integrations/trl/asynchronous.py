@@ -82,7 +82,9 @@ def _sync_weights(trainer: Any, engine: EngineClient, started: float) -> tuple[f
     Requests under way go on under the new weights, as they do in vLLM. The worker learns the version after the
     commit, so a sample may be newer than TRL believes, but never older.
     """
-    version, args = trainer.model_version + 1, trainer.args
+    args = trainer.args
+    # A checkpoint restores the version in the main process only.
+    version = on_all_ranks(args, "the weight sync", lambda: trainer.model_version)[0] + 1
     engine.update_weights(
         trainer.model, version=version, running="keep", group=group_of(args), timeout=timeout_of(args)
     )
