@@ -1,6 +1,7 @@
 """What a load costs in host memory and in pages read, and its way to the device."""
 
 import json
+import os
 import threading
 from pathlib import Path
 
@@ -59,12 +60,23 @@ print(json.dumps({name: measure(*case) for name, case in cases.items()}))
 """
 
 
+def cache_in_small_pages(path):
+    """Linux may cache a file that was just written in pieces of megabytes, and then maps those whole."""
+    with path.open("rb", buffering=0) as file:
+        os.fsync(file.fileno())
+        for advice in (os.POSIX_FADV_DONTNEED, os.POSIX_FADV_RANDOM):
+            os.posix_fadvise(file.fileno(), 0, 0, advice)
+        while file.read(1 << 20):
+            pass
+
+
 @pytest.fixture(scope="module")
 def costs(tmp_path_factory):
     from torch.distributed import checkpoint as dcp
 
     model, folder = tiny_model("llama", **SIZES).bfloat16(), tmp_path_factory.mktemp("large")
     model.save_pretrained(folder)
+    cache_in_small_pages(folder / "model.safetensors")
     torch.save(model.state_dict(), folder / "policy.pt")
     with pytest.warns(UserWarning, match="single process"):
         dcp.save({"model": model.state_dict()}, checkpoint_id=folder / "dcp", no_dist=True)
