@@ -74,7 +74,8 @@ def asynchronous(_):
             trainer.train()
         with new_async_trainer(pool, results) as resumed:
             resumed.train(resume_from_checkpoint=f"{results}/checkpoint-3")
-    return trainer.oracle.versions + resumed.oracle.versions, trainer.oracle.errors, gaps(trainer), type(trainer.model_wrapped).__name__
+    versions = trainer.oracle.versions + resumed.oracle.versions
+    return versions, trainer.oracle.errors, gaps(trainer), type(trainer.model_wrapped).__name__
 
 
 def distillation(engine):
