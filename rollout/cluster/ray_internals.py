@@ -85,6 +85,11 @@ def ready_method(actor: Any) -> Any:
     return _get("__ray_ready__", "an early error for a worker that Ray cannot schedule", actor, required=False)
 
 
+def call_method(actor: Any) -> Any:
+    """The method by which any actor runs a function, to which it passes its instance."""
+    return _get("__ray_call__", "asking a trainer's worker for its GPU", actor)
+
+
 def kv_functions(*, required: bool) -> tuple[Any, Any]:
     """`put` and `get` of the cluster's key-value store. Neither is of use without the other."""
     put, get = (_get(f"{_KV}_{verb}", "restarting a replica", required=required) for verb in ("put", "get"))

@@ -34,8 +34,8 @@ class WithValueHead(nn.Module):
         self.pretrained_model = model
         self.v_head = nn.Sequential(nn.Linear(model.config.hidden_size, 1))
 
-    def forward(self, ids, labels=None):
-        output = self.pretrained_model(ids, labels=labels, output_hidden_states=True)
+    def forward(self, ids, labels=None, **others):
+        output = self.pretrained_model(ids, labels=labels, output_hidden_states=True, **others)
         if labels is not None:
             output.loss = output.loss + self.v_head(output.hidden_states[-1]).square().mean()
         return output

@@ -8,6 +8,7 @@ from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
 from ...cluster.nodes import on_node
 from ...cluster.placement import Device
+from ...cluster.ray_internals import call_method
 from ...errors import ConfigError
 from .server import ReplicaServer, server_name
 from .settings import check_settings, sends_adapters
@@ -32,7 +33,7 @@ class Replica(RolloutReplica):
                 "LoRA on separate GPUs needs actor_rollout_ref.model.lora.merge=True: "
                 "without it, verl's checkpoint engines send the base weights and never the adapter"
             )
-        devices = await asyncio.gather(*(worker.__ray_call__.remote(_own_device) for worker in self.workers))
+        devices = await asyncio.gather(*(call_method(worker).remote(_own_device) for worker in self.workers))
         name = server_name(self.replica_rank)
         actor: Any = ray.remote(ReplicaServer)
         server = actor.options(
