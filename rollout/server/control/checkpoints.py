@@ -13,7 +13,6 @@ from ...engine.loading.formats.auto import read_widened
 from ...engine.loading.formats.entries import reading
 from ...engine.loading.formats.search import find_weights
 from ...engine.protocol import ModelInfo
-from ...weights.manifest import Shard
 from ...weights.settings import first_difference, forward_settings
 from ..errors import ApiError
 
@@ -45,7 +44,7 @@ def read_update(folder: Path, model: ModelInfo) -> list[tuple[str, Any]]:
     for entry in read_widened(home, name, torch.device("cpu"), model.manifest.dtype):
         with reading(entry.path):
             if model.manifest.locate(entry.name):
-                weights.append((entry.name, Shard(entry.tensor(), entry.offsets) if entry.offsets else entry.tensor()))
+                weights.append((entry.name, entry.value()))
     return weights
 
 

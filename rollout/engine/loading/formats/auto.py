@@ -57,8 +57,8 @@ def stored_weights(model: str) -> Iterator[tuple[str, torch.Tensor | Shard]]:
     home = Checkpoint(model)
     for entry in read_widened(home, find_weights(home), torch.device("cpu"), torch.float32):
         with reading(entry.path):
-            tensor = entry.tensor()
-        yield entry.name, Shard(tensor, entry.offsets) if entry.offsets else tensor
+            value = entry.value()
+        yield entry.name, value
 
 
 def lacks_head(model: Checkpoint, options: Mapping[str, Any]) -> bool:
@@ -103,8 +103,7 @@ def _local_slices(stored: Iterable[Entry], weights: Weights) -> Iterator[tuple[W
         with reading(entry.path):
             if not weights.manifest.locate(entry.name):
                 continue
-            value = Shard(entry.tensor(), entry.offsets) if entry.offsets else entry.tensor()
-            found = weights.manifest.identify((entry.name, value))
+            found = weights.manifest.identify((entry.name, entry.value()))
         if found:
             piece, tensor = found
             for region in weights.local_regions(piece):

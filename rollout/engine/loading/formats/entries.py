@@ -9,6 +9,7 @@ import torch
 
 from ....common.failures import BadWeightError, describe
 from ....weights import quantisation
+from ....weights.manifest import Shard
 from ....weights.names import unwrapped_in_checkpoint
 
 T = TypeVar("T")
@@ -31,6 +32,10 @@ class Entry(NamedTuple):
                 "load the folder that DeepSpeed's save_checkpoint wrote, or gather the weights before saving"
             )
         return tensor
+
+    def value(self) -> torch.Tensor | Shard:
+        """As a loader or a source gives it."""
+        return Shard(self.tensor(), self.offsets) if self.offsets else self.tensor()
 
 
 @contextmanager
