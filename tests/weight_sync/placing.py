@@ -97,9 +97,7 @@ def update_from_strided_lora(folder):
 
 
 class Mirrored(Shard):
-    def __hash__(self):
-        """With a `Shard`'s, torch's caches would mix the two up."""
-        return hash("mirrored")
+    """It equals a `Shard`, so only a dtype that no other test uses keeps torch's caches from mixing the two up."""
 
 
 def update_wrongly(how, folder):
@@ -117,7 +115,7 @@ def update_wrongly(how, folder):
     else:
         local, placement = {
             "partial": (whole / 2, Partial()),
-            "unknown": (half, Mirrored(0)),
+            "unknown": (half.double(), Mirrored(0)),
             "lopsided": (whole.split([50, 46])[dist.get_rank()], Shard(0)),
             "local": (half, None),
         }[how]
