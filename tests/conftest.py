@@ -70,7 +70,9 @@ def other_processes(pytestconfig):
 @pytest.fixture
 def triton_device(monkeypatch):
     """A device on which ops run their Triton kernels: the GPU, or the CPU under Triton's interpreter."""
-    pytest.importorskip("triton")
+    from .fp8 import mend_the_interpreter
+
+    mend_the_interpreter(monkeypatch)
     monkeypatch.setattr("rollout.kernels.backend.use_triton", lambda tensor: True)
     return torch.device("cuda" if HAS_GPU else "cpu")
 

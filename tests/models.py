@@ -143,10 +143,10 @@ def fixed(tokens, **settings):
     return SamplingParams(**{"max_tokens": tokens, "ignore_eos": True, "seed": 0} | settings)
 
 
-def cache_bytes(config, tokens, element_size=4, states=0):
+def cache_bytes(config, tokens, element_size=4, states=0, fp8=False):
     """What a native model's cache takes for so many tokens, with none behind a window freed, and recurrent states."""
     dimensions = ModelSpec.of(config, find_family(config.model_type)(config)).dimensions(1)
-    layout = CacheLayout(dimensions, {4: torch.float32, 2: torch.bfloat16}[element_size])
+    layout = CacheLayout(dimensions, {4: torch.float32, 2: torch.bfloat16}[element_size], fp8)
     return layout.page_bytes * (tokens * len(layout.needs.windows) + states * layout.needs.state_pages * PAGE) // PAGE
 
 

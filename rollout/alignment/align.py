@@ -21,9 +21,9 @@ Wrapped = TypeVar("Wrapped")
 def align(model: Wrapped, *, like: EngineClient | None = None) -> Wrapped:
     """Make this instance of a native family compute with the engine's arithmetic, and return it.
 
-    It may already be inside PEFT, DDP, DeepSpeed or FSDP. No class, parameter or buffer changes. It takes its dtype and
-    tensor-parallel size from `like`, an `Engine` or a pool. Without that, it computes as an engine on one GPU does, in
-    the dtype of autocast or else of its weights.
+    It may already be inside PEFT, DDP, DeepSpeed or FSDP. No class, parameter or buffer changes. It takes its dtype,
+    number formats and tensor-parallel size from `like`, an `Engine` or a pool. Without that, it computes as an engine
+    on one GPU without FP8 does, in the dtype of autocast or else of its weights.
     """
     causal_lm, arithmetic = language_model(model), _arithmetic_of(like)
     body = inside(causal_lm.get_decoder())[0]
@@ -36,7 +36,7 @@ def align(model: Wrapped, *, like: EngineClient | None = None) -> Wrapped:
     for module, forward in replacements:
         module.forward = forward
     watch = AdapterWatch(causal_lm, body)
-    body.forward = Body(body, Packer(body.config, spec, arithmetic.tensor_parallel_size), Alignment(arithmetic), watch)
+    body.forward = Body(body, Packer(body.config, spec, arithmetic), Alignment(arithmetic), watch)
     outer = inside(causal_lm.base_model)[0]
     if outer is not body and not any(isinstance(hook, AdapterWatch) for hook in outer._forward_pre_hooks.values()):
         outer.register_forward_pre_hook(watch)  # a multimodal wrapper embeds the tokens before it calls the body

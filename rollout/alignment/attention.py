@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch.autograd.function import Function, once_differentiable
 
-from ..kernels.attention import AttentionOptions, attention, attention_reference
-from ..kernels.attention_plan import AttentionMetadata
-from ..kernels.kv_layout import LayerCache
+from ..kernels.attention import attention
+from ..kernels.attention_plan import AttentionMetadata, AttentionOptions
+from ..kernels.attention_reference import attention_reference
+from ..kernels.fp8 import FP8
+from ..kernels.kv_layout import SCALE_DTYPE, LayerCache
 from ..kernels.rope import HeadNorm, rope_and_cache
 from .ops import gradients, launch, norm_gradients
 from .packing import Packing
@@ -19,14 +21,17 @@ _FLASH_HEADS = (*range(8, 193, 8), 256)
 
 
 class Attention(Function):
-    """From the three projections, with a row for each token, and the fields of a `HeadNorm` if there is one."""
+    """From the three projections, with a row for each token, and the fields of a `HeadNorm` if there is one.
+
+    With an FP8 cache, the gradients pass straight through the rounding of the keys and the values.
+    """
 
     @staticmethod
     def forward(ctx: Any, packing: Packing, options: AttentionOptions, rotary: bool, *inputs: Any) -> torch.Tensor:
         projections, norm = inputs[:3], HeadNorm(*inputs[3:]) if inputs[3:] else None
         heads = [x.view(len(x), -1, packing.head_dim) for x in projections]
         rows = packing.rank_rows if norm else packing.batch
-        queries, cache = _rotated(heads, packing.rotation if rotary else None, rows, norm)
+        queries, cache = _rotated(heads, packing.rotation if rotary else None, rows, norm, packing.fp8_cache)
         log_totals = queries.new_empty(queries.shape[:2], dtype=torch.float32)
         out = launch(attention, queries, cache, packing.batch, options, log_totals)
         ctx.packing, ctx.options, ctx.rotary, ctx.norm = packing, options, rotary, inputs[5:]
@@ -38,12 +43,15 @@ class Attention(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        packing, (queries, keys, values, out, log_totals, *normed) = ctx.packing, ctx.saved_tensors
-        qkv = (queries, keys.squeeze(2), values.squeeze(2))
+        packing, (queries, keys, values, key_scales, value_scales, out, log_totals, *normed) = (
+            ctx.packing,
+            ctx.saved_tensors,
+        )
+        qkv = (queries, _widened(keys, key_scales, out.dtype), _widened(values, value_scales, out.dtype))
         for_qkv, for_norm = _attention_gradients(qkv, out, log_totals, packing, ctx.options, grad), []
         if ctx.rotary:
             for_queries, cache = _rotated(for_qkv, packing.reverse_rotation, packing.batch)
-            for_qkv = [for_queries, *(x.squeeze(2) for x in cache)]
+            for_qkv = [for_queries, cache.keys.squeeze(2), cache.values.squeeze(2)]
         if normed:
             (queries, keys, query_weight, key_weight), (eps, offset) = normed, ctx.norm
             back = partial(norm_gradients, eps=eps, wanted=(True, True), offset=offset)
@@ -53,8 +61,16 @@ class Attention(Function):
         return None, None, None, *map(torch.reshape, for_qkv, ctx.shapes), *for_norm
 
 
+def _widened(cached: torch.Tensor, scales: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    return cached.squeeze(2) if scales is None else cached.squeeze(2).to(dtype).mul_(scales)
+
+
 def _rotated(
-    qkv: Sequence[torch.Tensor], table: torch.Tensor | None, rows: AttentionMetadata, norm: HeadNorm | None = None
+    qkv: Sequence[torch.Tensor],
+    table: torch.Tensor | None,
+    rows: AttentionMetadata,
+    norm: HeadNorm | None = None,
+    fp8: bool = False,
 ) -> tuple[torch.Tensor, LayerCache]:
     """`qkv` is `[tokens, heads, head_dim]` thrice. `rows` may have a row for each rank of each token.
 
@@ -66,11 +82,12 @@ def _rotated(
         qkv = [qkv[0], *(x.repeat_interleave(copies, dim=1) for x in qkv[1:])]
     joined = torch.cat([x.reshape(count, -1, dim) for x in qkv], dim=1).flatten(1)
     shape = (count, tokens * kv_heads * copies // count, 1, dim)
-    cache = LayerCache(joined.new_empty(shape), joined.new_empty(shape))
-    queries = launch(rope_and_cache, joined, table, cache, rows, norm).view(tokens, -1, dim)
+    parts = [joined.new_empty(shape, dtype=FP8 if fp8 else joined.dtype) for _ in range(2)]
+    parts += [joined.new_empty(shape[:-1], dtype=SCALE_DTYPE) for _ in range(2 * fp8)]
+    queries = launch(rope_and_cache, joined, table, LayerCache(*parts), rows, norm).view(tokens, -1, dim)
     if count > tokens:
-        cache = LayerCache(*(x.view(tokens, -1, 1, dim)[:, ::copies].contiguous() for x in cache))
-    return queries, cache
+        parts = [x.view(tokens, -1, *x.shape[2:])[:, ::copies].contiguous() for x in parts]
+    return queries, LayerCache(*parts)
 
 
 def _attention_gradients(

@@ -13,7 +13,7 @@ from ..kernels.attention_plan import AttentionMetadata
 from ..kernels.experts import combine, grouped_linear
 from ..kernels.ordered_sum import ordered_sum
 from ..kernels.router import Choice, new_counts, route, topk_weights_reference
-from .matmul import Delta, delta_gradients, merged
+from .matmul import Delta, Form, delta_gradients, merged
 from .ops import activation_gradients, gradients, laid_out, launch
 
 
@@ -28,7 +28,7 @@ class Experts(Function):
     def forward(
         ctx: Any,
         family: Family,
-        splits: tuple[slice, ...],
+        form: Form,
         x: torch.Tensor,
         logits: torch.Tensor,
         shared: torch.Tensor | None,
@@ -40,16 +40,16 @@ class Experts(Function):
         lefts, rights, ctx.scales = deltas[0::3], deltas[1::3], deltas[2::3]
         adapters: list[Delta] = list(zip(lefts, rights, ctx.scales, strict=True))
         choice, ids, rows = _route(family, logits)
-        projected = launch(grouped_linear, x, merged(gate_up, adapters[:on_gate_up]), choice)
+        projected = launch(grouped_linear, x, form.held(merged(gate_up, adapters[:on_gate_up])), choice)
         hidden, weight, terms = launch(gated, *projected.chunk(2, dim=1)), merged(down, adapters[on_gate_up:]), []
-        for rank, inputs in enumerate(splits or [slice(None)]):
-            outputs = launch(grouped_linear, hidden[:, inputs], weight[:, :, inputs], choice)
+        for rank, operands in enumerate(form.by_rank(hidden, weight)):
+            outputs = launch(grouped_linear, *operands, choice)
             terms.append(launch(combine, outputs, choice, rows, None if shared is None else shared[rank]))
         ctx.renormalise, ctx.ranks, ctx.on_gate_up = family.renormalise, len(terms), on_gate_up
         routing = (logits, ids, choice.counts[: len(down)], choice.topk_weights)
         whole = None if shared is None else shared.sum(dim=0)
         ctx.save_for_backward(x, whole, gate_up, down, projected, *routing, *lefts, *rights)
-        return launch(ordered_sum, torch.stack(terms)) if splits else terms[0]
+        return launch(ordered_sum, torch.stack(terms)) if form.splits else terms[0]
 
     @staticmethod
     @once_differentiable

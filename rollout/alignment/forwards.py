@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..engine.models.spec import ModelSpec
-from ..kernels.attention import AttentionOptions
+from ..kernels.attention_plan import AttentionOptions
 from ..kernels.kv_layout import KVSpec
 from . import ops
 from .attention import Attention

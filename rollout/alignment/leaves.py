@@ -1,7 +1,6 @@
 """The forward passes of the modules that hold weights. ZeRO-3 and FSDP have a weight gathered only during that call.
 
-`dtype` is the one that the model was aligned for, if any. `splits` are the inputs of each tensor-parallel rank, if
-there are several. `adapters` come from the LoRA layers around the module.
+`dtype` is the one that the model was aligned for, if any. `adapters` come from the LoRA layers around the module.
 """
 
 from collections.abc import Sequence
@@ -18,9 +17,7 @@ from ..weights.lora import factors
 from ..weights.peft_layers import adapted_parameter, is_transposed
 from . import ops
 from .experts import Experts
-from .matmul import Matmul, Merge, RankSum
-
-Splits = tuple[slice, ...]
+from .matmul import Form, Matmul, Merge, RankSum
 
 
 class Adapter(NamedTuple):
@@ -36,7 +33,7 @@ class Adapter(NamedTuple):
 def linear(
     module: Any,
     dtype: torch.dtype | None,
-    splits: Splits,
+    form: Form,
     x: torch.Tensor,
     adapters: Sequence[Adapter] = (),
     by_rank: bool = False,
@@ -45,10 +42,10 @@ def linear(
     rows = in_compute_dtype(x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None], dtype)
     weight, bias = _plain(module.weight, rows.dtype), getattr(module, "bias", None)
     deltas = chain(*_deltas(adapters, "weight", weight, rows.dtype))
-    out = Matmul.apply(rows, weight, None if bias is None else _plain(bias, rows.dtype), splits, *deltas)
+    out = Matmul.apply(rows, weight, None if bias is None else _plain(bias, rows.dtype), form, *deltas)
     if by_rank:
-        return out if splits else out[None]
-    out = RankSum.apply(out) if splits else out
+        return out if form.splits else out[None]
+    out = RankSum.apply(out) if form.splits else out
     return out if x.ndim == 2 else out.view(*x.shape[:-1], len(weight))
 
 
@@ -65,7 +62,7 @@ def embedding(module: Any, dtype: torch.dtype | None, ids: torch.Tensor, adapter
 def experts(
     module: Any,
     family: Family,
-    splits: Splits,
+    form: Form,
     x: torch.Tensor,
     logits: torch.Tensor,
     shared: torch.Tensor | None = None,
@@ -73,17 +70,17 @@ def experts(
 ) -> torch.Tensor:
     gate_up, down = _plain(module.gate_up_proj, x.dtype), _plain(module.down_proj, x.dtype)
     first, second = _deltas(adapters, "gate_up_proj", gate_up, x.dtype), _deltas(adapters, "down_proj", down, x.dtype)
-    return Experts.apply(family, splits, x, logits, shared, gate_up, down, len(first), *chain(*first, *second))
+    return Experts.apply(family, form, x, logits, shared, gate_up, down, len(first), *chain(*first, *second))
 
 
 @torch.compiler.disable
-def norm(module: Any, dtype: torch.dtype | None, spec: ModelSpec, x: torch.Tensor) -> torch.Tensor:
+def norm(module: Any, dtype: torch.dtype | None, spec: ModelSpec, fp8: bool, x: torch.Tensor) -> torch.Tensor:
     if x.dtype != (wanted := compute_dtype(x, dtype)):
         raise ConfigError(
             f"an aligned model computes in {wanted}, but one of its layers got {x.dtype}; "
             f"if FSDP casts it, give param_dtype and output_dtype no other value than {wanted}"
         )
-    return ops.Norm.apply(x, _plain(module.weight, x.dtype), spec.eps, spec.family.norm_offset)
+    return ops.Norm.apply(x, _plain(module.weight, x.dtype), spec.eps, spec.family.norm_offset, fp8)
 
 
 @torch.compiler.disable

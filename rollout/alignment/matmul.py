@@ -1,11 +1,12 @@
 """The engine's matmul, made differentiable: on a weight that has LoRA merged in, and rank by rank."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import Function
 
+from ..kernels.fp8 import Operand, quantise_weight
 from ..kernels.linear import linear
 from ..kernels.low_rank import add_product
 from ..kernels.ordered_sum import ordered_sum
@@ -13,6 +14,21 @@ from .ops import launch
 
 Delta = tuple[torch.Tensor, torch.Tensor, float]
 """`left`, `right` and `scale`, which add `scale * left @ right` to a weight."""
+
+
+class Form(NamedTuple):
+    """How the engine holds a weight."""
+
+    splits: tuple[slice, ...] = ()
+    """The inputs of each tensor-parallel rank, if the ranks add up their results."""
+    fp8: bool = False
+
+    def held(self, weight: torch.Tensor) -> Operand:
+        return launch(quantise_weight, weight) if self.fp8 else weight
+
+    def by_rank(self, x: torch.Tensor, weight: torch.Tensor) -> Iterator[tuple[torch.Tensor, Operand]]:
+        for inputs in self.splits or [slice(None)]:
+            yield x[:, inputs], self.held(weight[..., inputs])
 
 
 def merged(weight: torch.Tensor, deltas: Iterable[Delta]) -> torch.Tensor:
@@ -29,22 +45,23 @@ def delta_gradients(grad: torch.Tensor, left: torch.Tensor, right: torch.Tensor,
 class Matmul(Function):
     """`x @ (weight + scale * left @ right + ...).T + bias` for a matrix `x`, with three `deltas` for each adapter.
 
-    The merged weight is dropped at once, and the backward pass goes through the factors. With `splits`, the result is
-    each rank's term of that. The terms must end up in one sum, so that they all have the same gradient.
+    The merged weight is dropped at once, and the backward pass goes through the factors. With splits, the result is
+    each rank's term of that. The terms must end up in one sum, so that they all have the same gradient. In FP8 the
+    gradients are straight-through: those of the same product without the rounding.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, splits: Any, *deltas: Any
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, form: Form, *deltas: Any
     ) -> torch.Tensor:
         lefts, rights, ctx.scales = deltas[0::3], deltas[1::3], deltas[2::3]
         ctx.save_for_backward(x if ctx.needs_input_grad[1] or deltas else None, weight, *lefts, *rights)
         weight = merged(weight, zip(lefts, rights, ctx.scales, strict=True))
-        if not splits:
-            return launch(linear, x, weight, bias).detach()  # a view would be closed to in-place ops
-        terms = x.new_empty(len(splits), len(x), len(weight))
-        for rank, inputs in enumerate(splits):
-            launch(linear, x[:, inputs], weight[:, inputs], None if rank else bias, out=terms[rank])
+        if not form.splits:
+            return launch(linear, x, form.held(weight), bias).detach()  # a view would be closed to in-place ops
+        terms = x.new_empty(len(form.splits), len(x), len(weight))
+        for rank, operands in enumerate(form.by_rank(x, weight)):
+            launch(linear, *operands, None if rank else bias, out=terms[rank])
         return terms
 
     @staticmethod

@@ -13,7 +13,7 @@ from torch.nn import functional
 from ..kernels.activation import gated, sigmoid_gated
 from ..kernels.entropy import entropy
 from ..kernels.logprobs import logprobs
-from ..kernels.norm import rms_norm
+from ..kernels.norm import quantised_rms_norm, rms_norm
 
 
 def launch(op: Callable[..., Any], *operands: Any, **outputs: torch.Tensor) -> Any:
@@ -68,18 +68,19 @@ class SigmoidGate(Function):
 
 
 class Norm(Function):
-    """The RMS norm of the last dimension, scaled by `offset + weight`."""
+    """The RMS norm of the last dimension, scaled by `offset + weight`. `fp8` picks the kernel of an FP8 layer."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float, fp8: bool) -> torch.Tensor:
         ctx.eps, ctx.offset = eps, offset
         ctx.save_for_backward(x, weight)
-        return launch(rms_norm, x, weight, eps, None, offset)
+        operands = (x, weight, eps, None, offset)
+        return launch(quantised_rms_norm, *operands)[0] if fp8 else launch(rms_norm, *operands)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        return *norm_gradients(ctx.saved_tensors, ctx.eps, ctx.needs_input_grad[:2], grad, ctx.offset), None, None
+        return *norm_gradients(ctx.saved_tensors, ctx.eps, ctx.needs_input_grad[:2], grad, ctx.offset), None, None, None
 
 
 def norm_gradients(

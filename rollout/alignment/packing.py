@@ -13,6 +13,7 @@ from ..kernels.backend import power_of_two
 from ..kernels.delta_backward import Chunks, plan_chunks
 from ..kernels.kv_layout import PAGE
 from ..kernels.state_layout import StateMetadata, StateSpec, Wave
+from ..weights.arithmetic import Arithmetic
 
 
 def real_tokens(attention_mask: Any, shape: torch.Size) -> np.ndarray:
@@ -53,7 +54,7 @@ class Packing:
     """
 
     def __init__(
-        self, real: np.ndarray, lengths: np.ndarray, spec: ModelSpec, ranks: int, cos_sin: torch.Tensor
+        self, real: np.ndarray, lengths: np.ndarray, spec: ModelSpec, arithmetic: Arithmetic, cos_sin: torch.Tensor
     ) -> None:
         def upload(values: np.ndarray) -> torch.Tensor:
             return torch.as_tensor(values, dtype=torch.int32, device=cos_sin.device)
@@ -64,6 +65,7 @@ class Packing:
             table = torch.arange(len(positions) + width, dtype=torch.int32, device=cos_sin.device).unfold(0, width, 1)
             return AttentionMetadata(table, upload(np.arange(len(positions)) - positions), upload(positions), None)
 
+        ranks, self.fp8_cache = arithmetic.tensor_parallel_size, arithmetic.kv_cache_dtype == "fp8"
         self.lengths, self.longest, self.head_dim = lengths.tolist(), int(lengths.max()), spec.head_dim
         self._places, self._shape = None if real.all() else upload(np.flatnonzero(real)).long(), real.shape
         bounds = np.concatenate([[0], lengths.cumsum()])
@@ -97,15 +99,16 @@ class Packing:
 class Packer:
     """Packs one model's batches. Its rotary table is no buffer, which `model.to` would round."""
 
-    def __init__(self, config: Any, spec: ModelSpec, ranks: int) -> None:
-        self._config, self._spec, self._ranks, self._table = config, spec, ranks, torch.empty(0, device="cpu")
+    def __init__(self, config: Any, spec: ModelSpec, arithmetic: Arithmetic) -> None:
+        self._config, self._spec, self._arithmetic, self._table = config, spec, arithmetic, torch.empty(0, device="cpu")
 
     def __call__(self, inputs: torch.Tensor, attention_mask: Any, position_ids: torch.Tensor | None) -> Packing:
         spec = self._spec
         spec.check_for(inputs.device)
+        self._arithmetic.check_for(inputs.device)
         real = real_tokens(attention_mask, inputs.shape[:2])
         real[0, 0] |= not real.any()  # a rank with nothing but padding must still join every collective
         lengths = _sequence_lengths(real, position_ids)
         if len(self._table) < lengths.max() or self._table.device != inputs.device:
             self._table = rotary_table(self._config, spec.head_dim, power_of_two(int(lengths.max()))).to(inputs.device)
-        return Packing(real, lengths, spec, self._ranks, self._table)
+        return Packing(real, lengths, spec, self._arithmetic, self._table)

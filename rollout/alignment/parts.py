@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from ..engine.models.sharding import input_splits
+from ..engine.models.sharding import input_splits, quantised_weights
 from ..engine.models.spec import ModelSpec
 from ..errors import ConfigError
 from ..kernels.kv_layout import KVSpec
 from ..weights.arithmetic import Arithmetic
 from . import forwards, leaves
+from .matmul import Form
 from .wrappers import inside, is_aligned
 
 _FLA_NORM = "FusedRMSNormGated"
@@ -27,15 +28,16 @@ class Parts:
         self._spec, self._family, self._dtype, self._body = spec, spec.family, arithmetic.dtype, body
         size = arithmetic.tensor_parallel_size
         self._splits = input_splits(spec, size) if size > 1 else {}
+        self._quantised = quantised_weights(spec) if arithmetic.quantization else set()
         self._home = _code_of(type(body)).__module__
 
     def replacements(self, head: nn.Module) -> Replacements:
         self._check("model", self._body)
         for module in inside(head):
             self._check("lm_head", module, nn.Linear)
-            yield module, partial(leaves.linear, module, self._dtype, ())
+            yield module, partial(leaves.linear, module, self._dtype, Form())
         yield from self._replace("model.embed_tokens", leaves.embedding, self._dtype, kind=nn.Embedding)
-        yield from self._norms("model", "norm")
+        yield from self._replace("model.norm", leaves.norm, self._dtype, self._spec, False)
         for index, mixer in enumerate(self._spec.mixers):
             path = f"model.layers.{index}"
             self._find(path)  # only checked, since it keeps its forward pass
@@ -63,22 +65,25 @@ class Parts:
         yield from self._linears(path, "gate_proj", "up_proj", "down_proj")
 
     def _mixture(self, path: str) -> Replacements:
-        has_shared, splits = bool(self._family.shared_expert_size), self._splits.get(f"{path}.experts.down_proj", ())
+        has_shared, form = bool(self._family.shared_expert_size), self._form(f"{path}.experts.down_proj")
         yield from self._replace(path, forwards.mixture, has_shared)
-        yield from self._replace(f"{path}.gate", leaves.linear, self._dtype, ())
-        yield from self._replace(f"{path}.experts", leaves.experts, self._family, splits)
+        yield from self._replace(f"{path}.gate", leaves.linear, self._dtype, Form())
+        yield from self._replace(f"{path}.experts", leaves.experts, self._family, form)
         if has_shared:
             yield from self._mlp(f"{path}.shared_expert")
             yield from self._linears(path, "shared_expert_gate")
 
     def _norms(self, path: str, *names: str) -> Replacements:
         for name in names:
-            yield from self._replace(f"{path}.{name}", leaves.norm, self._dtype, self._spec)
+            yield from self._replace(f"{path}.{name}", leaves.norm, self._dtype, self._spec, bool(self._quantised))
 
     def _linears(self, path: str, *names: str) -> Replacements:
         for name in names:
-            splits = self._splits.get(f"{path}.{name}.weight", ())
-            yield from self._replace(f"{path}.{name}", leaves.linear, self._dtype, splits, kind=nn.Linear)
+            form = self._form(f"{path}.{name}.weight")
+            yield from self._replace(f"{path}.{name}", leaves.linear, self._dtype, form, kind=nn.Linear)
+
+    def _form(self, weight: str) -> Form:
+        return Form(self._splits.get(weight, ()), weight in self._quantised)
 
     def _replace(self, path: str, forward: Callable[..., Any], *bound: Any, kind: type | None = None) -> Replacements:
         for module in self._find(path, kind):

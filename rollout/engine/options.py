@@ -18,7 +18,6 @@ _HINTS = {
     "max_num_batched_tokens": "it is called 'max_prefill_tokens' here",
     "kv_cache_memory_bytes": "it is called 'kv_cache_bytes' here",
     "swap_space": "host_cache_bytes bounds the host memory for the KV cache",
-    "kv_cache_dtype": "the KV cache always has the model's dtype",
 }
 """For options of vLLM."""
 
@@ -36,6 +35,8 @@ class Options:
     revision: str | None = None
     trust_remote_code: bool = False
     dtype: str | torch.dtype = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 512
     max_prefill_tokens: int | None = None
@@ -68,6 +69,11 @@ class Options:
         for name in ("config", "tokenizer"):
             if isinstance(values.get(name), str | os.PathLike):
                 values[name] = _anchored(values[name])
+
+        if values.get("kv_cache_dtype") == "fp8_e4m3":  # vLLM's other name for it
+            values["kv_cache_dtype"] = "fp8"
+        for name, choices in (("quantization", ["fp8"]), ("kv_cache_dtype", ["auto", "fp8"])):
+            validate.known(ConfigError, name, [values[name]] if name in values else [], choices)
 
         options = cls(model=_anchored(model), **values)
         for name in ("trust_remote_code", "stage_updates"):

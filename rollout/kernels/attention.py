@@ -4,44 +4,34 @@ Keys are cut into chunks at fixed absolute positions. `_attend` reduces one chun
 result, and `_fold` merges partial results from left to right. Prefill does both in one program.
 Decode spreads the chunks over programs, each serving all the rows that share its chunk, and folds in a
 second kernel. Keys that a row may not see add exact zeros, so every path gives the same bits.
+
+FP8 keys and values are widened in registers, since sums of FP8 products are too short for a long context. Their scales
+multiply the scores and the softmax weights.
 """
 
-import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.nn import functional
 
 from . import backend
-from .attention_plan import CHUNK, STRIDE, AttentionMetadata, query_tiles
+from .attention_plan import CHUNK, PLAIN, STRIDE, AttentionMetadata, AttentionOptions, query_tiles
+from .attention_reference import attention_reference
 from .backend import jit, load_hot, pdl_start_next, pdl_wait, power_of_two, tl
 from .kv_layout import LayerCache
 
-_REFERENCE_KEYS = 1 << 16
-"""The most keys that the reference gathers at once."""
 _TILE_BYTES = 1 << 14
-
-
-class AttentionOptions(NamedTuple):
-    """How a query scores the keys."""
-
-    scale: float | None = None
-    """By default, one over the root of the head's size."""
-    window: int | None = None
-    """How many keys it sees, its own included."""
-    cap: float | None = None
-    """A score becomes `cap * tanh(score / cap)`."""
-
-
-_PLAIN = AttentionOptions()
+_FP8_KEYS = 32
+"""Widening needs registers. On an H200, a decode over FP8 was a fifth faster with this tile than with 64 keys."""
+_GAIN = tl.constexpr(256.0)
+"""Keeps a softmax weight times a value's scale within the range of fp16."""
 
 
 def attention(
     queries: torch.Tensor,
     cache: LayerCache,
     batch: AttentionMetadata,
-    options: AttentionOptions = _PLAIN,
+    options: AttentionOptions = PLAIN,
     log_totals: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -76,7 +66,8 @@ def attention(
     if decode:
         rows, sizes = decode.rows, {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
         grid = (min(max(4 * rows * kv_heads, 8 * chip.multiprocessors), 64 * rows * kv_heads),)
-        meta["num_warps"] = 2 if row_bytes == 512 and narrow == 16 and rows > 16 else 4
+        few_keys = meta["KEYS"] == 32
+        meta["num_warps"] = 2 if few_keys and narrow == 16 and rows > 16 else 4
         backend.launch(_decode, grid, *planned, **meta, QUERIES=narrow, WIDE=False, BESIDE=both, num_stages=2)
         partials = (decode.partial_starts, decode.partials)
         backend.launch(_merge, (heads, rows), batch.positions, *partials, sinks, out, **sizes, num_warps=1)
@@ -84,9 +75,10 @@ def attention(
 
 
 def _constants(queries: torch.Tensor, cache: LayerCache, options: AttentionOptions) -> dict[str, Any]:
-    heads, (_, kv_heads, page, dim) = queries.shape[1], cache.keys.shape
-    padded = max(power_of_two(dim), 16)
+    heads, (_, kv_heads, _, dim) = queries.shape[1], cache.keys.shape
+    padded, most_keys = max(power_of_two(dim), 16), STRIDE if cache.key_scales is None else _FP8_KEYS
     return {
+        **cache.geometry(),
         "SCALE": math.log2(math.e) * (dim**-0.5 if options.scale is None else options.scale),
         "CAP": math.log2(math.e) * (options.cap or 0.0),
         "WINDOW": options.window or 0,
@@ -95,74 +87,9 @@ def _constants(queries: torch.Tensor, cache: LayerCache, options: AttentionOptio
         "DIM": dim,
         "DIM_PADDED": padded,
         # The key tile is part of the arithmetic: it may depend on the model, but never on the batch.
-        "KEYS": max(min(_TILE_BYTES // (padded * queries.element_size()), STRIDE), 16),
-        "PAGE": page,
-        "PAGE_STRIDE": cache.keys.stride(0),
+        "KEYS": max(min(_TILE_BYTES // (padded * queries.element_size()), most_keys), 16),
         "CHUNK": CHUNK,
     }
-
-
-def attention_reference(
-    queries: torch.Tensor,
-    cache: LayerCache,
-    batch: AttentionMetadata,
-    options: AttentionOptions = _PLAIN,
-    sinks: torch.Tensor | None = None,
-) -> torch.Tensor:
-    out, attend = torch.zeros_like(queries), functools.partial(_attend_reference, cache, batch, options, sinks)
-    live = (batch.positions >= 0).nonzero()[:, 0]
-    decoding = live[live < (batch.decode.rows if batch.decode else 0)]
-    at_once = max(_REFERENCE_KEYS // (int(batch.positions[decoding].max()) + 1), 1) if len(decoding) else 1
-    groups = [rows[:, None] for rows in decoding.split(at_once) if len(rows)]
-    if batch.work is not None and len(rest := live[len(decoding) :]):
-        runs = rest.split(batch.slots[rest].unique_consecutive(return_counts=True)[1].tolist())
-        groups += [rows[None] for run in runs for rows in run.split(512)]
-    for rows in groups:
-        out[rows] = result = attend(queries[rows], rows)
-        if rows.shape[1] > 1 and result.isnan().any():  # NaN passes through a mask, and must not reach earlier tokens
-            for row in rows.view(-1, 1, 1):
-                out[row] = attend(queries[row], row)
-    return out
-
-
-def _attend_reference(
-    cache: LayerCache,
-    batch: AttentionMetadata,
-    options: AttentionOptions,
-    sinks: torch.Tensor | None,
-    queries: torch.Tensor,
-    rows: torch.Tensor,
-) -> torch.Tensor:
-    """Attention for `rows`, `[sequences, tokens]`, in which each line belongs to one sequence."""
-    _, kv_heads, page, dim = cache.keys.shape
-    sequences, tokens = rows.shape
-    positions = batch.positions[rows]
-    oldest = (positions[:, :1] - (options.window or 2**31 - 1) + 1).clamp(min=0)
-    span = oldest + torch.arange(int((positions[:, -1:] - oldest).max()) + 1, device=queries.device)
-    # Padding repeats a sequence's last key, since what lies beyond it may be NaN.
-    at = torch.minimum(span, positions[:, -1:])
-    pages = batch.page_table[batch.slots[rows[:, :1]], at // page].long()
-    heads = torch.arange(kv_heads, device=queries.device)[:, None]
-    apart = cache.keys.stride(0) // dim
-    index = (pages[:, None] * apart + heads * page + at[:, None] % page).flatten()
-    tables = (x.as_strided(((len(x) - 1) * apart + kv_heads * page, dim), (dim, 1)) for x in cache)
-    keys, values = (x.index_select(0, index).view(sequences, kv_heads, -1, dim).float() for x in tables)
-
-    grouped = queries.view(sequences, tokens, kv_heads, -1, dim).transpose(1, 2).float()
-    last, span = positions[:, None, :, None], span[:, None, None]
-    visible = (span <= last) & (span > last - options.window) if options.window else span <= last
-    visible, flat = visible.repeat_interleave(grouped.shape[3], dim=2), grouped.flatten(2, 3)
-    if options.cap or sinks is not None:
-        scores = flat @ keys.mT * (dim**-0.5 if options.scale is None else options.scale)
-        scores = (scores / options.cap).tanh() * options.cap if options.cap else scores
-        scores = scores.masked_fill(~visible, -math.inf)
-        total = scores.logsumexp(dim=-1, keepdim=True)
-        if sinks is not None:
-            total = total.logaddexp(sinks.float().view(kv_heads, -1).repeat(1, tokens)[..., None])
-        out = (scores - total).exp() @ values
-    else:
-        out = functional.scaled_dot_product_attention(flat, keys, values, attn_mask=visible, scale=options.scale)
-    return out.reshape(grouped.shape).transpose(1, 2).flatten(2, 3).to(queries.dtype)
 
 
 @jit
@@ -209,13 +136,15 @@ def _oldest_chunk(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 
 @jit
 def _attend(
-    so_far, query, position, earliest, keys, values, pages, head, start, stop, SCALE: tl.constexpr, CAP: tl.constexpr,
-    WINDOW: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    FULL: tl.constexpr,
+    so_far, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
+    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, FULL: tl.constexpr,
 ):  # fmt: skip
     """Add to a chunk's partial result the keys from `start` to `stop`. If `FULL`, none comes after any query."""
     dims = tl.arange(0, query.shape[1])[None, :]
     top, total, weighted = so_far
+    if key_scales is not None:
+        weighted *= _GAIN
     for first in range(start, stop, KEYS):
         at = first + tl.arange(0, KEYS)
         page = load_hot(pages + at // PAGE).to(tl.int64)
@@ -225,8 +154,14 @@ def _attend(
             present &= (at > earliest - WINDOW)[:, None]
         key = tl.load(keys + offsets, mask=present, other=0.0)
         value = tl.load(values + offsets, mask=present, other=0.0)
+        factor = SCALE
+        if key_scales is not None:
+            places = page * SCALE_STRIDE + head * PAGE + at % PAGE
+            stored = (at < stop) & (at > earliest - WINDOW) if WINDOW else at < stop
+            factor = (tl.load(key_scales + places, mask=stored, other=0.0).to(tl.float32) * SCALE)[None, :]
+            value_scale = (tl.load(value_scales + places, mask=stored, other=0.0).to(tl.float32) * _GAIN)[None, :]
 
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
+        scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee") * factor
         if CAP != 0:
             scores = CAP - 2 * CAP / (tl.exp(scores * (2 / CAP)) + 1)
         if WINDOW:
@@ -240,8 +175,13 @@ def _attend(
         # mantissa, and integers sum the same in any order.
         fixed = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
         total = total * decay + tl.sum(fixed, axis=1).to(tl.float32) * 2.0**-23
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
+        if key_scales is not None:
+            weights *= value_scale
+        weights, value = weights.to(query.dtype), value.to(query.dtype)
+        weighted = tl.dot(weights, value, weighted * decay[:, None], input_precision="ieee")
         top = new_top
+    if key_scales is not None:
+        weighted *= 1 / _GAIN
     return top, total, weighted
 
 
@@ -256,8 +196,8 @@ def _tile(positions, first, count, head, KV_HEADS: tl.constexpr, GROUP: tl.const
 
 @jit
 def _prefill(
-    queries, keys, values, page_table, table_width, positions, work, slots, sinks, out, log_totals,
-    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
+    queries, keys, values, key_scales, value_scales, page_table, table_width, positions, work, slots, sinks, out,
+    log_totals, SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SCALE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, CHUNK: tl.constexpr,
     BESIDE: tl.constexpr, PDL: tl.constexpr,
@@ -282,8 +222,8 @@ def _prefill(
         for start in range(oldest if FULL else before_all, before_all if FULL else length, CHUNK):
             stop = start + CHUNK if FULL else tl.minimum(start + CHUNK, length)
             a, b, c = _attend(
-                nothing, query, position, earliest, keys, values, pages, head, start, stop,
-                SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, FULL,
+                nothing, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
+                SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, FULL,
             )  # fmt: skip
             top, total, weighted = _fold(top, total, weighted, a, b, c)
     tl.store(out + at, _normalise(total, weighted), mask=used)
@@ -294,8 +234,8 @@ def _prefill(
 
 @jit
 def _decode(
-    queries, keys, values, page_table, table_width, positions, work, partial_starts, partials,
-    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
+    queries, keys, values, key_scales, value_scales, page_table, table_width, positions, work, partial_starts, partials,
+    SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SCALE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     CHUNK: tl.constexpr, BESIDE: tl.constexpr, PDL: tl.constexpr,
@@ -326,8 +266,8 @@ def _decode(
         if WINDOW:  # layers share the plan, which so holds chunks that this one has left behind
             stop = tl.where(start // CHUNK < _oldest_chunk(earliest, WINDOW, CHUNK), start, stop)
         top, total, weighted = _attend(
-            so_far, query, position, earliest, keys, values, pages, head, start, stop,
-            SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, WIDE,
+            so_far, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
+            SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, WIDE,
         )  # fmt: skip
         # With an `if` in place of these masks, Triton 3.6 cannot compile the wide kernel for sm_100 or sm_103.
         has_keys = tl.full([QUERIES], start, tl.int32) < stop

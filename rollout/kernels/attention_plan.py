@@ -1,4 +1,4 @@
-"""How a batch's attention is cut into work items."""
+"""What attention is told of a batch, and how that is cut into work items."""
 
 from typing import NamedTuple
 
@@ -18,6 +18,20 @@ WIDE_LAUNCH_COST = 256
 
 PREFILLS = -1
 """In place of the start of a row's partial results, if the row does not decode."""
+
+
+class AttentionOptions(NamedTuple):
+    """How a query scores the keys."""
+
+    scale: float | None = None
+    """By default, one over the root of the head's size."""
+    window: int | None = None
+    """How many keys it sees, its own included."""
+    cap: float | None = None
+    """A score becomes `cap * tanh(score / cap)`."""
+
+
+PLAIN = AttentionOptions()
 
 
 class DecodeWork(NamedTuple):

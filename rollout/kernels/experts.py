@@ -12,7 +12,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import backend
 from .activation import swiglu
 from .backend import Chip, cdiv, jit, load_hot, pdl_wait, tl
-from .linear import FP32_TILING, Tiling, linear_reference
+from .fp8 import Operand, codes_and_scales
+from .linear import FP32_TILING, Tiling, add_products, in_format_of, linear_reference, no_products, some_input
 from .router import Choice
 
 _BAND = 8
@@ -27,9 +28,9 @@ _TILINGS = {
 
 
 def experts(
-    x: torch.Tensor,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
+    x: Operand,
+    gate_up: Operand,
+    down: Operand,
     choice: Choice,
     positions: torch.Tensor,
     shared: torch.Tensor | None = None,
@@ -42,19 +43,19 @@ def experts(
     return combine(grouped_linear(hidden, down, choice), choice, positions, shared)
 
 
-def grouped_linear(x: torch.Tensor, weight: torch.Tensor, choice: Choice, gated: bool = False) -> torch.Tensor:
+def grouped_linear(x: Operand, weight: Operand, choice: Choice, gated: bool = False) -> torch.Tensor:
     """A row for each pair, with its expert's weight. `x` has a row for each token, or one for each pair."""
-    if not backend.use_triton(x):
+    x, (codes, _) = in_format_of(weight, x), codes_and_scales(weight)
+    if not backend.use_triton(codes):
         return grouped_linear_reference(x, weight, choice, gated)
     pairs_per_expert = len(choice.topk_weights) * choice.chosen / len(weight)
-    tiling = choose_tiling(pairs_per_expert, x.element_size(), backend.chip(x.device))
+    tiling = choose_tiling(pairs_per_expert, codes.element_size(), backend.chip(codes.device))
     return tiled_grouped_linear(tiling, x, weight, choice, gated)
 
 
-def grouped_linear_reference(
-    x: torch.Tensor, weight: torch.Tensor, choice: Choice, gated: bool = False
-) -> torch.Tensor:
-    out = x.new_empty(len(choice.topk_weights) * choice.chosen, weight.shape[1] >> gated)
+def grouped_linear_reference(x: Operand, weight: Operand, choice: Choice, gated: bool = False) -> torch.Tensor:
+    codes, _ = codes_and_scales(weight)
+    out = codes.new_empty(len(choice.topk_weights) * choice.chosen, codes.shape[1] >> gated, dtype=x.dtype)
     for expert, count in enumerate(choice.counts.tolist()):
         if count:
             pairs = choice.pairs[expert, :count]
@@ -84,14 +85,14 @@ def combine_reference(
     return total.masked_fill_(positions[:, None] < 0, 0).to(outputs.dtype)
 
 
-def compile_experts(most_rows: int, chosen: int, gate_up: torch.Tensor, down: torch.Tensor) -> None:
+def compile_experts(most_rows: int, chosen: int, gate_up: Operand, down: Operand) -> None:
     """Compile every matmul that `experts` may pick for these weights."""
-    count, chip = len(down), backend.chip(down.device)
-    nobody = torch.zeros(count, 1, dtype=torch.int32, device=down.device)
-    choice = Choice(down.new_empty(1, chosen), nobody, nobody, chosen)
-    for tiling in {choose_tiling(rows * chosen / count, down.element_size(), chip) for rows in range(1, most_rows + 1)}:
-        hidden = tiled_grouped_linear(tiling, gate_up[0, :1], gate_up, choice, gated=True)
-        tiled_grouped_linear(tiling, hidden, down, choice)
+    (codes, _), count = codes_and_scales(down), len(down)
+    nobody, chip = codes.new_zeros(count, 1, dtype=torch.int32), backend.chip(codes.device)
+    choice = Choice(codes.new_empty(1, chosen), nobody, nobody, chosen)
+    for tiling in {choose_tiling(rows * chosen / count, codes.itemsize, chip) for rows in range(1, most_rows + 1)}:
+        hidden = tiled_grouped_linear(tiling, some_input(gate_up), gate_up, choice, gated=True)
+        tiled_grouped_linear(tiling, in_format_of(down, hidden), down, choice)
 
 
 def choose_tiling(pairs_per_expert: float, element_size: int, chip: Chip) -> Tiling:
@@ -101,42 +102,39 @@ def choose_tiling(pairs_per_expert: float, element_size: int, chip: Chip) -> Til
 
 
 def tiled_grouped_linear(
-    tiling: Tiling, x: torch.Tensor, weight: torch.Tensor, choice: Choice, gated: bool = False
+    tiling: Tiling, x: Operand, weight: Operand, choice: Choice, gated: bool = False
 ) -> torch.Tensor:
+    dtype, (x, x_scales), (weight, weight_scales) = x.dtype, codes_and_scales(x), codes_and_scales(weight)
     rows, chosen, (count, columns, depth) = len(choice.topk_weights), choice.chosen, weight.shape
-    pairs = rows * chosen
-    out = x.new_empty(pairs, columns >> gated)
+    pairs, meta = rows * chosen, tiling.constants(weight)
+    out = x.new_empty(pairs, columns >> gated, dtype=dtype)
     # A graph fixes the grid, so it is that of the worst routing, in which every expert leaves a tile nearly empty.
     used = min(count, pairs)
     tiles = min(used + (pairs - used) // tiling.rows, count * cdiv(rows, tiling.rows))
     stacked: Any = weight.view(-1, depth)
-    if tiling.tma:
+    if meta["TMA"]:
         stacked = TensorDescriptor.from_tensor(stacked, [tiling.columns, tiling.depth])
     backend.launch(
         _grouped_linear,
         (_BAND * cdiv(columns, tiling.columns), cdiv(tiles, _BAND)),
-        *(x, stacked, out, choice.pairs, choice.counts, rows, columns, depth),
+        *(x, stacked, out, x_scales, weight_scales, choice.pairs, choice.counts, rows, columns, depth),
+        **meta,
         EXPERTS=count,
         EXPERTS_PADDED=backend.power_of_two(count),
         PAIRS_PER_ROW=pairs // len(x),
         BAND=_BAND,
-        ROWS=tiling.rows,
-        COLUMNS=tiling.columns,
-        DEPTH=tiling.depth,
-        TMA=tiling.tma,
         RAGGED=depth % tiling.depth != 0,
         GATED=gated,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
     )
     return out
 
 
 @jit(do_not_specialize=["rows"])
 def _grouped_linear(
-    x, weight, out, pairs, counts, rows, columns, depth, EXPERTS: tl.constexpr, EXPERTS_PADDED: tl.constexpr,
-    PAIRS_PER_ROW: tl.constexpr, BAND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    TMA: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
+    x, weight, out, x_scales, weight_scales, pairs, counts, rows, columns, depth, EXPERTS: tl.constexpr,
+    EXPERTS_PADDED: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, BAND: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, FLIPPED: tl.constexpr, RAGGED: tl.constexpr,
+    GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     tile, left = tl.program_id(1) * BAND + tl.program_id(0) % BAND, tl.program_id(0) // BAND * COLUMNS
@@ -155,12 +153,18 @@ def _grouped_linear(
     if not TMA:
         column = expert * columns + (left + tl.arange(0, COLUMNS)) % columns
         weight_at = weight + column[:, None].to(tl.int64) * depth + inner
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    total = no_products(ROWS, COLUMNS, FLIPPED)
     for first in range(0, depth, DEPTH):
         inside = inner < (depth - first if RAGGED else DEPTH)
         a = tl.load(x_at + first, mask=real & inside, other=0.0)
         b = weight.load([expert * columns + left, first]) if TMA else tl.load(weight_at + first, mask=inside, other=0.0)
-        total = tl.dot(a, b.T, total, input_precision="ieee")
+        total = add_products(total, a, b, FLIPPED)
+    if FLIPPED:
+        total = total.T
+    if x_scales is not None:
+        outputs = left + tl.arange(0, COLUMNS)
+        total *= tl.load(x_scales + pair // PAIRS_PER_ROW)
+        total *= tl.load(weight_scales + expert * columns + outputs, mask=outputs < columns)[None, :]
 
     result = total.to(out.dtype.element_ty)
     if GATED:

@@ -1,7 +1,8 @@
 """Matmuls whose bits do not depend on the batch.
 
 Every output element is one fp32 sum, taken in order along the inner dimension. The tile shape only
-decides which program takes it, so it can be chosen freely for speed.
+decides which program takes it, so it can be chosen freely for speed. With FP8 operands, the sum is that of their
+codes, and is then multiplied by their scales.
 """
 
 import functools
@@ -13,6 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import backend
 from .activation import swiglu, swiglu_reference
 from .backend import Chip, cdiv, jit, load_hot, pdl_wait, tl
+from .fp8 import Operand, Quantised, codes_and_scales, quantise
 
 
 class Tiling(NamedTuple):
@@ -26,9 +28,27 @@ class Tiling(NamedTuple):
     """One program per multiprocessor, which loads its next tile while it stores the last."""
 
     def fitted(self, element_size: int, chip: Chip) -> "Tiling":
-        """The same, without what the chip lacks."""
-        stages = min(self.stages, chip.shared_memory // ((self.rows + self.columns) * self.depth * element_size))
-        return self._replace(stages=stages, tma=self.tma and chip.hopper, persistent=self.persistent and chip.hopper)
+        """The same, without what the chip lacks. In FP8 a tile goes deeper, so that a stage holds as many bytes."""
+        depth = min(2 * self.depth, 256) if element_size == 1 else self.depth
+        stages = min(self.stages, chip.shared_memory // ((self.rows + self.columns) * depth * element_size))
+        tma, persistent = self.tma and chip.hopper, self.persistent and chip.hopper
+        return self._replace(depth=depth, stages=stages, tma=tma, persistent=persistent)
+
+    def constants(self, weight: torch.Tensor) -> dict[str, Any]:
+        """The copy engine reads only rows that are aligned to 16 bytes.
+
+        With fewer than 64 rows on the left, FP8 compiles to another instruction, which gives other bits. So the
+        weight then goes on the left.
+        """
+        return {
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "DEPTH": self.depth,
+            "TMA": self.tma and weight.shape[-1] * weight.element_size() % 16 == 0,
+            "FLIPPED": weight.element_size() == 1 and self.rows < 64,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
 
 
 FP32_TILING = Tiling(32, 64, 32, 4, 3, tma=False)
@@ -37,6 +57,7 @@ FP32_TILING = Tiling(32, 64, 32, 4, 3, tma=False)
 # Chosen by timing on an H100, over the layers of 1.5B and 8B models at 4 to 8,192 rows; see benchmarks/tilings.py.
 # Each shape has a deep pipeline for when all its tiles run at once, and a variant for when they run in waves.
 _FEW_ROWS = (Tiling(16, 32, 256, 4, 9, tma=False), Tiling(16, 64, 256, 4, 5), Tiling(32, 64, 256, 4, 4))
+_FEW_ROWS_FP8 = (Tiling(16, 64, 256, 4, 9), Tiling(32, 64, 256, 4, 8))
 _MANY_ROWS = {
     Tiling(64, 16, 256, 4, 5): Tiling(64, 64, 64, 4, 4),
     Tiling(64, 32, 256, 4, 4): Tiling(64, 64, 64, 4, 4),
@@ -49,27 +70,30 @@ _MANY_ROWS = {
 
 
 def linear(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None = None,
-    gated: bool = False,
-    out: torch.Tensor | None = None,
+    x: Operand, weight: Operand, bias: torch.Tensor | None = None, gated: bool = False, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """`x @ weight.T + bias`, for contiguous matrices; if `gated`, the `swiglu` of that."""
-    if not backend.use_triton(x):
+    x, (codes, _) = in_format_of(weight, x), codes_and_scales(weight)
+    if not backend.use_triton(codes):
         return linear_reference(x, weight, bias, gated, out)
-    tiling = choose_tiling(len(x), len(weight), x.element_size(), backend.chip(x.device))
+    tiling = choose_tiling(len(x), len(weight), codes.element_size(), backend.chip(codes.device))
     return tiled_linear(tiling, x, weight, bias, gated, out)
 
 
+def in_format_of(weight: Operand, x: Operand) -> Operand:
+    """An input that the kernel before could not quantise, since none of its programs had a whole row."""
+    return quantise(x) if isinstance(weight, Quantised) and isinstance(x, torch.Tensor) else x
+
+
 def linear_reference(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None = None,
-    gated: bool = False,
-    out: torch.Tensor | None = None,
+    x: Operand, weight: Operand, bias: torch.Tensor | None = None, gated: bool = False, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    if len(x) <= 64:  # on the CPU, BLAS streams its left operand but first repacks its right one
+    if isinstance(x, Quantised) or isinstance(weight, Quantised):
+        assert isinstance(x, Quantised) and isinstance(weight, Quantised)
+        total = linear_reference(x.codes.float(), weight.codes.float()).mul_(x.scales).mul_(weight.scales.T)
+        total = total if bias is None else total.add_(bias)
+        result = total.to(x.dtype) if out is None else out.copy_(total)
+    elif len(x) <= 64:  # on the CPU, BLAS streams its left operand but first repacks its right one
         flipped = weight @ x.T if bias is None else torch.addmm(bias[:, None], weight, x.T)
         result = flipped.T.contiguous() if out is None else out.copy_(flipped.T)
     else:
@@ -77,12 +101,19 @@ def linear_reference(
     return swiglu_reference(result) if gated else result
 
 
-def compile_linear(most_rows: int, weight: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False) -> None:
+def compile_linear(most_rows: int, weight: Operand, bias: torch.Tensor | None = None, gated: bool = False) -> None:
     """Compile every kernel that `linear` may pick for this weight."""
-    chip = backend.chip(weight.device)
+    codes, _ = codes_and_scales(weight)
+    chip, x = backend.chip(codes.device), some_input(weight)
     sizes = range(16, most_rows + 16, 16)
-    for tiling in {choose_tiling(rows, len(weight), weight.element_size(), chip) for rows in sizes}:
-        tiled_linear(tiling, weight[:1], weight, bias, gated)
+    for tiling in {choose_tiling(rows, len(weight), codes.element_size(), chip) for rows in sizes}:
+        tiled_linear(tiling, x, weight, bias, gated)
+
+
+def some_input(weight: Operand) -> Operand:
+    """One row of zeros."""
+    codes, _ = codes_and_scales(weight)
+    return in_format_of(weight, codes.new_zeros(1, codes.shape[-1], dtype=weight.dtype))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,7 +134,7 @@ def choose_tiling(rows: int, columns: int, element_size: int, chip: Chip) -> Til
 
     if rows <= 32:
         best = next(
-            (t for t in _FEW_ROWS if t.rows < rows + 16 and waves(t) == 1),
+            (t for t in (_FEW_ROWS_FP8 if element_size == 1 else _FEW_ROWS) if t.rows < rows + 16 and waves(t) == 1),
             Tiling(16 if rows <= 16 else 32, 64, 128, 4, 3),
         )
     else:
@@ -117,17 +148,18 @@ def choose_tiling(rows: int, columns: int, element_size: int, chip: Chip) -> Til
 
 def tiled_linear(
     tiling: Tiling,
-    x: torch.Tensor,
-    weight: torch.Tensor,
+    x: Operand,
+    weight: Operand,
     bias: torch.Tensor | None = None,
     gated: bool = False,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    (rows, depth), columns = x.shape, len(weight)
-    out = x.new_empty(rows, columns >> gated) if out is None else out
+    dtype, (x, x_scales), (weight, weight_scales) = x.dtype, codes_and_scales(x), codes_and_scales(weight)
+    (rows, depth), columns, meta = x.shape, len(weight), tiling.constants(weight)
+    out = x.new_empty(rows, columns >> gated, dtype=dtype) if out is None else out
     programs = cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns)
     operands: list[Any] = [x, weight, out]
-    if tiling.tma:
+    if meta["TMA"]:
         operands[0] = TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth])
         operands[1] = TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth])
     if tiling.persistent:
@@ -136,18 +168,27 @@ def tiled_linear(
     backend.launch(
         _linear,
         (programs,),
-        *(*operands, bias, rows, columns, depth),
-        ROWS=tiling.rows,
-        COLUMNS=tiling.columns,
-        DEPTH=tiling.depth,
-        TMA=tiling.tma,
+        *(*operands, x_scales, weight_scales, bias, rows, columns, depth),
+        **meta,
         PERSISTENT=tiling.persistent,
-        RAGGED=not tiling.tma and depth % tiling.depth != 0,
+        RAGGED=not meta["TMA"] and depth % tiling.depth != 0,
         GATED=gated,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
     )
     return out
+
+
+@jit
+def no_products(ROWS: tl.constexpr, COLUMNS: tl.constexpr, FLIPPED: tl.constexpr):
+    return tl.zeros([COLUMNS, ROWS] if FLIPPED else [ROWS, COLUMNS], tl.float32)
+
+
+@jit
+def add_products(total, x, weight, FLIPPED: tl.constexpr):
+    if FLIPPED:
+        total = tl.dot(weight, x.T, total, input_precision="ieee")
+    else:
+        total = tl.dot(x, weight.T, total, input_precision="ieee")
+    return total
 
 
 @jit
@@ -163,16 +204,16 @@ def _corner(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 @jit
 def _tile(
-    tile, x, weight, out, bias, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    TMA: tl.constexpr, PERSISTENT: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr,
+    tile, x, weight, out, x_scales, weight_scales, bias, rows, columns, depth, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, FLIPPED: tl.constexpr, PERSISTENT: tl.constexpr,
+    RAGGED: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
     top, left = _corner(tile, rows, columns, ROWS, COLUMNS)
     row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    total = no_products(ROWS, COLUMNS, FLIPPED)
     if TMA:
         for step in range(tl.cdiv(depth, DEPTH)):
-            a, b = x.load([top, step * DEPTH]), weight.load([left, step * DEPTH])
-            total = tl.dot(a, b.T, total, input_precision="ieee")
+            total = add_products(total, x.load([top, step * DEPTH]), weight.load([left, step * DEPTH]), FLIPPED)
     else:
         inner = tl.arange(0, DEPTH)[None, :]
         x_at = x + row.to(tl.int64) * depth + inner
@@ -180,7 +221,12 @@ def _tile(
         for first in range(0, depth, DEPTH):
             inside = inner < (depth - first if RAGGED else DEPTH)
             a = tl.load(x_at + first, mask=(row < rows) & inside, other=0.0)
-            total = tl.dot(a, tl.load(weight_at + first, mask=inside, other=0.0).T, total, input_precision="ieee")
+            total = add_products(total, a, tl.load(weight_at + first, mask=inside, other=0.0), FLIPPED)
+    if FLIPPED:
+        total = total.T
+    if x_scales is not None:
+        total *= tl.load(x_scales + row, mask=row < rows)
+        total *= load_hot(weight_scales + column, mask=column < columns)[None, :]
     if bias is not None:
         total += load_hot(bias + column, mask=column < columns).to(tl.float32)[None, :]
 
@@ -196,13 +242,20 @@ def _tile(
 
 @jit(do_not_specialize=["rows"])
 def _linear(
-    x, weight, out, bias, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    TMA: tl.constexpr, PERSISTENT: tl.constexpr, RAGGED: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
+    x, weight, out, x_scales, weight_scales, bias, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, TMA: tl.constexpr, FLIPPED: tl.constexpr, PERSISTENT: tl.constexpr, RAGGED: tl.constexpr,
+    GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     first = tl.program_id(0)
     if PERSISTENT:
         for tile in tl.range(first, tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS), tl.num_programs(0), flatten=True):
-            _tile(tile, x, weight, out, bias, rows, columns, depth, ROWS, COLUMNS, DEPTH, TMA, True, RAGGED, GATED)
+            _tile(
+                tile, x, weight, out, x_scales, weight_scales, bias, rows, columns, depth,
+                ROWS, COLUMNS, DEPTH, TMA, FLIPPED, True, RAGGED, GATED,
+            )  # fmt: skip
     else:
-        _tile(first, x, weight, out, bias, rows, columns, depth, ROWS, COLUMNS, DEPTH, TMA, False, RAGGED, GATED)
+        _tile(
+            first, x, weight, out, x_scales, weight_scales, bias, rows, columns, depth,
+            ROWS, COLUMNS, DEPTH, TMA, FLIPPED, False, RAGGED, GATED,
+        )  # fmt: skip

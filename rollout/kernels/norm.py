@@ -5,6 +5,7 @@ import torch
 from . import backend
 from .activation import activate, gated_reference
 from .backend import cdiv, jit, load_hot, pdl_wait, power_of_two, tl
+from .fp8 import Quantised, quantise_reference, store_quantised
 
 
 def rms_norm(
@@ -13,11 +14,31 @@ def rms_norm(
     """Normalise the rows of `x`, and scale them by `offset + weight`. `add` is first added to `x` in place."""
     if not backend.use_triton(x):
         return rms_norm_reference(x, weight, eps, add, offset)
-    width = x.shape[-1]
-    out = torch.empty_like(x)
+    return _launch_rms_norm(x, weight, eps, add, offset, None, None)
+
+
+def quantised_rms_norm(
+    x: torch.Tensor, weight: torch.Tensor, eps: float, add: torch.Tensor | None = None, offset: float = 0.0
+) -> tuple[torch.Tensor, Quantised]:
+    """The same, with its result in FP8 too. The kernel may add the squares in another order than `rms_norm`'s does."""
+    if not backend.use_triton(x):
+        return (out := rms_norm_reference(x, weight, eps, add, offset)), quantise_reference(out)
+    quantised = Quantised.empty_like(x)
+    return _launch_rms_norm(x, weight, eps, add, offset, quantised.codes, quantised.scales), quantised
+
+
+def _launch_rms_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    add: torch.Tensor | None,
+    offset: float,
+    *fp8: torch.Tensor | None,
+) -> torch.Tensor:
+    width, out = x.shape[-1], torch.empty_like(x)
     block, grid = power_of_two(width), (x.numel() // width,)
-    warps = min(max(block // 512, 1), 16)
-    backend.launch(_rms_norm, grid, x, add, weight, out, eps, OFFSET=offset, WIDTH=width, BLOCK=block, num_warps=warps)
+    meta = {"OFFSET": offset, "WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+    backend.launch(_rms_norm, grid, x, add, weight, out, *fp8, eps, **meta)
     return out
 
 
@@ -54,8 +75,9 @@ def normalised(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tenso
 
 @jit
 def _rms_norm(
-    x, add, weight, out, eps, OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
-):
+    x, add, weight, out, codes, scales, eps,
+    OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     pdl_wait(PDL)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -68,7 +90,10 @@ def _rms_norm(
         row = (row.to(tl.float32) + tl.load(add + at, mask=inside, other=0.0).to(tl.float32)).to(row.dtype)
         tl.store(x + at, row, mask=inside)
     wide = row.to(tl.float32)
-    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * scale, mask=inside)
+    normed = (wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * scale).to(row.dtype)
+    tl.store(out + at, normed, mask=inside)
+    if codes is not None:
+        store_quantised(codes + at, scales + tl.program_id(0), tl.where(inside, normed.to(tl.float32), 0.0), inside)
 
 
 @jit

@@ -7,6 +7,7 @@ import torch
 from . import backend
 from .attention_plan import AttentionMetadata
 from .backend import jit, load_hot, pdl_wait, power_of_two, tl
+from .fp8 import quantise_reference, scale_for, to_codes
 from .kv_layout import LayerCache
 from .norm import normalised
 
@@ -37,13 +38,13 @@ def rope_and_cache(
     """
     if not backend.use_triton(qkv):
         return rope_and_cache_reference(qkv, cos_sin, cache, batch, norm, gated)
-    _, kv_heads, page, dim = cache.keys.shape
+    _, kv_heads, _, dim = cache.keys.shape
     rows, heads = len(qkv), (qkv.shape[1] // dim - 2 * kv_heads) >> gated
     queries = qkv.new_empty(rows, heads, dim)
     backend.launch(
         _rope_and_cache,
         (rows, 2),
-        *(qkv, cos_sin, queries, cache.keys, cache.values),
+        *(qkv, cos_sin, queries, *cache),
         *(batch.page_table, batch.page_table.stride(0), batch.slots, batch.positions),
         *(norm or (None, None, 0.0, 0.0)),
         GATED=gated,
@@ -54,8 +55,7 @@ def rope_and_cache(
         DIM=dim,
         HALF_PADDED=power_of_two(dim // 2),
         ROTATED=dim if cos_sin is None else cos_sin.shape[1],
-        PAGE=page,
-        PAGE_STRIDE=cache.keys.stride(0),
+        **cache.geometry(),
     )
     return queries
 
@@ -80,19 +80,35 @@ def rope_and_cache_reference(
         cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
         low, high, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
         x = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
-    rotated = x.to(qkv.dtype)
 
     live = (batch.positions >= 0).nonzero()[:, 0]
     positions = batch.positions[live]
     pages = batch.page_table[batch.slots[live], positions // page]
-    cache.keys[pages, :, positions % page] = rotated[live, -kv_heads:]
-    cache.values[pages, :, positions % page] = values[live]
-    return rotated[:, :-kv_heads].contiguous()
+    for new, table, scales in zip((x[live, -kv_heads:], values[live]), cache[:2], cache[2:], strict=True):
+        assert table is not None
+        if scales is not None:
+            quantised = quantise_reference(new, short_scales=True)
+            new, scales[pages, :, positions % page] = quantised.codes, quantised.scales[..., 0].to(scales.dtype)
+        table[pages, :, positions % page] = new.to(table.dtype)
+    return x[:, :-kv_heads].to(qkv.dtype).contiguous()
+
+
+@jit
+def _store_heads(low_at, high_at, scales, low, high, inside):
+    """If there are `scales`, one for each head, they are stored too, and the heads in FP8."""
+    if scales is not None:
+        low, high = low.to(tl.float32), high.to(tl.float32)
+        scale = scale_for(tl.max(tl.where(inside, tl.maximum(tl.abs(low), tl.abs(high)), 0.0), axis=1))[:, None]
+        scale = (scale.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+        tl.store(scales, scale, mask=tl.max(inside.to(tl.int32), axis=1)[:, None] > 0)
+        low, high = to_codes(low, scale), to_codes(high, scale)
+    tl.store(low_at, low, mask=inside)
+    tl.store(high_at, high, mask=inside)
 
 
 @jit
 def _rotate(
-    source, target, inside, sound, columns, cos_sin, position, weight, eps,
+    source, target, scales, inside, sound, columns, cos_sin, position, weight, eps,
     OFFSET: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
 ):  # fmt: skip
     """Rotate the heads at `source` into those at `target`, as pairs of elements. NaN where not `sound`."""
@@ -112,16 +128,16 @@ def _rotate(
         high = high * scale * (load_hot(weight + highs, mask=columns < DIM // 2).to(tl.float32) + OFFSET)
     if cos_sin is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
-    tl.store(target + lows, tl.where(sound, low, float("nan")), mask=inside)
-    tl.store(target + highs, high, mask=inside)
+    _store_heads(target + lows, target + highs, scales, tl.where(sound, low, float("nan")), high, inside)
 
 
 @jit
 def _rope_and_cache(
-    qkv, cos_sin, queries, keys, values, page_table, table_width, slots, positions, query_norm, key_norm, eps,
+    qkv, cos_sin, queries, keys, values, key_scales, value_scales, page_table, table_width, slots, positions,
+    query_norm, key_norm, eps,
     OFFSET: tl.constexpr, GATED: tl.constexpr, HEADS: tl.constexpr, HEADS_PADDED: tl.constexpr, KV_HEADS: tl.constexpr,
     KV_HEADS_PADDED: tl.constexpr, DIM: tl.constexpr, HALF_PADDED: tl.constexpr, ROTATED: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, PDL: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
@@ -136,7 +152,7 @@ def _rope_and_cache(
         heads = tl.arange(0, HEADS_PADDED)[:, None]
         is_query = (heads < HEADS) & (columns < DIM // 2)
         query, target = source + heads * step, queries + (row * HEADS + heads) * DIM
-        _rotate(query, target, is_query, True, columns, cos_sin, position, query_norm, eps, OFFSET, DIM, ROTATED)
+        _rotate(query, target, None, is_query, True, columns, cos_sin, position, query_norm, eps, OFFSET, DIM, ROTATED)
     else:
         kv_heads = tl.arange(0, KV_HEADS_PADDED)[:, None]
         inside = (kv_heads < KV_HEADS) & (columns < DIM // 2)
@@ -148,6 +164,11 @@ def _rope_and_cache(
         # Attention hides a key by selection, but a value only by a zero weight, through which NaN would reach
         # earlier tokens and their cached pages. So a value that is not finite hands its fault to the key.
         sound = (tl.abs(low) < float("inf")) & (tl.abs(high) < float("inf"))
-        _rotate(key, keys + at, inside, sound, columns, cos_sin, position, key_norm, eps, OFFSET, DIM, ROTATED)
-        tl.store(values + at + columns, tl.where(sound, low, 0.0), mask=inside)
-        tl.store(values + at + columns + DIM // 2, tl.where(sound, high, 0.0), mask=inside)
+        place = page * SCALE_STRIDE + kv_heads * PAGE + position % PAGE
+        for_keys = None if key_scales is None else key_scales + place
+        for_values = None if value_scales is None else value_scales + place
+        _rotate(
+            key, keys + at, for_keys, inside, sound, columns, cos_sin, position, key_norm, eps, OFFSET, DIM, ROTATED
+        )
+        low, high, low_at = tl.where(sound, low, 0.0), tl.where(sound, high, 0.0), values + at + columns
+        _store_heads(low_at, low_at + DIM // 2, for_values, low, high, inside)

@@ -7,6 +7,7 @@ from torch import nn
 
 from ..common.failures import BadWeightError
 from ..errors import ConfigError
+from ..kernels.fp8 import require_fp8
 from .names import unwrapped
 from .peft_layers import TUNER_LAYER, class_names
 
@@ -17,6 +18,13 @@ class Arithmetic(NamedTuple):
     dtype: torch.dtype | None = None
     """An aligned model may have none, and then computes in that of autocast or else of its weights."""
     tensor_parallel_size: int = 1
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+
+    def check_for(self, device: torch.device) -> None:
+        for name in ("quantization", "kv_cache_dtype"):
+            if getattr(self, name) == "fp8":
+                require_fp8(device, name)
 
 
 class Alignment:

@@ -1,6 +1,6 @@
 """One rank's fused storage, which every load and update writes by Hugging Face names."""
 
-import math
+import itertools
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -8,8 +8,10 @@ import torch
 
 from ..common.failures import BadWeightError
 from ..device.arena import Arena, aligned
+from ..kernels.fp8 import FP8, Operand, Quantised, codes_and_scales
 from .coverage import Coverage
 from .manifest import Manifest, require_finite
+from .quantiser import Quantiser
 from .regions import Region, WeightSlice
 
 
@@ -34,7 +36,9 @@ class Layout(NamedTuple):
     either_way: frozenset[str] = frozenset()
     rearranged: tuple[str, ...] = ()
     buffers: frozenset[str] = frozenset()
-    """All from `tied` on are as in `Manifest`. The parts of one stored tensor have one dtype."""
+    """All from `tied` to here are as in `Manifest`. The parts of one stored tensor have one dtype."""
+    in_fp8: frozenset[str] = frozenset()
+    """The stored tensors that are quantised. Their weights arrive as all others do."""
 
     def manifest(self, dtype: torch.dtype) -> Manifest:
         shapes = {part.name: part.shape for parts in self.stored.values() for part in parts}
@@ -44,35 +48,48 @@ class Layout(NamedTuple):
 
     def sizes(self, dtype: torch.dtype) -> list[int]:
         """The bytes that each stored tensor takes in the arena."""
-        dtype_of = self.manifest(dtype).dtype_of
-        return [
-            aligned(sum(part.region.size * dtype_of(part.name).itemsize for part in parts))
-            for parts in self.stored.values()
-        ]
+        return [sum(aligned(x.nbytes) for x in tensors) for tensors in self.blanks(dtype).values()]
+
+    def blanks(self, dtype: torch.dtype) -> dict[str, list[torch.Tensor]]:
+        """Each stored tensor on the meta device. One in FP8 is followed by its scales."""
+        dtype_of, blanks = self.manifest(dtype).dtype_of, {}
+        for key, parts in self.stored.items():
+            shape, axis = list(parts[0].region.shape), self._axis(key)
+            shape[axis] = sum(part.region.shape[axis] for part in parts)
+            (held_as,) = {dtype_of(part.name) for part in parts}
+            blank = torch.empty(shape, dtype=held_as, device="meta")
+            blanks[key] = [blank.to(FP8), blank[..., :1].float()] if key in self.in_fp8 else [blank]
+        return blanks
+
+    def unstacked(self, key: str, stored: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        parts, axis = self.stored[key], self._axis(key)
+        if key in self.interleaved:
+            return stored.unflatten(axis, (-1, len(parts))).unbind(axis + 1)
+        return stored.split([part.region.shape[axis] for part in parts], axis)
+
+    def _axis(self, key: str) -> int:
+        return max(len(self.stored[key][0].region.shape) - 2, 0) if key in self.interleaved else 0
 
 
 class Weights:
     """One rank's weights, in one arena."""
 
     def __init__(self, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
-        self.manifest, sizes = layout.manifest(dtype), layout.sizes(dtype)
-        self.arena = Arena(sum(sizes), device)
+        self.manifest, blanks = layout.manifest(dtype), layout.blanks(dtype)
+        self.arena, tensors = Arena.holding([x for each in blanks.values() for x in each], device)
         self.arena.bytes.zero_()  # the gaps between tensors are part of the checksum
-        self.stored: dict[str, torch.Tensor] = {}
-        self.targets: dict[str, list[tuple[Region, torch.Tensor]]] = {}
+        self.stored: dict[str, Operand] = {}
+        self.targets: dict[str, list[tuple[Region, Operand]]] = {}
         """For each weight, the regions of it that this rank holds, and where."""
-        for (key, parts), memory in zip(layout.stored.items(), self.arena.bytes.split(sizes), strict=True):
-            shape = list(parts[0].region.shape)
-            axis = max(len(shape) - 2, 0) if key in layout.interleaved else 0
-            shape[axis] = sum(heights := [part.region.shape[axis] for part in parts])
-            (held_as,) = {self.manifest.dtype_of(part.name) for part in parts}
-            fused = self.stored[key] = memory.view(held_as)[: math.prod(shape)].view(shape)
-            if key in layout.interleaved:
-                views = fused.unflatten(axis, (-1, len(parts))).unbind(axis + 1)
-            else:
-                views = fused.split(heights, axis)
-            for part, view in zip(parts, views, strict=True):
-                self.targets.setdefault(part.name, []).append((part.region, view))
+
+        def operand(values: torch.Tensor, scales: torch.Tensor | None = None) -> Operand:
+            return values if scales is None else Quantised(values, scales, dtype)
+
+        unused = iter(tensors)
+        for key, parts in layout.stored.items():
+            self.stored[key] = operand(*(own := [next(unused) for _ in blanks[key]]))
+            for part, *views in zip(parts, *(layout.unstacked(key, x) for x in own), strict=True):
+                self.targets.setdefault(part.name, []).append((part.region, operand(*views)))
         self.regions = {name: [region for region, _ in targets] for name, targets in self.targets.items()}
 
     def writer(self) -> "WeightWriter":
@@ -89,19 +106,29 @@ class Weights:
     def require_finite(self) -> None:
         """Stored tensors are contiguous, and so quicker to scan than their parts, which only name the culprit."""
         try:
-            require_finite(self.stored.items(), lambda key: self.stored[key].dtype)
+            stored = {key: _telling(x) for key, x in self.stored.items()}
+            require_finite(stored.items(), lambda key: stored[key].dtype)
         except BadWeightError:
-            parts = ((name, view) for name, targets in self.targets.items() for _, view in targets)
+            parts = ((name, _telling(view)) for name, targets in self.targets.items() for _, view in targets)
             require_finite(parts, self.manifest.dtype_of)
             raise
+
+
+def _telling(weight: Operand) -> torch.Tensor:
+    """What is finite if the weight is."""
+    values, scales = codes_and_scales(weight)
+    return values if scales is None else scales
 
 
 class WeightWriter:
     """Writes one load or one update in place, and knows what it still lacks."""
 
     def __init__(self, weights: Weights) -> None:
-        self.manifest, self._targets = weights.manifest, weights.targets
-        self.coverage = Coverage(weights.manifest, weights.regions)
+        self.manifest, self.coverage = weights.manifest, Coverage(weights.manifest, weights.regions)
+        self._targets = {
+            name: [(held, Quantiser(view) if isinstance(view, Quantised) else view) for held, view in targets]
+            for name, targets in weights.targets.items()
+        }
 
     def write(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
         for part in self.coverage.admit(piece, tensor):
@@ -110,10 +137,22 @@ class WeightWriter:
     def place(self, piece: WeightSlice, tensor: torch.Tensor) -> None:
         """Write or compare this rank's slices of a part that `Coverage.admit` has given, here or in the sender."""
         for held, view in self._targets[self.manifest.first_name(piece.name)]:
-            if piece.region == held:
+            if piece.region == held and not isinstance(view, Quantiser):
                 self._copy(piece.name, tensor, view)
             elif (both := piece.region.overlap(held)).size:
-                self._copy(piece.name, tensor[both.within(piece.region)], view[both.within(held)])
+                part, place = tensor[both.within(piece.region)], both.within(held)
+                if isinstance(view, Quantiser):
+                    view.write(Region(tuple(span.start for span in place), both.shape), part)
+                else:
+                    self._copy(piece.name, part, view[place])
+
+    def finish(self, partial: bool = False) -> None:
+        """No more weights follow."""
+        if not partial:
+            self.coverage.require_all()
+        for _, view in itertools.chain(*self._targets.values()):
+            if isinstance(view, Quantiser):
+                view.finish()
 
     def _copy(self, name: str, tensor: torch.Tensor, target: torch.Tensor) -> None:
         if name in self.manifest.tied:

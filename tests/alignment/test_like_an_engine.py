@@ -16,14 +16,24 @@ from rollout import ConfigError, Engine, WeightSyncError, align, to_tensors, tok
 from rollout.engine.models.family import find_family
 from rollout.kernels import experts, linear
 from rollout.kernels.activation import swiglu_reference
+from rollout.kernels.fp8 import Quantised
 from rollout.weights.arithmetic import Arithmetic
 
 from ..cluster.test_tensor_parallelism import ON_GPU, start
+from ..fp8 import BOTH, FORMATS, with_fp8
 from ..marks import slow_except
 from ..models import fixed, tiny_model
 from ..trainers.adapters import lora
 from ..trainers.wrappers import DEVICE, fsdp1, unchanged
-from .batches import assert_like_stock, sequences
+from .batches import (
+    assert_close,
+    assert_like_stock,
+    assert_same_gradients,
+    gradients_of,
+    plain_logprobs,
+    relative_error,
+    sequences,
+)
 from .test_adapters import CASES
 
 pytestmark = pytest.mark.any_device
@@ -40,7 +50,8 @@ PARALLEL = {
 
 
 def exact_linear(x, weight, bias=None, gated=False, out=None):
-    result = functional.linear(x.double(), weight.double(), None if bias is None else bias.double()).to(x.dtype)
+    operands = ((each.widened() if isinstance(each, Quantised) else each).double() for each in (x, weight))
+    result = functional.linear(*operands, None if bias is None else bias.double()).to(x.dtype)
     return swiglu_reference(result) if gated else result if out is None else out.copy_(result)
 
 
@@ -71,12 +82,13 @@ def largest_gap(model, engine):
     return gaps.abs().max().item()
 
 
-@pytest.mark.parametrize("case", slow_except(PARALLEL, "2-llama"))
+@pytest.mark.parametrize("case", slow_except([*PARALLEL, "2-llama in fp8", "4-qwen3.5-moe in fp8"], "2-llama"))
 def test_it_rounds_as_the_ranks_of_a_pool_do(local_ray, tmp_path, case):
-    size, family, settings, adapt = PARALLEL[case]
+    case, _, fp8 = case.partition(" in ")
+    (size, family, settings, adapt), options = PARALLEL[case], LIMITS | (BOTH if fp8 else {})
     (stock := tiny_model(family, **settings)).config.save_pretrained(tmp_path)
     model = adapt(stock).to(DEVICE)
-    with start(tmp_path, size, loader="empty", dtype="bfloat16", family=family_with_exact_linear, **LIMITS) as pool:
+    with start(tmp_path, size, loader="empty", dtype="bfloat16", family=family_with_exact_linear, **options) as pool:
         pool.update_weights(align(model, like=pool))
         assert largest_gap(model, pool) == 0
         with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -102,6 +114,34 @@ def test_it_rounds_lora_as_an_update_does(tmp_path, small_buckets, case):
             assert largest_gap(model, engine) > 0.01
         engine.update_weights(align(model, like=engine))
         assert largest_gap(model, engine) == 0
+
+
+@pytest.mark.parametrize("formats", FORMATS)
+@pytest.mark.parametrize("case", ["qwen2_window", "llama_biased", "qwen3_5_moe", "experts"])
+def test_it_rounds_to_fp8_as_the_engine_does(tmp_path, case, formats):
+    family, adapt = CASES.get(case, (case, unchanged))
+    (stock := tiny_model(family)).config.save_pretrained(tmp_path)
+    model = adapt(stock).to(DEVICE)
+    with Engine(tmp_path, loader="empty", dtype="bfloat16", **FORMATS[formats], **LIMITS) as engine:
+        engine.update_weights(align(model, like=engine))
+        assert largest_gap(model, engine) == 0
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            assert largest_gap(align(model), engine) > 0.05
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama_biased", "qwen3_5_moe"])
+def test_its_gradients_pass_straight_through_the_roundings_to_fp8(monkeypatch, family):
+    """The backward pass of the experts has a router weight's gradient from its expert's unrounded last product."""
+    monkeypatch.setattr("rollout.alignment.align._arithmetic_of", lambda _: Arithmetic(torch.float32, **BOTH))
+    oracle, model = with_fp8(tiny_model(family), **BOTH), align(tiny_model(family))
+    ids = torch.tensor(batch := sequences(20))
+    actual, expected = token_logprobs(model, ids)[0], plain_logprobs(oracle, batch)
+    assert_close(actual, expected)
+    actual, expected = gradients_of(model, actual), gradients_of(oracle, expected)
+    if "moe" in family:
+        assert relative_error(*(torch.cat([x.flatten() for x in each.values()]) for each in (actual, expected))) < 0.02
+    else:
+        assert_same_gradients(actual, expected)
 
 
 def test_it_keeps_no_reference_to_the_engine_and_can_still_generate(checkpoint):
@@ -134,6 +174,8 @@ def as_on_a_gpu(engine, **arithmetic):
     [
         ({"dtype": "float16"}, {}, "dtype=torch.bfloat16 and the engine dtype=torch.float16.*like=engine"),
         ({"dtype": "bfloat16"}, {"tensor_parallel_size": 2}, "tensor_parallel_size=1 and the engine .*=2.*like="),
+        ({"dtype": "bfloat16", "quantization": "fp8"}, {}, "quantization=None and the engine quantization=fp8.*like="),
+        ({"dtype": "bfloat16", "kv_cache_dtype": "fp8"}, {}, "kv_cache_dtype=auto and the engine kv_cache_dtype=fp8"),
         ({"dtype": "bfloat16", "family": "transformers"}, {}, "the engine runs transformers' modules"),
     ],
 )

@@ -11,6 +11,7 @@ from rollout import Engine, align, to_tensors, token_logprobs
 
 from ..cluster.test_tensor_parallelism import start
 from ..engine.core.test_same_bits import SHAPES, VOCAB
+from ..fp8 import FORMATS
 from ..models import fixed
 from ..multimodal import QWEN_TOWER
 from ..processes import ROOT
@@ -145,6 +146,15 @@ def with_lora(stock):
 def test_with_unmerged_lora(native_engine, stock):
     model = align(with_lora(stock))
     assert_equal(model, sample(native_engine, model, lengths=(100, 100, 41)), "left")
+
+
+@pytest.mark.parametrize("formats", FORMATS)
+@torch.no_grad()
+def test_in_fp8(stock, tmp_path, formats):
+    stock.config.save_pretrained(tmp_path)
+    with Engine(tmp_path, dtype=stock.dtype, **FORMATS[formats], **OPTIONS) as engine:
+        model = align(with_lora(stock) if formats == "weights" else copy.deepcopy(stock), like=engine)
+        assert_equal(model, sample(engine, model, lengths=(100, 300, 41)), "left")
 
 
 @torch.no_grad()

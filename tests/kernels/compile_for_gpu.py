@@ -9,18 +9,20 @@ from triton.backends.compiler import GPUTarget
 
 from rollout.kernels import backend
 from rollout.kernels.activation import gated, sigmoid_gated
-from rollout.kernels.attention import AttentionOptions, attention
+from rollout.kernels.attention import attention
+from rollout.kernels.attention_plan import AttentionOptions
 from rollout.kernels.convolution_backward import convolve_backward
 from rollout.kernels.delta_backward import Chunks, delta_rule_backward
 from rollout.kernels.delta_blocks import Gates
 from rollout.kernels.entropy import entropy
 from rollout.kernels.experts import compile_experts, experts
-from rollout.kernels.kv_layout import PAGE, LayerCache
+from rollout.kernels.fp8 import FP8, quantise_weight
+from rollout.kernels.kv_layout import PAGE, SCALE_DTYPE, LayerCache
 from rollout.kernels.linear import linear
 from rollout.kernels.logits_processing import new_processed_logits
 from rollout.kernels.logprobs import logprobs
 from rollout.kernels.low_rank import add_product
-from rollout.kernels.norm import gated_norm, rms_norm
+from rollout.kernels.norm import gated_norm, quantised_rms_norm, rms_norm
 from rollout.kernels.ordered_sum import ordered_sum
 from rollout.kernels.rope import HeadNorm, rope_and_cache
 from rollout.kernels.router import new_counts, route
@@ -64,6 +66,8 @@ def check_instead_of_launching(kernel, grid, *args, **meta):
     assert "tf32" not in compiled.asm["ptx"], f"{compiled.name} rounds fp32 operands"
     assert compiled.metadata.shared <= backend.chip(None).shared_memory, (compiled.name, meta)
     assert (compiled.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, (compiled.name, meta)
+    if meta.get("FLIPPED") is not None and "f8E4M3" in compiled.asm["ttir"] and compiled.metadata.target.arch == 90:
+        assert "f32.e4m3.e4m3" in compiled.asm["ptx"] and "mma.sync" not in compiled.asm["ptx"], (compiled.name, meta)
     print(compiled.name, compiled.metadata.shared)
 
 
@@ -112,6 +116,26 @@ def call_every_op(dtype, thorough):
     logprobs(empty(4, 151_936), slots[:, None], state.temperature)
     ordered_sum(empty(8, 4096))
     call_the_trainers_ops(empty, thorough)
+    if backend.chip(None) != CHIPS[80]:
+        call_the_fp8_ops(empty, (prefill, decoding, decode_batch(table, [0] * 17, [5] * 17, 32, 4, 128)[0]), thorough)
+
+
+def call_the_fp8_ops(empty, batches, thorough):
+    """On sm_90, all of their matmuls must use one instruction, since another gives other bits."""
+    x = quantised_rms_norm(empty(4096, 4096), empty(4096), 1e-6, empty(4096, 4096))[1]
+    for columns in (1536, 4096, 24576) if thorough else (24576,):
+        weight = quantise_weight(empty(columns, 4096))
+        for rows in (1, 32, 64, 128, 256, 512, 4096) if thorough else (1, 512):
+            linear(x[:rows], weight, gated=columns == 24576)
+    linear(empty(64, 1432), quantise_weight(empty(4096, 1432)))
+    weights = quantise_weight(empty(128, 1536, 2048)), quantise_weight(empty(128, 2048, 768))
+    compile_experts(8192 if thorough else 1, 8, *weights)
+    for dim in (128, 64, 256) if thorough else (128,):
+        scales = torch.empty(2, 32, 8, PAGE, dtype=SCALE_DTYPE)
+        cache, norm = LayerCache(*empty(2, 32, 8, PAGE, dim).to(FP8), *scales), HeadNorm(empty(dim), empty(dim), 1e-6)
+        for batch in batches:
+            queries = rope_and_cache(empty(len(batch.slots), 48 * dim), torch.empty(16, dim), cache, batch, norm)
+            attention(queries, cache, batch)
 
 
 def call_the_trainers_ops(empty, thorough):

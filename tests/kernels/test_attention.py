@@ -6,8 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollout.kernels.attention import AttentionOptions, attention, attention_reference
-from rollout.kernels.attention_plan import CHUNK, STRIDE, most_narrow_rows, plan_decode, query_tiles
+from rollout.kernels.attention import attention
+from rollout.kernels.attention_plan import CHUNK, STRIDE, AttentionOptions, most_narrow_rows, plan_decode, query_tiles
+from rollout.kernels.attention_reference import attention_reference
 from rollout.kernels.kv_layout import PAGE, LayerCache
 
 from .helpers import assert_close, decode_batch, ints, prefill_batch

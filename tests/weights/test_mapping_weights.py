@@ -20,7 +20,7 @@ def stored_by(rank, size, config, items):
     writer = weights.writer()
     for item in items:
         writer.write(*weights.manifest.identify(item))
-    writer.coverage.require_all()
+    writer.finish()
     return weights.stored
 
 

@@ -47,8 +47,7 @@ def logit_rows(slots: int) -> int:
 
 
 def plan_memory(
-    model: Dimensions,
-    dtype: torch.dtype,
+    layout: CacheLayout,
     weight_bytes: list[int],
     device: torch.device,
     options: Options,
@@ -56,14 +55,14 @@ def plan_memory(
     host_bytes: int | None = None,
 ) -> SchedulerConfig:
     """For one of `ranks`, whose weights take `weight_bytes` each, and which may use `host_bytes` of its node."""
+    model, dtype, needs = layout.model, layout.dtype, layout.needs
     length = options.max_model_len or model.context_limit
     if length > model.context_limit:
         raise ConfigError(
             f"max_model_len={length} is beyond the model's context of {model.context_limit} tokens, which its "
             "max_position_embeddings and RoPE settings give; config={...} can override those"
         )
-    chunks, layout = cdiv(length, CHUNK), CacheLayout(model, dtype)
-    needs = layout.needs
+    chunks = cdiv(length, CHUNK)
     limits = SchedulerConfig(
         pages=options.max_num_seqs * (len(needs.windows) * cdiv(length, PAGE) + needs.most_state_pages),
         slots=options.max_num_seqs,

@@ -42,11 +42,10 @@ class DecodeOutput(NamedTuple):
 
 class ModelRunner:
     def __init__(
-        self, model: Model, dtype: torch.dtype, limits: SchedulerConfig, constraints: Constraints, stream: Stream
+        self, model: Model, layout: CacheLayout, limits: SchedulerConfig, constraints: Constraints, stream: Stream
     ) -> None:
-        sizes, device = model.dimensions, stream.device
+        sizes, dtype, device = model.dimensions, layout.dtype, stream.device
         self._model, self.limits, self.stream = model, limits, stream
-        layout = CacheLayout(sizes, dtype)
         self.kv_arena = Arena(limits.pages * layout.page_bytes, device)
         self._cache = layout.cache(self.kv_arena.bytes)
         self.host_cache = HostCache(layout.by_page(self.kv_arena.bytes), limits.host_pages.most, stream)

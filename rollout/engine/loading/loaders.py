@@ -42,7 +42,7 @@ Loader = Callable[[LoadContext], Iterable[tuple[str, Any]]]
 
 
 def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> None:
-    writer, size = weights.writer(), sum(tensor.numel() for tensor in weights.stored.values())
+    writer, size = weights.writer(), sum(region.size for own in weights.regions.values() for region in own)
     function = _resolve(loader, checkpoint, context, weights) if isinstance(loader, str) else loader
     pace = {"delay": PROGRESS_SECONDS, "mininterval": PROGRESS_SECONDS, "miniters": 1, "disable": context.tp_rank > 0}
     progress = tqdm(desc=f"loading {context.model}", total=size, bar_format=_PROGRESS_LINE, **pace)
@@ -54,7 +54,7 @@ def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadCont
                     writer.write(*found)
                     written = sum(region.size for region in weights.local_regions(found[0]))
                     progress.update(min(written, size - progress.n))  # a tied weight may come twice
-        writer.coverage.require_all()
+        writer.finish()
         weights.require_finite()
     except (Exception, SystemExit) as error:  # a training framework's argument parser exits
         raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {describe(error)}") from error

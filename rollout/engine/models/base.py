@@ -57,7 +57,7 @@ class Model(ABC):
     """Whether a CUDA graph can hold a decode step. `attach` may decide it."""
 
     @abstractmethod
-    def attach(self, weights: dict[str, torch.Tensor], max_length: int) -> None:
+    def attach(self, weights: dict[str, Any], max_length: int) -> None:
         """Take the tensors of `layout.stored`. Their values may come later, and change in place."""
 
     @abstractmethod

@@ -1,21 +1,23 @@
 """The forward pass of all native families."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.nn import functional
 
 from ...distributed.tensor_parallel import TPGroup, shard_range
 from ...kernels.activation import sigmoid_gated
-from ...kernels.attention import AttentionOptions, attention
+from ...kernels.attention import attention
+from ...kernels.attention_plan import AttentionOptions
 from ...kernels.convolution import convolve
 from ...kernels.delta_blocks import Gates
 from ...kernels.delta_rule import delta_rule
 from ...kernels.experts import compile_experts, experts
+from ...kernels.fp8 import Operand, Quantised
 from ...kernels.kv_layout import KVSpec
 from ...kernels.linear import compile_linear, linear
-from ...kernels.norm import gated_norm, rms_norm
+from ...kernels.norm import gated_norm, quantised_rms_norm, rms_norm
 from ...kernels.rope import HeadNorm, rope_and_cache
 from ...kernels.router import new_counts, route
 from ...kernels.state_layout import StateSpec
@@ -25,19 +27,20 @@ from .rotary import rotary_table
 from .sharding import layout
 from .spec import ModelSpec
 
-_PROJECTIONS = {"qkv", "output", "in_proj", "out_proj", "gate_up", "down", "router", "shared.gate_up", "shared.down"}
+_PROJECTIONS = {"qkv", "output", "in_proj", "gates", "out_proj", "gate_up", "down", "router"}
+_PROJECTIONS |= {"shared.gate_up", "shared.down"}
 
 
 class Decoder(Model):
-    def __init__(self, config: Any, family: Family, device: torch.device, tp_group: TPGroup) -> None:
+    def __init__(self, config: Any, family: Family, device: torch.device, tp_group: TPGroup, fp8: bool) -> None:
         spec = self.spec = ModelSpec.of(config, family)
         self.dimensions = spec.dimensions(tp_group.size)
         spec.check_for(device)
-        self.layout, self.tp_group, self._config = layout(spec, tp_group.rank, tp_group.size), tp_group, config
+        self.layout, self.tp_group, self._config = layout(spec, tp_group.rank, tp_group.size, fp8), tp_group, config
         comparable = replace(spec, family=replace(family, layer=None))  # a function's repr has its address
         self.fingerprint = repr((comparable, sorted(config.rope_parameters.items())))
 
-    def attach(self, weights: dict[str, torch.Tensor], max_length: int) -> None:
+    def attach(self, weights: dict[str, Any], max_length: int) -> None:
         # Where the ranks' matmuls are added up, the bias must count once.
         once = ("output_bias", "down_bias") if self.tp_group.rank else ()
         self.weights = {key: weight for key, weight in weights.items() if not key.endswith(once)}
@@ -52,13 +55,13 @@ class Decoder(Model):
             if spec.family.layer:
                 residual = spec.family.layer(layer, residual).contiguous()
                 continue
-            x = layer.norm("input_layernorm", residual, add=update)
+            x = layer.normed("input_layernorm", residual, add=update)
             if cache_only and i == spec.layers - 1 and i not in spec.routed:
                 residual = residual[: batch.rows.decode.rows if batch.rows.decode else 0]
             mixed = layer.attention(x, rows=len(residual))
             if not len(residual):
                 return mixed
-            update = layer.mlp(layer.norm("post_attention_layernorm", residual, add=mixed))
+            update = layer.mlp(layer.normed("post_attention_layernorm", residual, add=mixed))
         return rms_norm(residual, self.weights["norm"], spec.eps, update, spec.family.norm_offset)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -75,7 +78,7 @@ class Decoder(Model):
             compile_experts(most_tokens, self.spec.family.experts_per_token, *weights)
         compile_linear(most_logits, self._head)
 
-    def projection(self, key: str) -> tuple[torch.Tensor, torch.Tensor | None, bool]:
+    def projection(self, key: str) -> tuple[Any, torch.Tensor | None, bool]:
         return self.weights[key], self.weights.get(f"{key}_bias"), key.endswith("gate_up")
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -86,6 +89,21 @@ class Decoder(Model):
         nearest = rows.clamp(0, len(table) - 1)
         embedded = functional.embedding(nearest, table).masked_fill_((rows != nearest)[:, None], 0)
         return self.tp_group.all_reduce(embedded)
+
+
+class Input(NamedTuple):
+    """What projections read."""
+
+    values: torch.Tensor
+    quantised: Quantised | None = None
+    """The same in FP8, if the kernel that made the values has made that too."""
+
+    @classmethod
+    def of(cls, x: "torch.Tensor | Input") -> "Input":
+        return x if isinstance(x, Input) else cls(x.contiguous())
+
+    def for_weight(self, weight: Operand) -> Operand:
+        return self.values if self.quantised is None or isinstance(weight, torch.Tensor) else self.quantised
 
 
 class Layer:
@@ -100,52 +118,60 @@ class Layer:
         self._routes, self._rows, self._counts = cache.routes, batch.rows, counts
 
     def norm(self, name: str, x: torch.Tensor, add: torch.Tensor | None = None) -> torch.Tensor:
-        return rms_norm(x.contiguous(), self._weight(name), self._spec.eps, add, self._family.norm_offset)
+        return self.normed(name, x, add).values
 
-    def attention(self, x: torch.Tensor, rows: int | None = None) -> torch.Tensor:
+    def normed(self, name: str, x: torch.Tensor, add: torch.Tensor | None = None) -> Input:
+        arguments = (x.contiguous(), self._weight(name), self._spec.eps, add, self._family.norm_offset)
+        return Input(*quantised_rms_norm(*arguments)) if self._model.layout.in_fp8 else Input(rms_norm(*arguments))
+
+    def attention(self, x: torch.Tensor | Input, rows: int | None = None) -> torch.Tensor:
         """The layer's mixer, of either kind. It caches all rows, but `rows` may cut its result to the decoding ones."""
-        is_recurrent = isinstance(self._spec.mixers[self.index], StateSpec)
-        mixed = self._delta_net(x)[:rows] if is_recurrent else self._attend(x, len(x) if rows is None else rows)
+        x, is_recurrent = Input.of(x), isinstance(self._spec.mixers[self.index], StateSpec)
+        mixed = self._delta_net(x)[:rows] if is_recurrent else self._attend(x, len(x.values) if rows is None else rows)
         if not len(mixed):
-            return x[:0]
+            return x.values[:0]
         return self._model.tp_group.all_reduce(self._project(mixed, "out_proj" if is_recurrent else "output"))
 
-    def mlp(self, x: torch.Tensor) -> torch.Tensor:
+    def mlp(self, x: torch.Tensor | Input) -> torch.Tensor:
+        x = Input.of(x)
         if self.index not in self._spec.routed:
             return self._model.tp_group.all_reduce(self._project(self._project(x, "gate_up"), "down"))
         nth, has_shared = self._spec.routed.index(self.index), bool(self._family.shared_expert_size)
         logits, kept = self._project(x, "router"), (self._routes[nth], self._counts[nth])
         choice = route(logits, self._family.renormalise, self._rows, *kept, has_shared)
         shared = self._project(self._project(x, "shared.gate_up"), "shared.down") if has_shared else None
-        weights = self._weight("experts.gate_up"), self._weight("experts.down")
-        return self._model.tp_group.all_reduce(experts(x.contiguous(), *weights, choice, self._rows.positions, shared))
+        gate_up, down = self._weight("experts.gate_up"), self._weight("experts.down")
+        mixture = experts(x.for_weight(gate_up), gate_up, down, choice, self._rows.positions, shared)
+        return self._model.tp_group.all_reduce(mixture)
 
-    def _attend(self, x: torch.Tensor, rows: int) -> torch.Tensor:
+    def _attend(self, x: Input, rows: int) -> torch.Tensor:
         spec, family, norm, qkv = self._spec, self._family, None, self._project(x, "qkv")
         if family.head_norm:
             norm = HeadNorm(self._weight("q_norm"), self._weight("k_norm"), spec.eps, family.norm_offset)
         cos_sin = self._model.cos_sin if spec.rotary[self.index] else None
         queries = rope_and_cache(qkv, cos_sin, self._cache, self._batch, norm, family.attention_gate)
-        batch = self._batch if rows == len(x) else self._batch._replace(work=None)
+        batch = self._batch if rows == len(qkv) else self._batch._replace(work=None)
         options = AttentionOptions(family.attention_scale, cast(KVSpec, spec.mixers[self.index]).window)
         mixed = attention(queries, self._cache, batch, options)[:rows]
         if family.attention_gate:
-            mixed = sigmoid_gated(mixed, qkv.view(len(x), -1, mixed.shape[2])[:rows, 1 : 2 * mixed.shape[1] : 2])
+            mixed = sigmoid_gated(mixed, qkv.view(len(qkv), -1, mixed.shape[2])[:rows, 1 : 2 * mixed.shape[1] : 2])
         return mixed.flatten(1)
 
-    def _delta_net(self, x: torch.Tensor) -> torch.Tensor:
+    def _delta_net(self, x: Input) -> torch.Tensor:
         projected, spec = self._project(x, "in_proj"), self._cache.spec
-        output_gate, inputs = projected[:, spec.channels :].tensor_split([-2 * spec.value_heads], dim=1)
+        output_gate, inputs = projected[:, spec.channels :].tensor_split([spec.value_heads * spec.value_dim], dim=1)
+        inputs = self._project(x, "gates") if self._model.layout.in_fp8 else inputs
         gates = Gates(inputs, self._weight("A_log"), self._weight("dt_bias"))
-        qkv = projected.new_empty(len(x), spec.heads, spec.width)
-        mixed = projected.new_empty(len(x), spec.value_heads, spec.width, dtype=torch.float32)
+        qkv = projected.new_empty(len(projected), spec.heads, spec.width)
+        mixed = projected.new_empty(len(projected), spec.value_heads, spec.width, dtype=torch.float32)
         for batch, wave in self._batch:
             convolve(projected, self._weight("conv").view(spec.taps, -1), self._cache, batch, wave, qkv)
             delta_rule(qkv, gates, self._cache, batch, wave, mixed)
         return gated_norm(mixed, output_gate, self._weight("output_norm"), self._spec.eps)
 
-    def _weight(self, key: str) -> torch.Tensor:
+    def _weight(self, key: str) -> Any:
         return self._model.weights[f"{self.index}.{key}"]
 
-    def _project(self, x: torch.Tensor, key: str) -> torch.Tensor:
-        return linear(x.contiguous(), *self._model.projection(f"{self.index}.{key}"))
+    def _project(self, x: torch.Tensor | Input, key: str) -> torch.Tensor:
+        weight, bias, gated = self._model.projection(f"{self.index}.{key}")
+        return linear(Input.of(x).for_weight(weight), weight, bias, gated)

@@ -70,17 +70,22 @@ def resolve_family(asked: str | Describe) -> str | Describe:
 
 
 def choose_model(
-    config: Any, asked: str | Describe, dtype: torch.dtype, device: torch.device, tp_group: TPGroup
+    config: Any, asked: str | Describe, dtype: torch.dtype, device: torch.device, tp_group: TPGroup, fp8: bool = False
 ) -> Model:
     """`config` is that of a `TextSide`."""
     describe = find_family(config.model_type) if asked == "auto" else asked
     if describe is None or isinstance(describe, str):
+        if fp8:
+            raise ConfigError(
+                f"quantization='fp8' needs a native family, but this {config.model_type!r} model runs through "
+                "transformers' modules; kv_cache_dtype='fp8' works with those too"
+            )
         return _import_backend("model").TransformersModel(config, dtype, device, tp_group)
     label = getattr(describe, "__qualname__", repr(describe)).lstrip("_")
     try:
         if not isinstance(family := describe(config), Family):
             raise TypeError(f"it gave a {type(family).__name__}, not a Family")
-        return Decoder(config, family, device, tp_group)
+        return Decoder(config, family, device, tp_group, fp8)
     except ConfigError:
         raise
     except Exception as error:

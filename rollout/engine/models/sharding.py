@@ -11,11 +11,15 @@ from .spec import ModelSpec, mlp_unit
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _NARROWING = ("o_proj.weight", "out_proj.weight", "down_proj.weight", "experts.down_proj")
+_QUANTISED = ("qkv", "output", "in_proj", "out_proj", "gate_up", "down")
 _Stored = dict[str, list[ShardSpec]]
 
 
-def layout(spec: ModelSpec, rank: int = 0, size: int = 1) -> Layout:
-    """Heads, MLPs and the vocabulary are split. So is each expert, which keeps the ranks' work equal."""
+def layout(spec: ModelSpec, rank: int = 0, size: int = 1, fp8: bool = False) -> Layout:
+    """Heads, MLPs and the vocabulary are split. So is each expert, which keeps the ranks' work equal.
+
+    `fp8` quantises the layers' projections, but not those that decide something: routers, and a DeltaNet's gates.
+    """
     shards, family, hidden = _Shards(spec, rank, size), spec.family, spec.hidden_size
     stored = {
         "embedding": [shards.split(_EMBEDDING, (spec.vocab_size, hidden), 0)],
@@ -29,7 +33,7 @@ def layout(spec: ModelSpec, rank: int = 0, size: int = 1) -> Layout:
         if isinstance(mixer, KVSpec):
             layer |= shards.attention(f"{path}.self_attn", mixer)
         else:
-            layer |= shards.delta_net(f"{path}.linear_attn", mixer)
+            layer |= shards.delta_net(f"{path}.linear_attn", mixer, gates_apart=fp8)
         if i in spec.routed:
             layer |= shards.experts(f"{path}.mlp")
         else:
@@ -37,8 +41,14 @@ def layout(spec: ModelSpec, rank: int = 0, size: int = 1) -> Layout:
         stored |= {f"{i}.{key}": parts for key, parts in layer.items()}
     interleaved = frozenset(key for key in stored if "gate_up" in key)
     tied = {_HEAD: _EMBEDDING} if spec.tied_head else {}
+    in_fp8 = frozenset(key for key in stored if fp8 and key.rpartition(".")[2] in _QUANTISED)
     # A checkpoint of the model without its head lacks the prefix.
-    return Layout(stored, interleaved, tied, renames=(*family.renames.items(), ("^", "model.")))
+    return Layout(stored, interleaved, tied, renames=(*family.renames.items(), ("^", "model.")), in_fp8=in_fp8)
+
+
+def quantised_weights(spec: ModelSpec) -> set[str]:
+    quantised = layout(spec, fp8=True)
+    return {part.name for key in quantised.in_fp8 for part in quantised.stored[key]}
 
 
 def input_splits(spec: ModelSpec, size: int) -> dict[str, tuple[slice, ...]]:
@@ -83,7 +93,7 @@ class _Shards:
         stored |= self._widening("qkv", heads, family.qkv_bias)
         return stored | self._narrowing("output", f"{path}.o_proj", mixer.heads, dim, family.output_bias)
 
-    def delta_net(self, path: str, mixer: StateSpec) -> _Stored:
+    def delta_net(self, path: str, mixer: StateSpec, gates_apart: bool) -> _Stored:
         keys, heads, dim = mixer.key_heads * mixer.key_dim, mixer.value_heads, mixer.value_dim
 
         def qkv(name: str, *rest: int) -> list[ShardSpec]:
@@ -91,9 +101,10 @@ class _Shards:
             parts = zip((mixer.key_dim, mixer.key_dim, dim), spans, strict=True)
             return [self.split(f"{path}.{name}.weight", (mixer.channels, *rest), 0, *part) for part in parts]
 
-        gates = {f"{path}.in_proj_{x}": (heads, dim if x == "z" else 1) for x in "zba"}
+        units = {f"{path}.in_proj_{x}": (heads, dim if x == "z" else 1) for x in "zba"}
+        parts = qkv("in_proj_qkv", self._hidden) + self._widening("gates", units)["gates"]
         return {
-            "in_proj": qkv("in_proj_qkv", self._hidden) + self._widening("gates", gates)["gates"],
+            **({"in_proj": parts[:-2], "gates": parts[-2:]} if gates_apart else {"in_proj": parts}),
             "conv": [_tap(part, tap) for tap in range(mixer.taps) for part in qkv("conv1d", 1, mixer.taps)],
             **{name: [self.split(f"{path}.{name}", (heads,), 0)] for name in ("A_log", "dt_bias")},
             "output_norm": [_whole(f"{path}.norm.weight", dim)],

@@ -12,6 +12,7 @@ from ...weights.arithmetic import Arithmetic
 from ...weights.quantisation import is_widened
 from ...weights.settings import forward_settings
 from ...weights.store import Weights
+from ..core.cache_layout import CacheLayout
 from ..core.constraints import Constraints
 from ..core.host_pool import HostPages
 from ..core.memory_plan import plan_memory
@@ -49,8 +50,11 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
     config = load_config(checkpoint, options.config)
     config = with_one_tie_setting(config, lambda: options.loader == "auto" and lacks_head(checkpoint, loader_options))
     dtype = _choose_dtype(options.dtype, config, device)
+    arithmetic = Arithmetic(dtype, tp_group.size, options.quantization, options.kv_cache_dtype)
+    arithmetic.check_for(device)
     text = text_side(config, family)
-    model = choose_model(text.config, family, dtype, device, tp_group)
+    model = choose_model(text.config, family, dtype, device, tp_group, options.quantization == "fp8")
+    cache = CacheLayout(model.dimensions, dtype, options.kv_cache_dtype == "fp8")
     plan = model.layout._replace(ignored=(*model.layout.ignored, *text.ignored))
     vocab_size = model.dimensions.vocab_size
     tokenizer = load_tokenizer(checkpoint, options)
@@ -61,7 +65,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
     tp_group.require_same(
         "model", f"config {digest:x} in {dtype}, {len(tokenizer or ())} tokens and EOS {sorted(eos_ids)}"
     )
-    limits = plan_memory(model.dimensions, dtype, plan.sizes(dtype), device, options, tp_group.size, worker.host_bytes)
+    limits = plan_memory(cache, plan.sizes(dtype), device, options, tp_group.size, worker.host_bytes)
     own = (limits.pages, limits.max_length, *limits.host_pages)
     pages, length, *host_pages = map(min, zip(*tp_group.share("limits", own), strict=True))
     limits = limits._replace(pages=pages, max_length=length, host_pages=HostPages(*host_pages))
@@ -78,7 +82,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
         if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
             torch.cuda.empty_cache()
         model.attach(weights.stored, length)
-        runner = ModelRunner(model, dtype, limits, Constraints(tokenizer, vocab_size, eos_ids), stream)
+        runner = ModelRunner(model, cache, limits, Constraints(tokenizer, vocab_size, eos_ids), stream)
     route_shape = (model.dimensions.routed_layers, model.dimensions.experts_per_token)
     info = ModelInfo(
         manifest=weights.manifest,
@@ -91,7 +95,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
         seed=options.seed,
         route_shape=route_shape,
         name=options.model,
-        arithmetic=Arithmetic(dtype, tp_group.size) if isinstance(model, Decoder) else None,
+        arithmetic=arithmetic if isinstance(model, Decoder) else None,
     )
     return weights, staging, runner, info
 

@@ -32,9 +32,7 @@ class ReceiveProgress:
     complete: bool = False
 
     def conclude(self, partial: bool) -> None:
-        """No more weights follow."""
-        if not partial:
-            self.writer.coverage.require_all()
+        self.writer.finish(partial)
         self.complete = True
 
 

@@ -11,6 +11,7 @@ from transformers import AutoConfig
 
 from rollout import Engine
 
+from ...fp8 import BOTH
 from ...models import cache_bytes, fixed, random_prompts, tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -35,15 +36,18 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=SHAPES)
+@pytest.fixture(scope="module", params=[*SHAPES, "qwen3 in fp8", "qwen3_moe in fp8", "qwen3_5_text in fp8"])
 def start(request, tmp_path_factory):
-    family, folder = request.param, tmp_path_factory.mktemp("shape")
+    (family, _, fp8), folder = request.param.partition(" in "), tmp_path_factory.mktemp("shape")
     dtype = "float16" if family == "llama" else "bfloat16"
     config = {"model_type": family, "num_hidden_layers": 2, "vocab_size": VOCAB, "tie_word_embeddings": True}
     (folder / "config.json").write_text(json.dumps(config | SHAPES[family]))
 
     def start(cache_tokens=20_000, states=70, **options):
-        size = cache_bytes(AutoConfig.from_pretrained(folder), cache_tokens, element_size=2, states=states)
+        size = cache_bytes(
+            AutoConfig.from_pretrained(folder), cache_tokens, element_size=2, states=states, fp8=bool(fp8)
+        )
+        options |= BOTH if fp8 else {}
         return Engine(folder, loader="dummy", dtype=dtype, max_model_len=1024, kv_cache_bytes=size, **options)
 
     return start

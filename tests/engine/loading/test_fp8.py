@@ -57,11 +57,12 @@ def test_it_loads_with_the_scales_in_another_shard(tmp_path, device, family, blo
         assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))
 
 
-def test_in_bf16_it_has_the_bits_of_a_trainer_that_widened_it(tmp_path):
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_in_bf16_and_in_fp8_it_has_the_bits_of_a_trainer_that_widened_it(tmp_path, quantization):
     write_checkpoint(tmp_path, *quantised("llama", [32, 32])[:2])
     widen = FineGrainedFP8Config(dequantize=True)
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16, quantization_config=widen)
-    with Engine(tmp_path, device="cpu", dtype="bfloat16", **SMALL) as engine:
+    with Engine(tmp_path, device="cpu", dtype="bfloat16", quantization=quantization, **SMALL) as engine:
         loaded = engine.score(PROMPTS)
         engine.update_weights(model)
         assert engine.score(PROMPTS) == loaded

@@ -20,7 +20,7 @@ from .weight_names import unsplit_layout
 
 class TransformersModel(Model):
     def __init__(self, config: Any, dtype: torch.dtype, device: torch.device, tp_group: TPGroup) -> None:
-        self._type, self._device, self.tp_group = config.model_type, device, tp_group
+        self._type, self._dtype, self._device, self.tp_group = config.model_type, dtype, device, tp_group
         if tp_group.size > 1:
             raise ConfigError(
                 f"tensor_parallel_size={tp_group.size} needs a native family, "
@@ -41,7 +41,7 @@ class TransformersModel(Model):
         self.capturable = not watch.needs_host
 
     def forward(self, tokens: torch.Tensor, cache: Cache, batch: Batch, cache_only: bool = False) -> torch.Tensor:
-        paged = _Paged(self._calls, cache, batch)
+        paged = _Paged(self._calls, self._dtype, cache, batch)
         return self._meta_model.hidden(tokens.long(), batch.positions.clamp(min=0).long(), paged)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -61,8 +61,8 @@ class TransformersModel(Model):
 class _Paged:
     """The attention of one pass."""
 
-    def __init__(self, calls: list[AttentionCall], cache: Cache, batch: Batch) -> None:
-        self._calls, self._cache, self._batch = iter(calls), cache, batch
+    def __init__(self, calls: list[AttentionCall], dtype: torch.dtype, cache: Cache, batch: Batch) -> None:
+        self._calls, self._dtype, self._cache, self._batch = iter(calls), dtype, cache, batch
 
     def mask(self, **settings: Any) -> None:
         return None
@@ -70,7 +70,7 @@ class _Paged:
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **settings: Any) -> Any:
         call = next(self._calls)
         cache, batch = self._cache.layers[call.layer], self._batch.layers[call.layer]
-        size, dtype = cache.keys.shape[-1], cache.keys.dtype
+        size, dtype = cache.keys.shape[-1], self._dtype
         if call.stores:
             qkv = torch.cat([padded(x, size).flatten(1) for x in (query, key, value)], dim=1).to(dtype)
             queries = rope_and_cache(qkv, None, cache, batch)

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ....kernels.attention import AttentionOptions
+from ....kernels.attention_plan import AttentionOptions
 from ....kernels.backend import cdiv
 from ....kernels.kv_layout import KVSpec
 from ..base import Dimensions
