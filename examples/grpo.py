@@ -102,6 +102,7 @@ def main() -> None:
     parser.add_argument(
         "--align", action="store_true", help="train with the engine's arithmetic: on a GPU the gap is 0"
     )
+    parser.add_argument("--fp8", action="store_true", help="generate with the weights and the KV cache in FP8")
     parser.add_argument("--no-update", action="store_true", help="train, but never send the weights to the pool")
     parser.add_argument("--plot", default="reward.png", help="where to save the reward plot")
     args = parser.parse_args()
@@ -113,6 +114,7 @@ def main() -> None:
         environment |= {"NCCL_HOSTID": "trainer", "NCCL_IB_DISABLE": "1"}
     devices = [f"cuda:{gpus - 1}" if gpus else "cpu"]  # the trainer takes the first GPU
     options = {"dtype": "bfloat16" if gpus else "float32", "max_model_len": 256, "max_num_seqs": 32, "seed": args.seed}
+    options |= {"quantization": "fp8", "kv_cache_dtype": "fp8"} if args.fp8 else {}
     with (
         model_from(args) as (model, learning_rate),
         rollout.RolloutPool(model, devices=devices, **options) as pool,

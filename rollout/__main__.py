@@ -102,6 +102,8 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
 
     add = serve.add_argument_group("the engine").add_argument
     add("--dtype")
+    add("--quantization", "-q", choices=["fp8"], help="round the layers' weights and their inputs")
+    add("--kv-cache-dtype", choices=["auto", "fp8", "fp8_e4m3"], help="default: auto, which is --dtype")
     add("--tokenizer")
     add("--revision")
     add("--trust-remote-code", action="store_true")
@@ -120,7 +122,6 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
 
     add = serve.add_argument_group("accepted from vLLM's command lines, without effect").add_argument
     add("--logprobs-mode", dest="_", choices=["processed_logprobs"])
-    add("--kv-cache-dtype", dest="_", choices=["auto"])
     add("--weight-transfer-config", dest="_", type=_nccl_config, metavar="JSON")
     for flag, values in _WITHOUT_EFFECT.items():
         add(flag, dest="_", metavar="VALUE") if values else add(flag, dest="_", action="store_true")

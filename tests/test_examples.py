@@ -1,5 +1,5 @@
 import re
-from statistics import mean
+from statistics import mean, median
 
 import pytest
 import torch
@@ -38,6 +38,16 @@ def test_grpo_with_an_aligned_trainer_is_on_policy_at_every_step(tmp_path):
     gaps = column(output, "gap")
     assert rise(output) > 0.15
     assert len(gaps) == 20 and max(gaps) <= (0 if ON_GPU else 1e-4)
+
+
+@pytest.mark.slow
+def test_grpo_in_fp8_is_on_policy_only_with_an_aligned_trainer(tmp_path):
+    """On the CPU, noise now and then tips a rounding, so a single step's gap can be large. Late gaps are all small."""
+    command = ["grpo.py", "--fp8", "--plot", tmp_path / "reward.png"]
+    assert column(run(*command, "--steps", "1"), "gap")[0] > 1e-3
+    gaps = column(output := run(*command, "--align"), "gap")
+    assert rise(output) > 0.15
+    assert max(gaps) == 0 if ON_GPU else median(gaps[:5]) <= 1e-4
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
-"""Refuses quantised weights, by each sign that they give: in a config, a checkpoint, a module or a tensor.
+"""Refuses weights that arrive quantised, by each sign that they give: in a config, a checkpoint, a module or a tensor.
 
 The exceptions are checkpoints that are widened as they load: gpt-oss's, whose experts are in MXFP4, and those in FP8.
+An engine with `quantization="fp8"` takes the same weights as any other, and rounds them itself.
 """
 
 import re
@@ -14,7 +15,7 @@ from ..errors import ConfigError
 
 FP8_SCALES = "_scale_inv"
 """What is appended to a weight's name."""
-_UNSUPPORTED = "quantised weights are not supported"
+_INSTEAD = "an engine with quantization='fp8' rounds the weights itself"
 _STORED_NAMES = {
     "GPTQ or AWQ": re.compile(r"\.(qweight|qzeros|g_idx)$"),
     "bitsandbytes": re.compile(r"\.(absmax|quant_map|SCB|quant_state\.\w+)$"),
@@ -35,8 +36,8 @@ def is_widened(config: Any) -> bool:
 def refuse_in_config(config: Any) -> None:
     if (settings := getattr(config, "quantization_config", None)) and not is_widened(config):
         raise ConfigError(
-            f"the model's config.json has quantization_config={settings!r:.200}, but {_UNSUPPORTED}; "
-            "use a release of the model in bf16"
+            f"the model's config.json has quantization_config={settings!r:.200}, but such quantised weights are not "
+            f"supported; use a release of the model in bf16 or FP8 ({_INSTEAD})"
         )
 
 
@@ -58,4 +59,4 @@ def refuse_in_module(module: torch.nn.Module) -> None:
 
 def refuse_in_tensor(name: str, tensor: torch.Tensor) -> None:
     if not tensor.is_floating_point() or tensor.element_size() < 2:
-        raise BadWeightError(f"{name} has dtype {tensor.dtype}; {_UNSUPPORTED}")
+        raise BadWeightError(f"{name} has dtype {tensor.dtype}; quantised tensors are not accepted ({_INSTEAD})")

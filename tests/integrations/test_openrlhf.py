@@ -14,6 +14,7 @@ import rollout
 from rollout import ConfigError, InvalidRequestError, NotReadyError, WeightSyncError
 from rollout.integrations.openrlhf import LLMRayActor, SamplingParams, batch_vllm_engine_call, create_vllm_engines
 
+from ..fp8 import BOTH
 from ..models import SMOL, assert_matches_oracle, random_prompts, tiny_model, tokens_of
 from ..processes import LOOPBACK, addresses, family, free_port, wait_until_gone
 from ..waiting import wait_for
@@ -332,5 +333,17 @@ def test_bad_arguments_are_named(actor, folder):
             ray.get(actor.init_process_group.remote(HOST, free_port(), *arguments))
     with pytest.raises(ConfigError, match="level"):
         ray.get(actor.sleep.remote(3))
-    with pytest.raises(ConfigError, match="unknown option 'quantization'"):
-        generate(new_actor(folder, quantization="fp8"))
+    with pytest.raises(ConfigError, match="unknown quantization 'awq'"):
+        generate(new_actor(folder, quantization="awq"))
+
+
+@pytest.mark.slow
+def test_an_actor_in_fp8_rounds_the_weights_that_it_is_sent(local_ray, folder):
+    actor, trainer, new = new_actor(folder, seed=0, **BOTH), Trainer.remote(), tiny_model(seed=1)
+    ray.get(trainer.join.remote([actor]))
+    update(trainer, weights_of(new))
+    (output,) = ray.get(actor.generate.remote(sampling_params=PARAMS, prompt_token_ids=PROMPTS[:1]))
+    with rollout.Engine(folder, max_model_len=32, **BOTH) as engine:
+        engine.update_weights(new)
+        (expected,) = engine.score([PROMPTS[0] + output.outputs[0].token_ids])
+    assert output.outputs[0].logprobs == pytest.approx(expected[len(PROMPTS[0]) - 1 :], abs=1e-4)

@@ -11,6 +11,7 @@ from rollout.integrations.trl import attach
 from rollout.integrations.trl.head import HeadOutput, use_aligned_heads
 
 from ..alignment.batches import assert_close, assert_same_gradients, gradients_of, padded, sequences
+from ..fp8 import BOTH
 from ..models import tiny_model
 from ..trainers import wrappers
 from ..trainers.adapters import lora_config
@@ -71,6 +72,17 @@ def test_with_lora_trl_logs_no_gap(engine, tmp_path, order, settings):
     assert len(gaps(trainer)) == 2 and max(gaps(trainer)) <= (0 if ON_GPU else 1e-4)
     ids = torch.tensor([[5, 6]], device=model.device)
     assert isinstance(trainer.model(input_ids=ids, labels=ids, fused_lm_head=True), HeadOutput)
+
+
+def test_with_an_engine_in_fp8_trl_logs_a_gap_only_for_a_stock_model(tmp_path):
+    policy("qwen3").config.save_pretrained(tmp_path)
+    with RecordingEngine(tmp_path, dtype="bfloat16" if ON_GPU else "float32", **BOTH) as engine:
+        stock, aligned = (new_trainer(engine, tmp_path, model=policy("qwen3"), oracle=False, **DEVICE) for _ in "ab")
+        align(aligned.model, like=engine)
+        for trainer in (stock, aligned):
+            attach(trainer, engine)
+            trainer.train()
+    assert min(gaps(stock)) > 1e-2 and max(gaps(aligned)) <= (0 if ON_GPU else 1e-4)
 
 
 def scores_under_fsdp2():

@@ -18,6 +18,7 @@ from rollout.server.command import run
 
 from ..byte_tokenizer import byte_tokenizer
 from ..clusters import wait_until_nothing_is_held
+from ..fp8 import BOTH, with_fp8
 from ..manual.pages import code_of
 from ..models import oracle_logprobs
 from ..processes import LOOPBACK, addresses, family, python, wait_until_gone
@@ -78,6 +79,18 @@ def test_the_manual_s_command_serves_a_trainer_until_sigterm(tmp_path):
 
 
 @pytest.mark.slow
+def test_vllm_s_flags_turn_on_fp8(model, folder):
+    flags = ["--port", 0, "--devices", "cpu", "--max-model-len", 64, "--quantization", "fp8", "--kv-cache-dtype", "fp8"]
+    with python("-m", "rollout", "serve", folder, *flags) as process:
+        body = {"prompt": PROMPT, "max_tokens": 3, "seed": 0, "logprobs": 0, "return_token_ids": True}
+        (choice,) = call(url_of(process), "/v1/completions", body | {"ignore_eos": True})["choices"]
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 0
+    expected = oracle_logprobs(with_fp8(model, **BOTH), PROMPT + choice["token_ids"])[-3:]
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(list(map(float, expected)), abs=1e-4)
+
+
+@pytest.mark.slow
 def test_sigterm_during_the_start_leaves_nothing(folder):
     with python("-m", "rollout", "serve", folder, "--port", "0", "--devices", "cpu") as process:
         wait_for(lambda: any(Path(f"/proc/{each.pid}/comm").read_text() == "raylet\n" for each in family(process.pid)))
@@ -108,6 +121,8 @@ def test_each_replica_reserves_its_gpus_until_the_end(cluster, folder):
         "--logprobs-mode raw_logprobs",
         """--weight-transfer-config '{"backend": "ipc"}'""",
         "--hf-overrides [",
+        "--quantization awq",
+        "--kv-cache-dtype fp8_e5m2",
         "--enable-lora",
         "--no-enable-prefix-caching",
     ],

@@ -43,7 +43,7 @@ def check_flags(flags: argparse.Namespace) -> None:
     if flags.lora_rank > 0:
         raise ConfigError("--ds.lora.rank must be 0, since OpenRLHF does not merge an adapter before it sends weights")
     if flags.four_bits:
-        raise ConfigError("--ds.load_in_4bit is not supported, since the engine takes no quantised weights")
+        raise ConfigError("--ds.load_in_4bit is not supported, since OpenRLHF would send quantised weights")
     if flags.modelscope:
         raise ConfigError("--use_ms does not reach the engine; download the model, and give its folder")
     if flags.with_ray and flags.backend == "gloo":

@@ -47,13 +47,14 @@ def check_settings(config: Any) -> None:
 def _problems(config: Any) -> Iterator[str]:
     for name, supported, advice in (
         ("pipeline_model_parallel_size", 1, "use tensor_model_parallel_size"),
-        ("quantization", None, "leave it unset"),
         ("quantization_config_file", None, "leave it unset"),
         ("over_sample_rate", 0, "leave it at 0"),
         ("do_sample", True, "set temperature=0 for greedy decoding"),
     ):
         if config[name] != supported:
             yield f"rollout.{name}={config[name]} ({advice})"
+    if config.quantization not in (None, "fp8"):
+        yield f"rollout.quantization={config.quantization} (use fp8, or leave it unset)"
     if config.load_format not in _LOADERS:
         yield f"rollout.load_format={config.load_format} (use one of {', '.join(_LOADERS)})"
     if config.logprobs_mode not in ("processed_logprobs", "raw_logprobs", None):
@@ -61,13 +62,16 @@ def _problems(config: Any) -> Iterator[str]:
     elif config.logprobs_mode != "processed_logprobs" and {config.temperature, config.val_kwargs.temperature} - {0, 1}:
         yield f"rollout.logprobs_mode={config.logprobs_mode} at a temperature other than 1 (use processed_logprobs)"
     if (config.qat or {}).get("enable"):
-        yield "rollout.qat.enable=True (the engine takes no quantised weights)"
+        yield "rollout.qat.enable=True (it sends quantised weights; rollout.quantization=fp8 rounds them in the engine)"
     if config.prometheus.enable:
         yield "rollout.prometheus.enable=True (there is no HTTP server; Ray exports the engine's statistics)"
     if _profiles_the_engine(config.profiler):
         yield "rollout.profiler.enable=True and a discrete profiler (turn it off; the trainer's can stay on)"
     for name, value in _engine_kwargs(config, "vllm").items():
-        if name not in VLLM_SPEED_OPTIONS:
+        if name == "kv_cache_dtype":
+            if value not in ("auto", "fp8", "fp8_e4m3"):
+                yield f"rollout.engine_kwargs.vllm.{name}={value} (use fp8 or auto)"
+        elif name not in VLLM_SPEED_OPTIONS:
             yield f"rollout.engine_kwargs.vllm.{name}={value} (this engine's options go in engine_kwargs.rollout)"
     for name in _engine_kwargs(config, "rollout").keys() & _SET_BY_VERL.keys():
         yield f"rollout.engine_kwargs.rollout.{name} (it follows from {_SET_BY_VERL[name]})"
@@ -108,6 +112,8 @@ def pool_options(config: Any, model_config: Any) -> dict[str, Any]:
         "tokenizer": model_config.tokenizer,
         "trust_remote_code": model_config.trust_remote_code,
         "dtype": config.dtype,
+        "quantization": config.quantization,  # only the adapters of verl's own engines quantise what they send
+        "kv_cache_dtype": _engine_kwargs(config, "vllm").get("kv_cache_dtype"),
         "max_model_len": config.max_model_len,
         "max_num_seqs": config.max_num_seqs,
         "max_prefill_tokens": min(config.max_num_batched_tokens, _MOST_PREFILL_TOKENS),

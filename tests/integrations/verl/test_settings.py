@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from rollout.integrations.verl.settings import VLLM_SPEED_OPTIONS
 
+from ...fp8 import BOTH, with_fp8
 from ...manual.pages import code_of, text_of
 from ...models import oracle_logits, oracle_routes, tiny_model
 from .runs import MODEL, ROLLOUT, SITE, Verl, save_policy
@@ -17,16 +18,18 @@ from .runs import MODEL, ROLLOUT, SITE, Verl, save_policy
 pytestmark = pytest.mark.install
 REFUSED = [
     "pipeline_model_parallel_size=2",
-    "quantization=fp8",
+    "quantization=torchao",
     "quantization_config_file=scales.json",
     "over_sample_rate=0.1",
     "do_sample=False",
     "load_format=gguf",
     "logprobs_mode=raw_logits",
     "prometheus.enable=True",
-    "engine_kwargs.vllm.kv_cache_dtype=fp8",
+    "engine_kwargs.vllm.kv_cache_dtype=fp8_e5m2",
+    "engine_kwargs.vllm.cpu_offload_gb=4",
     "engine_kwargs.rollout.devices=[0]",
 ]
+IN_FP8 = ["quantization=fp8", "engine_kwargs.vllm.kv_cache_dtype=fp8"]
 PROFILING = ["global_profiler.tool=torch", "actor_rollout_ref.actor.profiler.enable=True"]
 APPLIED_BY_VERL = re.compile(
     r"_target_|name|mode|nnodes|n_gpus_per_node|log_prob_.*|standalone_gpu_memory_utilization|trace|custom"
@@ -50,6 +53,7 @@ def refusals(installation, tmp_path_factory):
     cases = {setting: overrides(setting) for setting in REFUSED} | {
         "recipe": shlex.split(recipe.replace("\\\n", ""))[3:],
         "speed": overrides("enforce_eager=True", "expert_parallel_size=2", "engine_kwargs.vllm.swap_space=8"),
+        "fp8": overrides(*IN_FP8),
         "trainer's profiler": PROFILING,
         "profiler.enable": [*PROFILING, "actor_rollout_ref.actor.profiler.tool_config.torch.discrete=True"],
         "qat.enable": ["actor_rollout_ref.actor.fsdp_config.qat.enable=True"],
@@ -65,8 +69,8 @@ def test_a_setting_that_cannot_take_effect_is_named(refusals, setting):
     )
 
 
-def test_the_recipe_and_what_only_tunes_speed_are_accepted(refusals):
-    assert [refusals[case] for case in ("recipe", "speed", "trainer's profiler")] == [None] * 3
+def test_the_recipe_fp8_and_what_only_tunes_speed_are_accepted(refusals):
+    assert [refusals[case] for case in ("recipe", "fp8", "speed", "trainer's profiler")] == [None] * 4
 
 
 def test_a_reward_model_and_unmerged_lora_on_separate_gpus_are_refused(refusals):
@@ -107,6 +111,7 @@ def samples(installation, policies, tmp_path_factory):
     cases = {
         "few": case("few", [], (PROMPT, {"logprobs": True, "temperature": 0.7}, "a")),
         "many": case("many", [], (PROMPT, {"logprobs": True, "temperature": 0.7}, "a")),
+        "fp8": case("few", IN_FP8, (PROMPT, {"logprobs": True}, "a")),
         "lengths": case("few", [], plain, (PROMPT * 5, {}, "b"), (PROMPT, {"max_new_tokens": 2}, "c")),
         "bad": case("few", [], (PROMPT, {"n": 2}, "a"), (PROMPT, {"prompt_logprobs": 1}, "b")),
         "processed": case("moe", ["enable_rollout_routing_replay=True"], (PROMPT, cut, "a")),
@@ -134,6 +139,11 @@ def assert_drawn_from(logits, sample):
 def test_no_id_beyond_the_tokenizer_is_sampled(samples, policies, spare_rows):
     (sample,) = samples[spare_rows]
     assert_drawn_from(logits_for(policies[spare_rows], sample)[:, :TOKENS] / 0.7, sample)
+
+
+def test_the_settings_for_fp8_reach_the_engine(samples, policies):
+    (sample,), model = samples["fp8"], with_fp8(AutoModelForCausalLM.from_pretrained(policies["few"]), **BOTH)
+    assert_drawn_from(oracle_logits(model, PROMPT + sample["token_ids"])[len(PROMPT) - 1 : -1, :TOKENS], sample)
 
 
 def test_logprobs_mode_says_whether_truncation_counts(samples, policies):
