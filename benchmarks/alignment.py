@@ -12,6 +12,7 @@ from typing import Any
 
 import peft
 import torch
+from engines import IN_FP8
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import rollout
@@ -121,6 +122,7 @@ def main() -> None:
     parser.add_argument("shape", help="a folder under shapes/, or any folder with a config.json")
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--lora", action="store_true", help="train adapters of rank 16 on every projection")
+    parser.add_argument("--fp8", action="store_true", help="for the engine's weights and KV cache")
     parser.add_argument("--layers", type=int, help="keep only so many, for a model that does not fit")
     parser.add_argument("--tensor-parallel-size", type=int, default=1, help="of the engine, whose ranks share the GPU")
     args = parser.parse_args()
@@ -133,6 +135,7 @@ def main() -> None:
 
     def engine_for() -> Any:
         options = {"loader": "empty", "config": config, "dtype": "bfloat16", "max_model_len": 8192, "max_num_seqs": 8}
+        options |= IN_FP8 if args.fp8 else {}
         if size == 1:
             return rollout.Engine(folder, kv_cache_bytes=1 << 32, **options)
         ranks = {"devices": [0] * size, "tensor_parallel_size": size, "share_gpus_for_tests": True}
@@ -142,8 +145,8 @@ def main() -> None:
     with torch.device("cuda"):
         stock = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
     stock = with_lora(stock) if args.lora else stock
-    with engine_for() if size > 1 else contextlib.nullcontext() as pool:
-        aligned = rollout.align(copy.deepcopy(stock), like=pool)
+    with engine_for() if size > 1 or args.fp8 else contextlib.nullcontext() as engine:
+        aligned = rollout.align(copy.deepcopy(stock), like=engine)
     for name in args.parts:
         for figures in PARTS[name](stock, aligned, engine_for):
             print(json.dumps({"shape": folder.name, "part": name, **figures}), flush=True)

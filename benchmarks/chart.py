@@ -1,4 +1,4 @@
-"""Draws the results that throughput.py wrote with --output: each engine's best time per shape and workload."""
+"""Draws what throughput.py wrote with --output: each engine's best time per format, shape and workload."""
 
 import argparse
 import json
@@ -7,7 +7,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 WORKLOADS = list(json.loads((Path(__file__).parent / "workloads.json").read_text()))
-COLOURS = {"rollout": "#1f6feb", "vllm": "#a8b1bb"}
+COLOURS = {"rollout": "#1f6feb", "vllm": "#a8b1bb", "rollout, FP8": "#0a3069", "vllm, FP8": "#57606a"}
+
+
+def series_of(result: dict) -> str:
+    return result["engine"] + (", FP8" if result.get("format") == "fp8" else "")
 
 
 def main() -> None:
@@ -17,25 +21,28 @@ def main() -> None:
     args = parser.parse_args()
     results = [json.loads(line) for line in args.results.read_text().splitlines()]
     best = {
-        (result["shape"], result["engine"], result["workload"]): result["seconds"]
+        (result["shape"], series_of(result), result["workload"]): result["seconds"]
         for result in sorted(results, key=lambda result: -result["seconds"])
     }
     names = [name for name in WORKLOADS if any(name == workload for _, _, workload in best)]
     shapes = sorted({shape for shape, _, _ in best})
+    shown = [label for label in COLOURS if any(label == series for _, series, _ in best)]
+    step = 0.8 / len(shown)
 
-    figure = Figure(figsize=(4.5 * len(shapes), 3), layout="tight")
+    figure = Figure(figsize=(4.5 * len(shapes), max(3, 0.3 * len(shown) * len(names))), layout="tight")
     for shape, axes in zip(shapes, figure.subplots(1, len(shapes), squeeze=False)[0], strict=True):
-        for shift, (engine, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):
-            rows = {row + shift: best.get((shape, engine, name)) for row, name in enumerate(names)}
+        for place, label in enumerate(shown):
+            shift = (place + 0.5) * step - 0.4
+            rows = {row + shift: best.get((shape, label, name)) for row, name in enumerate(names)}
             timed = {row: seconds for row, seconds in rows.items() if seconds}
-            bars = axes.barh(list(timed), list(timed.values()), height=0.38, color=colour, label=engine)
+            bars = axes.barh(list(timed), list(timed.values()), height=0.95 * step, color=COLOURS[label], label=label)
             axes.bar_label(bars, fmt="%.1f", padding=3)
         axes.set_yticks(range(len(names)), names)
         axes.set(title=shape, xlabel="seconds, lower is better")
         axes.invert_yaxis()
         axes.margins(x=0.12)
         axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(frameon=False, loc="best")
     figure.savefig(args.image, dpi=120)
 
 

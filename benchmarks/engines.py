@@ -1,4 +1,4 @@
-"""The two engines behind one interface, set up alike: bf16, random weights, logprobs returned."""
+"""The two engines behind one interface, set up alike: bf16 or FP8, random weights, logprobs returned."""
 
 import json
 import os
@@ -10,7 +10,11 @@ from typing import Any
 import torch
 
 SETTINGS = {"max_model_len": 9216, "max_num_seqs": 512, "gpu_memory_utilization": 0.92}
+IN_FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+"""Both engines spell it so."""
 QWEN3_5_IN_VLLM = {"language_model_only": True, "gdn_prefill_backend": "triton"}
+_SPREAD, _SPREAD_OF_CODES = 0.02, 80
+"""A matrix's largest value is about 5.6 standard deviations, which vLLM's one scale for it would put at 448."""
 
 
 class Rollout:
@@ -46,7 +50,7 @@ class Vllm:
         return self.vllm.SamplingParams(logprobs=0, flat_logprobs=True, detokenize=False, **fields)
 
     @contextmanager
-    def serving(self, folder: Path) -> Iterator[None]:
+    def serving(self, folder: Path, **options: Any) -> Iterator[None]:
         is_qwen3_5 = "qwen3_5" in json.loads((folder / "config.json").read_text())["model_type"]
         self.llm = self.vllm.LLM(
             str(folder),
@@ -55,6 +59,7 @@ class Vllm:
             worker_extension_cls="engines.RedrawWeights",
             enable_prefix_caching=True,
             **SETTINGS,
+            **options,
             **(QWEN3_5_IN_VLLM if is_qwen3_5 else {}),
         )
         self.llm.collective_rpc("redraw_weights")
@@ -65,13 +70,21 @@ class Vllm:
 
 
 class RedrawWeights:
-    """vLLM's dummy weights are nearly zero, and a GPU multiplies zeros faster than real weights."""
+    """vLLM's dummy weights are nearly zero, and a GPU multiplies zeros faster than real weights.
+
+    In FP8 they have been quantised by now, so the codes and their scales are set to stand for the same distribution.
+    """
 
     def redraw_weights(self: Any) -> None:
         with torch.no_grad():
             for name, parameter in self.get_model().named_parameters():
-                if parameter.ndim > 1:
-                    parameter.normal_(0, 0.02)
+                if parameter.dtype == torch.float8_e4m3fn:
+                    drawn = torch.empty_like(parameter, dtype=torch.bfloat16).normal_(0, _SPREAD_OF_CODES)
+                    parameter.copy_(drawn.clamp_(-448, 448))
+                elif name.endswith("weight_scale"):
+                    parameter.fill_(_SPREAD / _SPREAD_OF_CODES)
+                elif parameter.ndim > 1:
+                    parameter.normal_(0, _SPREAD)
                 else:
                     parameter.fill_(0 if name.endswith("bias") else 1)
 

@@ -9,6 +9,7 @@ _PHASES = {"_prefill": "prefill", "_scan": "prefill", "_decode": "decode", "_ste
 _KINDS = {
     "_linear": "matmul",
     "_grouped_linear": "experts",
+    "_quantise": "quantise",
     **dict.fromkeys(("_prefill", "_decode", "_merge"), "attention"),
     **dict.fromkeys(("_convolve", "_keep_inputs", "_solve", "_scan", "_step", "_gated_norm"), "delta_net"),
 }

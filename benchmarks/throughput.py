@@ -16,7 +16,7 @@ from typing import Any
 import kernel_times
 import numpy as np
 import psutil
-from engines import ENGINES, Rollout
+from engines import ENGINES, IN_FP8, Rollout
 
 HERE = Path(__file__).parent
 WORKLOADS = json.loads((HERE / "workloads.json").read_text())
@@ -220,6 +220,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", help="a folder under shapes/, or any folder with a config.json")
     parser.add_argument("--engine", choices=ENGINES, default="rollout")
+    parser.add_argument("--fp8", action="store_true", help="for the weights and the KV cache")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=[], help="for rollout only")
     parser.add_argument("--profile", nargs="*", choices=WORKLOADS, default=[], help="workloads to break down by kernel")
@@ -234,7 +235,8 @@ def main() -> None:
 
     def report(workload: str, **figures: float) -> None:
         rounded = {name: round(value, 3) for name, value in figures.items()}
-        line = json.dumps({"engine": args.engine, "shape": folder.name, "workload": workload, **rounded})
+        case = {"engine": args.engine, "format": "fp8" if args.fp8 else "bf16", "shape": folder.name}
+        line = json.dumps({**case, "workload": workload, **rounded})
         print(line, flush=True)
         if args.output:
             with args.output.open("a") as file:
@@ -242,6 +244,7 @@ def main() -> None:
 
     engine = ENGINES[args.engine]()
     options = {"kv_cache_bytes": args.kv_cache_bytes} if args.kv_cache_bytes else {}
+    options |= IN_FP8 if args.fp8 else {}
     options |= {"tokenizer": args.tokenizer} if "structured" in args.variants else {}
     start = time.perf_counter()
     with engine.serving(folder, **options):

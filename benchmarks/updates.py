@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 import torch
-from engines import SETTINGS
+from engines import IN_FP8, SETTINGS
 from torch import distributed as dist
 
 import rollout
@@ -56,10 +56,10 @@ def used_gib() -> float:
     return (total - free) / 2**30
 
 
-def colocated(folder: Path) -> dict[str, Any]:
+def colocated(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """Sleep and wake with the whole GPU, and then updates over IPC. The trainer's copy fits only during a sleep."""
     figures, before = dict[str, Any](), used_gib()
-    with rollout.RolloutPool(folder, devices=[0], loader="dummy", **SETTINGS) as pool:
+    with rollout.RolloutPool(folder, devices=[0], loader="dummy", **settings) as pool:
         pool.generate([[5] * 4000] * 4, {"max_tokens": 8})
         for name, keep in (("sleep_and_wake_with_weights", True), ("sleep_and_wake_without", False)):
             times = []
@@ -85,9 +85,9 @@ def gaps(worker: Any, seconds: float) -> list[float]:
     return [later - earlier for earlier, later in itertools.pairwise(rises[1:])]
 
 
-def staged(folder: Path) -> dict[str, Any]:
+def staged(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """Updates while 64 samples are under way. Beside the reported stall, it measures how much later results come."""
-    settings = SETTINGS | {"gpu_memory_utilization": 0.7}
+    settings = settings | {"gpu_memory_utilization": 0.7}
     with rollout.RolloutPool(folder, devices=[0], loader="dummy", stage_updates=True, **settings) as pool:
         weights, reports, seen = trainer_weights(pool), [], []
         future = pool.submit([5] * 512, {"n": 64, "max_tokens": 4000, "ignore_eos": True})
@@ -122,10 +122,10 @@ def broadcast(holder: Any, init_info: GroupInitInfo, size: int, store: dist.Stor
     return min(seconds(once) for _ in range(3))
 
 
-def nccl(folder: Path) -> dict[str, Any]:
+def nccl(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """Updates against one broadcast of as many bytes, between the same two processes."""
     os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    settings = SETTINGS | {"gpu_memory_utilization": 0.3}
+    settings = settings | {"gpu_memory_utilization": 0.3}
     with rollout.RolloutPool(folder, devices=[0], loader="dummy", **settings) as pool:
         os.environ["NCCL_HOSTID"] = "trainer"  # so that NCCL accepts the worker's GPU twice
         weights = trainer_weights(pool)
@@ -148,10 +148,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", help="a folder under shapes/, or any folder with a config.json")
     parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument(
+        "--fp8", action="store_true", help="for the engine's weights and KV cache; the trainer sends bf16"
+    )
     args = parser.parse_args()
+    folder = SHAPES / args.shape if (SHAPES / args.shape).is_dir() else Path(args.shape)
     rollout.start_local_ray()
     for name in args.parts:
-        figures = PARTS[name](SHAPES / args.shape if (SHAPES / args.shape).is_dir() else Path(args.shape))
+        figures = PARTS[name](folder, SETTINGS | (IN_FP8 if args.fp8 else {}))
         rounded = {key: round(value, 4) if isinstance(value, float) else value for key, value in figures.items()}
         print(json.dumps({"shape": args.shape, "part": name, **rounded}), flush=True)
         torch.cuda.empty_cache()
