@@ -161,7 +161,8 @@ async def _run(start: Callable[[], list[Any]], kind: str, counts: Callable[[], A
 def _start(placements: list[WorkerPlacement], config: WorkerConfig, store: RecoveryStore) -> Worker:
     """After a restart, the replica goes on from what the `store` has of its earlier life."""
     if first_start := store.recall("start"):  # the clients count on the same limits as before
-        overrides = {"kv_cache_bytes": first_start["kv_cache_bytes"]} | ({"loader": "empty"} if _missed(store) else {})
+        skips_loader = _missed(store) and not first_start["has_head"]  # no update need bring an MTP head
+        overrides = {"kv_cache_bytes": first_start["kv_cache_bytes"]} | ({"loader": "empty"} if skips_loader else {})
         config = config._replace(overrides=overrides, restarted=True)
     with within_start_timeout(), _backing_off(store):
         starting = in_thread(start_replica, placements, config)
@@ -173,7 +174,8 @@ def _start(placements: list[WorkerPlacement], config: WorkerConfig, store: Recov
         logger.warning(OTHER_WEIGHTS)
         coordinator.set_state(coordinator.state.lost_weights(OTHER_WEIGHTS))
     if not first_start:
-        store.keep("start", {"kv_cache_bytes": len(worker.core.runner.kv_arena.bytes), "checksums": worker.checksums()})
+        found = {"kv_cache_bytes": len(worker.core.runner.kv_arena.bytes), "has_head": bool(worker.weights.optional)}
+        store.keep("start", found | {"checksums": worker.checksums()})
     coordinator.records = store
     coordinator.catch_up()
     in_thread(_export_metrics, worker, placements[0].gpu)

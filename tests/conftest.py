@@ -122,6 +122,14 @@ def several_steps(monkeypatch):
 
 
 @pytest.fixture
+def always_drafting(monkeypatch):
+    """Whatever it costs, in steps of changing width."""
+    from .drafters import draft_always
+
+    draft_always(monkeypatch.setattr)
+
+
+@pytest.fixture
 def small_buckets(monkeypatch):
     """So that a tiny model takes many buckets, and its larger tensors are split."""
     from rollout.weight_sync.buckets import BUCKET_BYTES

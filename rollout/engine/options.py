@@ -12,11 +12,13 @@ from ..errors import ConfigError
 
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "half", "float32", "float")}
 """By the names that vLLM takes."""
+DRAFTERS = ("auto", "ngram", "mtp")
 _HINTS = {
     "load_format": "it is called 'loader' here",
     "hf_overrides": "it is called 'config' here",
     "max_num_batched_tokens": "it is called 'max_prefill_tokens' here",
     "kv_cache_memory_bytes": "it is called 'kv_cache_bytes' here",
+    "speculative_config": "use 'speculation' here",
     "swap_space": "host_cache_bytes bounds the host memory for the KV cache",
 }
 """For options of vLLM."""
@@ -37,6 +39,7 @@ class Options:
     dtype: str | torch.dtype = "auto"
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
+    speculation: str | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 512
     max_prefill_tokens: int | None = None
@@ -69,7 +72,8 @@ class Options:
         for name in ("config", "tokenizer"):
             if isinstance(values.get(name), str | os.PathLike):
                 values[name] = _anchored(values[name])
-
+        if "speculation" in given:
+            values["speculation"] = _drafter(given["speculation"])
         if values.get("kv_cache_dtype") == "fp8_e4m3":  # vLLM's other name for it
             values["kv_cache_dtype"] = "fp8"
         for name, choices in (("quantization", ["fp8"]), ("kv_cache_dtype", ["auto", "fp8"])):
@@ -89,6 +93,15 @@ class Options:
             given_names = ", ".join(map(repr, options.loader_options))
             raise ConfigError(f"the loader {options.loader!r} takes no options, but got {given_names}")
         return options
+
+
+def _drafter(given: Any) -> str | None:
+    if given is None or (isinstance(given, str) and given in DRAFTERS):
+        return given
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        choices = f"None, {', '.join(map(repr, DRAFTERS))}, or the hub name or folder of a draft model"
+        raise ConfigError(f"speculation must be {choices}, but is {given!r:.80}")
+    return _anchored(given)
 
 
 def _anchored(name: str | os.PathLike) -> str:

@@ -46,7 +46,7 @@ def attention(
     out = torch.empty_like(queries)
     paged = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.positions)
     meta = _constants(queries, cache, options)
-    narrow, wide = query_tiles(heads // kv_heads)
+    narrow, wide = query_tiles(heads // kv_heads * (batch.decode.width if batch.decode else 1))
     chip, row_bytes = backend.chip(queries.device), meta["DIM_PADDED"] * queries.element_size()
 
     def stages(most: int) -> int:
@@ -57,7 +57,7 @@ def attention(
     decode, both = batch.decode, batch.decode is not None and batch.work is not None
     planned = (*paged, decode.work, decode.partial_starts, decode.partials) if decode else ()
     if decode and decode.wide:
-        tiles = {"QUERIES": wide, "num_stages": stages(5 if chip.hopper else 2)}
+        tiles = {"QUERIES": wide, "DRAFTS": False, "num_stages": stages(5 if chip.hopper else 2)}
         backend.launch(_decode, (4 * chip.multiprocessors,), *planned, **meta, **tiles, WIDE=True, BESIDE=False)
     # Prefill is bound by arithmetic and the narrow items by memory, so they run side by side.
     if batch.work is not None:
@@ -65,10 +65,12 @@ def attention(
         backend.launch(_prefill, grid, *paged, *others, **meta, QUERIES=wide, BESIDE=both, num_stages=stages(2))
     if decode:
         rows, sizes = decode.rows, {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
-        grid = (min(max(4 * rows * kv_heads, 8 * chip.multiprocessors), 64 * rows * kv_heads),)
+        tasks = rows // decode.width * kv_heads
+        grid = (min(max(4 * tasks, 8 * chip.multiprocessors), 64 * tasks),)
         few_keys = meta["KEYS"] == 32
         meta["num_warps"] = 2 if few_keys and narrow == 16 and rows > 16 else 4
-        backend.launch(_decode, grid, *planned, **meta, QUERIES=narrow, WIDE=False, BESIDE=both, num_stages=2)
+        tiles = {"QUERIES": narrow, "DRAFTS": decode.width > 1, "num_stages": stages(2) if narrow > 32 else 2}
+        backend.launch(_decode, grid, *planned, **meta, **tiles, WIDE=False, BESIDE=both)
         partials = (decode.partial_starts, decode.partials)
         backend.launch(_merge, (heads, rows), batch.positions, *partials, sinks, out, **sizes, num_warps=1)
     return out
@@ -238,7 +240,7 @@ def _decode(
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SCALE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    CHUNK: tl.constexpr, BESIDE: tl.constexpr, PDL: tl.constexpr,
+    CHUNK: tl.constexpr, DRAFTS: tl.constexpr, BESIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """`BESIDE` a prefill, which has waited for all that came before, it only has to end after that prefill."""
     pdl_wait(PDL and not BESIDE)
@@ -258,8 +260,11 @@ def _decode(
 
         so_far = _nothing(QUERIES, DIM_PADDED)
         if not WIDE:
-            # Shared keys are all there. A row's own end where it stands.
-            stop = tl.where(count > 1, stop, tl.minimum(stop, load_hot(positions + first) + 1))
+            # Shared keys are all there. A sequence's own end where its last row stands.
+            if DRAFTS:
+                stop = tl.minimum(stop, tl.max(position) + 1)
+            else:
+                stop = tl.where(count > 1, stop, tl.minimum(stop, load_hot(positions + first) + 1))
             if start % CHUNK:
                 so_far = _load_partial(partial, real, DIM, DIM_PADDED)
         earliest = tl.min(tl.where(position < 0, 1 << 30, position)) if WINDOW else 0

@@ -46,6 +46,8 @@ class DecodeWork(NamedTuple):
     """Scratch from `new_partials`."""
     wide: bool
     """Whether the work may hold wide items, which take a launch of their own."""
+    width: int = 1
+    """The rows of each sequence: its last token, and then its drafts. Any that take no part come last."""
 
 
 class AttentionMetadata(NamedTuple):
@@ -117,6 +119,7 @@ def plan_decode(
     group: int,
     kv_heads: int,
     trimmed: np.ndarray | None = None,
+    width: int = 1,
 ) -> DecodePlan:
     """Give keys to the rows that share them, as many rows at once as fit in a tile.
 
@@ -124,7 +127,10 @@ def plan_decode(
     for the whole prefix that it ends, so equal pages mean equal keys. `lengths` are the most that the sequences can
     reach while the plan is in use, and so cover all strides that they have. If sequences give up the pages behind a
     window, `trimmed` says how far each has got with that, and an item reads the pages of the row that has kept most.
+
+    A sequence's `width` rows are planned as one row with that many times the queries.
     """
+    group *= width
     strides, counts = CHUNK // STRIDE, -(-lengths // CHUNK)
     ends = stride_ends[:, : counts.max() * strides]
     order = np.ascontiguousarray(ends, dtype=">i4").view(f"V{4 * ends.shape[1]}")[:, 0].argsort(kind="stable")
@@ -144,7 +150,7 @@ def plan_decode(
         owners = row[at]
         if trimmed is not None:
             owners = np.minimum.reduceat(trimmed[order[row[cells]]] * len(slots) + row[cells], firsts) % len(slots)
-        found = np.stack([row[at], sizes, slots[order[owners]], *bounds], axis=1)
+        found = np.stack([row[at] * width, sizes * width, slots[order[owners]], *bounds], axis=1)
         # The longest go first, so that the short ones fill the gaps at the end of the launch.
         tiles = -(-(np.minimum(found[:, 4], lengths[row[at]]) - found[:, 3]) // STRIDE)
         return found[np.argsort(-tiles, kind="stable")]
@@ -162,6 +168,7 @@ def plan_decode(
     narrow = items(np.flatnonzero(rest), common == strides, narrow_rows, taken, last)
 
     work = np.concatenate([[[len(wide), len(wide) + len(narrow), 0, 0, 0]], wide, narrow], dtype=np.int32)
+    counts = counts.repeat(width)
     return DecodePlan(order, work, (np.cumsum(counts) - counts).astype(np.int32))
 
 

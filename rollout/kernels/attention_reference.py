@@ -24,7 +24,11 @@ def attention_reference(
     live = (batch.positions >= 0).nonzero()[:, 0]
     decoding = live[live < (batch.decode.rows if batch.decode else 0)]
     at_once = max(_REFERENCE_KEYS // (int(batch.positions[decoding].max()) + 1), 1) if len(decoding) else 1
-    groups = [rows[:, None] for rows in decoding.split(at_once) if len(rows)]
+    width = batch.decode.width if batch.decode else 1
+    sequences, counts = (decoding // width).unique_consecutive(return_counts=True)
+    # A sequence's last live row stands in for those that take no part.
+    lines = sequences[:, None] * width + torch.arange(width, device=live.device).minimum(counts[:, None] - 1)
+    groups = [rows for rows in lines.split(at_once) if len(rows)]
     if batch.work is not None and len(rest := live[len(decoding) :]):
         runs = rest.split(batch.slots[rest].unique_consecutive(return_counts=True)[1].tolist())
         groups += [rows[None] for run in runs for rows in run.split(512)]

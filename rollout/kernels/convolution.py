@@ -33,12 +33,13 @@ def convolve(
         "KEY_DIM": spec.key_dim,
         "VALUE_DIM": spec.value_dim,
         "PAST": spec.taps - 1,
+        "RING": spec.ring,
         "AT_ONCE": at_once,
         "PAGE": PAGE,
     }
     groups = cdiv(spec.heads, at_once)
     placed = (batch.entries, batch.positions, rows.start)
-    backend.launch(_convolve, (len(rows), groups), *shared, *placed, weight, out, **meta)
+    backend.launch(_convolve, (len(rows), groups), *shared, *placed, weight, out, **meta, TOKENS=batch.tokens)
     if wave:
         backend.launch(_keep_inputs, (len(wave.segments), groups), *shared, wave.segments.start, **meta)
 
@@ -52,11 +53,11 @@ def convolve_reference(
 
     def index(pages: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Of the inputs at these offsets from the start of the block, for each state."""
-        places = past + torch.where(offsets < 0, offsets, offsets % past)
+        places = past + torch.where(offsets < 0, offsets, offsets % spec.ring)
         return cache.places(pages, (cache.rows.inputs + places[..., None] * spec.heads + heads).flatten(1))
 
-    if wave is None:
-        live = (batch.positions >= 0).nonzero()[:, 0]
+    for nth in range(0 if wave else batch.tokens):
+        live = (batch.positions[nth :: batch.tokens] >= 0).nonzero()[:, 0] * batch.tokens + nth
         entries, positions = batch.entries[live], batch.positions[live]
         offsets, pages = (positions % PAGE)[:, None], batch.table[entries, positions // PAGE % 2]
         earlier = cache.cells[index(pages, offsets - past + back)].unflatten(1, (past, spec.heads))
@@ -66,9 +67,8 @@ def convolve_reference(
         last = offsets[:, 0] == PAGE - 1
         following = batch.table[entries, (positions + 1) // PAGE % 2][last]
         cache.cells[index(following, back[None] - past)] = window[last, 1:].flatten(1, 2)
-        return
-    assert batch.bounds is not None
-    for segment in wave.segments:
+    for segment in wave.segments if wave else ():
+        assert batch.bounds is not None
         (first, stop), (source, target) = batch.bounds[segment : segment + 2].tolist(), batch.table[segment, :, None]
         earlier = cache.cells[index(source, back[None] - past)].view(past, *inputs.shape[1:])
         window = torch.cat([earlier.masked_fill(source[0, 0] < 0, 0), inputs[first:stop]])
@@ -99,9 +99,9 @@ def _channels(
 
 
 @jit
-def _place(offset, PAST: tl.constexpr):
+def _place(offset, PAST: tl.constexpr, RING: tl.constexpr):
     """Which of the kept inputs is the one at this offset from the start of the block."""
-    return PAST + tl.where(offset < 0, offset, offset % PAST)
+    return PAST + tl.where(offset < 0, offset, offset % RING)
 
 
 @jit(do_not_specialize=["page_count", "first_row", "start"])
@@ -109,7 +109,8 @@ def _convolve(
     x, cells, page_count, first_row, table, bounds, entries, positions, start, weight, out,
     DEPTH: tl.constexpr, CELL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
     PAGES: tl.constexpr, INPUTS: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, PAST: tl.constexpr, AT_ONCE: tl.constexpr, PAGE: tl.constexpr, PDL: tl.constexpr,
+    VALUE_DIM: tl.constexpr, PAST: tl.constexpr, RING: tl.constexpr, AT_ONCE: tl.constexpr, PAGE: tl.constexpr,
+    TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     row = (start + tl.program_id(0)).to(tl.int64)
@@ -125,11 +126,17 @@ def _convolve(
     total = tl.zeros([AT_ONCE, WIDTH], tl.float32)
     following = table + (2 * entry + 1 - side) * PAGES
     for back in tl.static_range(PAST, -1, -1):
-        kept = rows + _place(offset - back, PAST) * HEADS
+        kept = rows + _place(offset - back, PAST, RING) * HEADS
         if back == 0:
             value = tl.load(own, mask=real, other=0.0)
         elif bounds is None:
-            value = tl.load(locate(cells, page_count, pages, kept, DEPTH, CELL, HEIGHT, WIDTH) + dims)
+            at = locate(cells, page_count, pages, kept, DEPTH, CELL, HEIGHT, WIDTH) + dims
+            if back >= TOKENS:
+                value = tl.load(at)
+            elif row % TOKENS >= back:
+                value = tl.load(own - back * STRIDE, mask=real, other=0.0)
+            else:
+                value = tl.load(at)
         elif row - back >= load_hot(bounds + entry):
             value = tl.load(own - back * STRIDE, mask=real, other=0.0)
         else:
@@ -143,7 +150,6 @@ def _convolve(
     tl.store(out + (row * HEADS + head) * WIDTH + dims, total / (1.0 + tl.exp(-total)))
 
     if bounds is None:
-        tl.debug_barrier()  # the oldest input has been read by all threads that share its head
         tl.store(locate(cells, page_count, pages, kept, DEPTH, CELL, HEIGHT, WIDTH) + dims, value)
 
 
@@ -152,7 +158,8 @@ def _keep_inputs(
     x, cells, page_count, first_row, table, bounds, start,
     DEPTH: tl.constexpr, CELL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
     PAGES: tl.constexpr, INPUTS: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, PAST: tl.constexpr, AT_ONCE: tl.constexpr, PAGE: tl.constexpr, PDL: tl.constexpr,
+    VALUE_DIM: tl.constexpr, PAST: tl.constexpr, RING: tl.constexpr, AT_ONCE: tl.constexpr, PAGE: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """A launch of its own, since a segment may end in the state that its first rows read."""
     pdl_wait(PDL)
@@ -172,5 +179,6 @@ def _keep_inputs(
         tl.store(locate(cells, page_count, target, kept, DEPTH, CELL, HEIGHT, WIDTH) + dims, value)
         offset = count % PAGE - back
         if offset >= 0:
-            ring = locate(cells, page_count, target, rows + _place(offset, PAST) * HEADS, DEPTH, CELL, HEIGHT, WIDTH)
+            within = rows + _place(offset, PAST, RING) * HEADS
+            ring = locate(cells, page_count, target, within, DEPTH, CELL, HEIGHT, WIDTH)
             tl.store(ring + dims, tl.load(block + offset * STRIDE, mask=real, other=0.0))

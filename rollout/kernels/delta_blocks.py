@@ -10,7 +10,7 @@ import torch
 from . import backend
 from .backend import as_mask, jit, load_hot, pdl_wait, tl
 from .kv_layout import PAGE
-from .state_layout import StateCache, StateMetadata, Wave, locate
+from .state_layout import StateCache, StateMetadata, Wave, live_rows, locate
 
 EPS = 1e-6
 """Added to the squared lengths of queries and keys."""
@@ -24,7 +24,7 @@ class Gates(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """With an entry for each decoding row, or at `row // PAGE + segment` for the block of a prefill from that row."""
+    """With an entry for each decoding sequence, or at `row // PAGE + segment` for a prefill's block from that row."""
 
     triangles: torch.Tensor
     """`[entries, value_heads, 2, PAGE, PAGE]`, from earlier tokens to later ones. The first turns the errors of the
@@ -38,14 +38,15 @@ class Blocks(NamedTuple):
 def solve_blocks(qkv: torch.Tensor, gates: Gates, cache: StateCache, batch: StateMetadata, wave: Wave | None) -> Blocks:
     """For a wave, or else for a decode step. The tokens of a block that is not full are kept in its state."""
     spec, rows = cache.spec, cache.rows
-    shape = (len(qkv) // PAGE + len(batch.table) if wave else len(batch.positions), spec.value_heads)
+    sequences = len(batch.positions) // batch.tokens
+    shape = (len(qkv) // PAGE + len(batch.table) if wave else sequences, spec.value_heads)
     blocks = Blocks(
         qkv.new_empty(*shape, 2, PAGE, PAGE, dtype=torch.float32 if qkv.element_size() == 4 else torch.float16),
         qkv.new_empty(*shape, 4, PAGE, dtype=torch.float32),
     )
     backend.launch(
         _solve,
-        (spec.value_heads * (len(wave.blocks) if wave else len(batch.positions)),),
+        (spec.value_heads * (len(wave.blocks) if wave else sequences),),
         *(qkv, *gates, *blocks, *cache.arguments(), batch.table, batch.entries, batch.positions),
         *(batch.bounds, batch.block_rows, wave.blocks.start if wave else 0),
         **cache.geometry(),
@@ -59,6 +60,7 @@ def solve_blocks(qkv: torch.Tensor, gates: Gates, cache: StateCache, batch: Stat
         SCALE=spec.key_dim**-0.5,
         EPS=EPS,
         PAGE=PAGE,
+        TOKENS=batch.tokens,
         num_warps=1,
         maxnreg=168,
     )
@@ -126,17 +128,18 @@ def _solve(
     DEPTH: tl.constexpr, CELL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
     PAGES: tl.constexpr, KEYS_AT: tl.constexpr, VALUES_AT: tl.constexpr, GATES_AT: tl.constexpr,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, SCALE: tl.constexpr, EPS: tl.constexpr, PAGE: tl.constexpr,
-    PDL: tl.constexpr,
+    TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     item, head = start + tl.program_id(0) // VALUE_HEADS, tl.program_id(0) % VALUE_HEADS
-    row = (item if bounds is None else load_hot(block_rows + item)).to(tl.int64)
+    row = (item * TOKENS if bounds is None else load_hot(block_rows + item)).to(tl.int64)
     position, entry = load_hot(positions + row), load_hot(entries + row)
     if position < 0:
         return
     # The block's tokens from `first` to `stop` are in the batch, and the earlier ones in the state.
     if bounds is None:
-        first, stop, side, index = position % PAGE, position % PAGE + 1, position // PAGE % 2, row
+        first, side, index = position % PAGE, position // PAGE % 2, row // TOKENS
+        stop = first + live_rows(positions, row, TOKENS)
     else:
         first, stop, side, index = 0, load_hot(bounds + entry + 1) - row.to(tl.int32), 1, row // PAGE + entry
     sharing: tl.constexpr = VALUE_HEADS // KEY_HEADS

@@ -19,7 +19,7 @@ from . import backend
 from .backend import as_mask, jit, load_hot, pdl_wait, tl
 from .delta_blocks import EPS, Gates, dot, solve_blocks
 from .kv_layout import PAGE
-from .state_layout import StateCache, StateMetadata, StateSpec, Wave, locate
+from .state_layout import StateCache, StateMetadata, StateSpec, Wave, live_rows, locate
 
 
 class Tiling(NamedTuple):
@@ -58,9 +58,8 @@ def delta_rule(
         backend.launch(_scan, (programs, len(wave.segments)), *shared, batch.bounds, wave.segments.start, **meta)
     else:
         meta |= {"KEYS_AT": rows.keys, "VALUES_AT": rows.values, "COLUMNS": min(tiling.columns, spec.width)}
-        backend.launch(
-            _step, (programs, len(batch.positions)), *shared, batch.entries, batch.positions, **meta, num_stages=1
-        )
+        grid, placed = (programs, len(batch.positions) // batch.tokens), (batch.entries, batch.positions)
+        backend.launch(_step, grid, *shared, *placed, **meta, TOKENS=batch.tokens, num_stages=1)
 
 
 def delta_rule_reference(
@@ -69,13 +68,18 @@ def delta_rule_reference(
     states = _States(cache)
     if wave is None:
         live = (batch.positions >= 0).nonzero()[:, 0]
-        entries, positions = batch.entries[live], batch.positions[live]
-        offsets, pages, each = positions % PAGE, batch.table[entries, positions // PAGE % 2], torch.arange(len(live))
-        block, gate_inputs = states.tokens(pages, offsets)
+        is_first, offsets = live % batch.tokens == 0, batch.positions[live] % PAGE
+        entries, positions, each = (
+            batch.entries[live[is_first]],
+            batch.positions[live[is_first]],
+            is_first.cumsum(0) - 1,
+        )
+        pages = batch.table[entries, positions // PAGE % 2]
+        block, gate_inputs = states.tokens(pages, positions % PAGE)
         block[each, offsets], gate_inputs[each, offsets] = qkv[live], gates.inputs[live]
         states.keep_tokens(pages, block, gate_inputs)
         mixed, matrices = block_reference(states.matrices(pages), block, gates._replace(inputs=gate_inputs), cache.spec)
-        out[live], last = mixed[each, offsets].to(out.dtype), offsets == PAGE - 1
+        out[live], last = mixed[each, offsets].to(out.dtype), positions % PAGE == PAGE - 1
         states.keep_matrices(batch.table[entries, (positions + 1) // PAGE % 2][last], matrices[last])
         return
     assert batch.bounds is not None
@@ -227,10 +231,10 @@ def _step(
     qkv, triangles, scales, out, cells, page_count, first_row, table, entries, positions,
     DEPTH: tl.constexpr, CELL: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PAGES: tl.constexpr,
     PLANES: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, VALUES: tl.constexpr, PAGE: tl.constexpr,
-    KEYS_AT: tl.constexpr, VALUES_AT: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    KEYS_AT: tl.constexpr, VALUES_AT: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
-    row = tl.program_id(1).to(tl.int64)
+    row = tl.program_id(1).to(tl.int64) * TOKENS
     position, entry = load_hot(positions + row), load_hot(entries + row)
     if position < 0:
         return
@@ -241,13 +245,18 @@ def _step(
     rounded_at = locate(cells, page_count, pages, plane, DEPTH, CELL, HEIGHT, WIDTH) + values * WIDTH
     k_at = locate(cells, page_count, pages, first_row + KEYS_AT + key_head * PAGE, DEPTH, CELL, HEIGHT, WIDTH)
     v_at = locate(cells, page_count, pages, first_row + VALUES_AT + head * PAGE, DEPTH, CELL, HEIGHT, WIDTH)
-    k_at, new, present = k_at + tokens[:, None] * WIDTH, tokens == offset, tokens <= offset
+    k_at, present = k_at + tokens[:, None] * WIDTH, tokens < offset + live_rows(positions, row, TOKENS)
+    new, rows = present & (tokens >= offset), row + (tokens - offset if TOKENS > 1 else 0 * tokens)
     matrix = tl.load(rounded_at + dims)
-    q_at = qkv + (row * (2 * KEY_HEADS + VALUE_HEADS) + key_head + 0 * tokens[:, None]) * WIDTH
+    q_at = qkv + (rows[:, None] * (2 * KEY_HEADS + VALUE_HEADS) + key_head) * WIDTH
     q, k = tl.load(q_at + dims, new[:, None], 0.0), tl.load(k_at + dims, present[:, None], 0.0)
     v = tl.load(v_at + tokens[None, :] * WIDTH + values, present[None, :], 0.0)
-    mixed, added, decay = _mix(matrix, q, k, v, triangles, scales, row * VALUE_HEADS + head, PAGE)
-    tl.store(out + (row * VALUE_HEADS + head) * WIDTH + values, tl.sum(tl.where(new[None, :], mixed, 0.0), 1)[:, None])
+    mixed, added, decay = _mix(matrix, q, k, v, triangles, scales, row // TOKENS * VALUE_HEADS + head, PAGE)
+    if TOKENS == 1:
+        mixed = tl.sum(tl.where(new[None, :], mixed, 0.0), 1)[:, None]
+        tl.store(out + (row * VALUE_HEADS + head) * WIDTH + values, mixed)
+    else:
+        tl.store(out + (rows[None, :] * VALUE_HEADS + head) * WIDTH + values, mixed, new[None, :])
 
     if offset == PAGE - 1:
         following, last = table + (2 * entry + 1 - side) * PAGES, plane + (PLANES - 1) * WIDTH

@@ -7,7 +7,16 @@ from torch.nn import functional
 
 from . import backend
 from .backend import cdiv, jit, pdl_wait, power_of_two, tl
-from .slots import BAD_WORD_TOKENS, MASK_BITS, MAX_BAD_WORDS, MAX_BIASED_IDS, MAX_STOP_IDS, SlotState
+from .slots import (
+    BAD_WORD_TOKENS,
+    MASK_BITS,
+    MASK_PER_ROW,
+    MAX_BAD_WORDS,
+    MAX_BIASED_IDS,
+    MAX_STOP_IDS,
+    SlotState,
+    position_of,
+)
 from .topk_topp import LOWEST, cutoff, cutoff_reference, lane_tops
 
 _BLOCK = 8192
@@ -25,7 +34,9 @@ def new_processed_logits(rows: int, vocab: int, device: torch.device) -> Process
     return ProcessedLogits(table, table.new_empty(rows))
 
 
-def process_logits(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: ProcessedLogits) -> None:
+def process_logits(
+    logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: ProcessedLogits, positions: torch.Tensor | None
+) -> None:
     """Write the scores of the rows for which `is_processed` holds."""
     rows, vocab = logits.shape
     block = min(_BLOCK, power_of_two(vocab))
@@ -33,7 +44,7 @@ def process_logits(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, 
     backend.launch(
         _process_logits,
         (rows,),
-        *(logits, state, slots, out, out.table.new_empty(rows, block + lanes * depth)),
+        *(logits, state, slots, positions, out, out.table.new_empty(rows, block + lanes * depth)),
         *(vocab, state.tokens.stride(0), state.mask.stride(0)),
         BLOCK=block,
         LANES=lanes,
@@ -43,20 +54,24 @@ def process_logits(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, 
         BAD_WORDS=MAX_BAD_WORDS,
         WORD_TOKENS=BAD_WORD_TOKENS,
         MASK_BITS=MASK_BITS,
+        MASK_PER_ROW=MASK_PER_ROW,
         num_warps=16,
     )
 
 
-def process_logits_reference(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: ProcessedLogits) -> None:
+def process_logits_reference(
+    logits: torch.Tensor, state: SlotState, slots: torch.Tensor, out: ProcessedLogits, positions: torch.Tensor
+) -> None:
     """As `process_logits`, but for every row."""
     temperature = state.temperature[slots, None]
     temperature = torch.where(temperature > 0, temperature, 1.0)
     values = torch.div(logits, temperature, out=out.table[: len(logits)])
     out.cutoffs.fill_(LOWEST)
-    position = state.position[slots]
-    processed = (position >= 0) & ((state.processed[slots] != 0) | (position + 1 < state.min_length[slots]))
+    processed = (positions >= 0) & ((state.processed[slots] != 0) | (positions + 1 < state.min_length[slots]))
     for row in processed.nonzero()[:, 0].tolist():
         slot = SlotState(*(field[int(slots[row])] for field in state))
+        nth = int(positions[row] - slot.position) if slot.masked == MASK_PER_ROW else 0
+        slot = slot._replace(position=positions[row], mask=slot.mask[nth * cdiv(logits.shape[1], MASK_BITS) :])
         values[row] = _edit_reference(logits[row], slot) / temperature[row]
         out.cutoffs[row] = cutoff_reference(values[row], float(slot.min_p), int(slot.top_k), float(slot.top_p))
 
@@ -83,8 +98,8 @@ def _edit_reference(logits: torch.Tensor, slot: SlotState) -> torch.Tensor:
 
 
 @jit
-def is_processed(state, slot):
-    held_back = tl.load(state.position + slot) + 1 < tl.load(state.min_length + slot)
+def is_processed(state, slot, position):
+    held_back = position + 1 < tl.load(state.min_length + slot)
     return (tl.load(state.processed + slot) != 0) | held_back
 
 
@@ -139,16 +154,16 @@ def _apply_mask(scores, vocab, mask, MASK_BITS: tl.constexpr, BLOCK: tl.constexp
 
 @jit
 def _process_logits(
-    logits, state, slots, out, scratch, vocab, tokens_width, mask_width,
+    logits, state, slots, positions, out, scratch, vocab, tokens_width, mask_width,
     BLOCK: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr,
     BIASED_IDS: tl.constexpr, STOP_IDS: tl.constexpr, BAD_WORDS: tl.constexpr, WORD_TOKENS: tl.constexpr,
-    MASK_BITS: tl.constexpr, PDL: tl.constexpr,
+    MASK_BITS: tl.constexpr, MASK_PER_ROW: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row).to(tl.int64)
-    length = tl.load(state.position + slot) + 1
-    if (length == 0) | (is_processed(state, slot) == 0):
+    length = position_of(state, slot, positions, row) + 1
+    if (length == 0) | (is_processed(state, slot, length - 1) == 0):
         return
     logits, scores = logits + row * vocab, out.table + row * vocab
     temperature = tl.load(state.temperature + slot)
@@ -190,7 +205,8 @@ def _process_logits(
         words = state.bad_words + slot * BAD_WORDS * WORD_TOKENS
         _ban_bad_words(scores, words, bad_words, history, tl.load(state.prompt_length + slot), length, WORD_TOKENS)
     if masked != 0:
-        _apply_mask(scores, vocab, state.mask + slot * mask_width, MASK_BITS, BLOCK)
+        nth = tl.where(masked == MASK_PER_ROW, length - 1 - tl.load(state.position + slot), 0)
+        _apply_mask(scores, vocab, state.mask + slot * mask_width + nth * tl.cdiv(vocab, MASK_BITS), MASK_BITS, BLOCK)
 
     min_p, top_k, top_p = tl.load(state.min_p + slot), tl.load(state.top_k + slot), tl.load(state.top_p + slot)
     lowest = -1e38

@@ -12,34 +12,45 @@ from .backend import cdiv, jit, pdl_wait, power_of_two, tl
 from .logits_processing import ProcessedLogits, is_processed, process_logits, process_logits_reference
 from .logprobs import BLOCK, combine, load_scaled, logprobs_reference, summarise
 from .noise import gumbel, gumbel_reference
-from .slots import FAILED, SamplerOutput, SlotState, new_sampler_output
+from .slots import FAILED, SamplerOutput, SlotState, new_sampler_output, position_of
 
 
-def sample(logits: torch.Tensor, state: SlotState, slots: torch.Tensor, scores: ProcessedLogits) -> SamplerOutput:
-    """Draw the next token of the live sequences in `slots`.
+def sample(
+    logits: torch.Tensor,
+    state: SlotState,
+    slots: torch.Tensor,
+    scores: ProcessedLogits,
+    positions: torch.Tensor | None = None,
+) -> SamplerOutput:
+    """Draw the next token of the live sequences in `slots`, or else the successors of their tokens at `positions`.
 
     `scores` is left as `process_logits` leaves it. A row with NaN in its logits, or with every token excluded, gets
     `FAILED`.
     """
     if not backend.use_triton(logits):
-        return sample_reference(logits, state, slots, scores)
+        return sample_reference(logits, state, slots, scores, positions)
     rows, vocab = logits.shape
     blocks = cdiv(vocab, BLOCK)
     summaries = scores.table.new_empty(rows, 4, blocks)
     draws = new_sampler_output(rows, device=logits.device)
-    process_logits(logits, state, slots, scores)
-    shared = (logits, scores, state, slots, summaries, vocab)
+    process_logits(logits, state, slots, scores, positions)
+    shared = (logits, scores, state, slots, positions, summaries, vocab)
     backend.launch(_summarise_blocks, (blocks, rows), *shared, BLOCK=BLOCK)
     backend.launch(_draw, (rows,), *shared, draws, blocks, BLOCK=BLOCK, BLOCKS=power_of_two(blocks), num_warps=8)
     return draws
 
 
 def sample_reference(
-    logits: torch.Tensor, state: SlotState, slots: torch.Tensor, scores: ProcessedLogits
+    logits: torch.Tensor,
+    state: SlotState,
+    slots: torch.Tensor,
+    scores: ProcessedLogits,
+    positions: torch.Tensor | None = None,
 ) -> SamplerOutput:
-    process_logits_reference(logits, state, slots, scores)
+    positions = state.position[slots] if positions is None else positions
+    process_logits_reference(logits, state, slots, scores, positions)
     rows, vocab = logits.shape
-    key, position, temperature = state.key[slots, None], state.position[slots, None], state.temperature[slots, None]
+    key, position, temperature = state.key[slots, None], positions[:, None], state.temperature[slots, None]
     values = scores.table[:rows]
     relative = values - values.amax(dim=1, keepdim=True)
     relative.masked_fill_(values < scores.cutoffs[:rows, None], -torch.inf)
@@ -70,14 +81,16 @@ def _load_scores(logits, scores, row, vocab, ids, temperature, processed):
 
 
 @jit
-def _summarise_blocks(logits, scores, state, slots, summaries, vocab, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _summarise_blocks(
+    logits, scores, state, slots, positions, summaries, vocab, BLOCK: tl.constexpr, PDL: tl.constexpr
+):
     """Summarise each block twice: with only the temperature applied, and as it is drawn from."""
     pdl_wait(PDL)
     block, blocks, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
     slot = tl.load(slots + row)
     temperature = tl.load(state.temperature + slot)
     temperature = tl.where(temperature > 0, temperature, 1.0)
-    processed = is_processed(state, slot)
+    processed = is_processed(state, slot, position_of(state, slot, positions, row))
     ids = block * BLOCK + tl.arange(0, BLOCK)
     logits, summary = logits + row * vocab, summaries + 4 * row * blocks + block
     top, mass = summarise(load_scaled(logits, ids, vocab, temperature), summary, blocks)
@@ -90,13 +103,13 @@ def _summarise_blocks(logits, scores, state, slots, summaries, vocab, BLOCK: tl.
 
 @jit
 def _draw(
-    logits, scores, state, slots, summaries, vocab, draws, blocks,
+    logits, scores, state, slots, positions, summaries, vocab, draws, blocks,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row)
-    position, key = tl.load(state.position + slot), tl.load(state.key + slot)
+    position, key = position_of(state, slot, positions, row), tl.load(state.key + slot)
     if position < 0:
         return
     temperature = tl.load(state.temperature + slot)
@@ -109,7 +122,7 @@ def _draw(
     noise = gumbel(key, position, 2 * tl.arange(0, BLOCKS) + 1)  # odd counters for blocks, even for tokens
     block = tl.argmax(tl.where(greedy, tops, tops + log_masses + noise), axis=0)
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    x = _load_scores(logits, scores, row, vocab, ids, temperature, is_processed(state, slot)) - top
+    x = _load_scores(logits, scores, row, vocab, ids, temperature, is_processed(state, slot, position)) - top
     token = block * BLOCK + tl.argmax(tl.where(greedy, x, x + gumbel(key, position, 2 * ids)), axis=0)
 
     drawn = tl.max(tl.where(ids == token, x, float("-inf"))) - log_mass

@@ -11,6 +11,7 @@ import torch
 
 from .backend import cdiv, jit, load_hot, power_of_two, tl
 from .kv_layout import PAGE
+from .slots import MAX_DRAFTS
 
 
 class StateSpec(NamedTuple):
@@ -33,6 +34,11 @@ class StateSpec(NamedTuple):
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
+    def ring(self) -> int:
+        """How many of a block's inputs are kept, so that no draft overwrites one that is still needed."""
+        return self.taps + MAX_DRAFTS
+
+    @property
     def width(self) -> int:
         """That of a row, to which every head is padded with zeros."""
         return power_of_two(max(self.key_dim, self.value_dim, PAGE))
@@ -50,7 +56,7 @@ class StateRows(NamedTuple):
     gates: int
     """`[2, value_heads]`, with a column for each token."""
     inputs: int
-    """`[2, taps - 1, heads]`: the last before the block, and a ring of the last within it."""
+    """`[taps - 1 + ring, heads]`: the last before the block, and a ring of the last within it."""
     end: int
 
     @classmethod
@@ -60,7 +66,7 @@ class StateRows(NamedTuple):
         values = keys + spec.key_heads * PAGE
         gates = values + spec.value_heads * PAGE
         inputs = gates + 2 * spec.value_heads
-        end = cdiv(inputs + 2 * (spec.taps - 1) * spec.heads, spec.width) * spec.width
+        end = cdiv(inputs + (spec.taps - 1 + spec.ring) * spec.heads, spec.width) * spec.width
         return cls(planes, keys, values, gates, inputs, end)
 
 
@@ -117,6 +123,17 @@ class StateMetadata(NamedTuple):
     """Prefill only: each segment's first row, and the end of the last."""
     block_rows: torch.Tensor | None = None
     """Prefill only: the rows at which blocks start."""
+    tokens: int = 1
+    """Decode only: the rows of each sequence. No draft ends a block, so a rejected one leaves nothing to undo."""
+
+
+@jit
+def live_rows(positions, first, TOKENS: tl.constexpr):
+    """How many of a live sequence's rows take part."""
+    count = 1
+    for nth in tl.static_range(1, TOKENS):
+        count += (load_hot(positions + first + nth) >= 0).to(tl.int32)
+    return count
 
 
 @jit

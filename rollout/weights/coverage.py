@@ -48,9 +48,12 @@ class Coverage:
         ]
         return [(part, tensor[part.region.within(piece.region)]) for part in parts]
 
-    def missing(self) -> list[str]:
+    def missing(self, optional: bool = False) -> list[str]:
+        """Of the weights that must come, or else of the optional ones."""
         missing = []
         for name, shape in self._manifest.shapes.items():
+            if (name in self._manifest.optional) != optional:
+                continue
             needed, regions = self._needed[name] if self._needed else [Region.whole(shape)], self._arrived.get(name, [])
             if regions == needed:
                 continue

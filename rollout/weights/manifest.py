@@ -56,10 +56,12 @@ class Manifest:
     """Patterns of what transformers splits or rearranges as it loads a checkpoint, which the engine does not."""
     buffers: frozenset[str] = frozenset()
     """The weights that a transformers model holds as buffers, and not as parameters."""
+    optional: frozenset[str] = frozenset()
+    """The weights of an MTP head. They keep their values if an update lacks them."""
 
     @property
     def size(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
+        return sum(math.prod(shape) for name, shape in self.shapes.items() if name not in self.optional)
 
     def first_name(self, name: str) -> str:
         return self.tied.get(name, name)

@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -90,6 +91,16 @@ class Weights:
             self.stored[key] = operand(*(own := [next(unused) for _ in blanks[key]]))
             for part, *views in zip(parts, *(layout.unstacked(key, x) for x in own), strict=True):
                 self.targets.setdefault(part.name, []).append((part.region, operand(*views)))
+        self._own = self.manifest, self.targets
+        self.join(None)
+
+    def join(self, optional: "Weights | None") -> None:
+        """From now on, loads and updates write to those weights too, if they have them. None undoes that."""
+        self.optional, (self.manifest, self.targets) = optional, self._own
+        if optional:
+            shapes = optional.manifest.shapes
+            self.manifest = replace(self.manifest, shapes=self.manifest.shapes | shapes, optional=frozenset(shapes))
+            self.targets = self.targets | optional.targets
         self.regions = {name: [region for region, _ in targets] for name, targets in self.targets.items()}
 
     def writer(self) -> "WeightWriter":

@@ -22,6 +22,7 @@ from rollout.kernels.linear import linear
 from rollout.kernels.logits_processing import new_processed_logits
 from rollout.kernels.logprobs import logprobs
 from rollout.kernels.low_rank import add_product
+from rollout.kernels.ngrams import index_tokens, look_up, new_index
 from rollout.kernels.norm import gated_norm, quantised_rms_norm, rms_norm
 from rollout.kernels.ordered_sum import ordered_sum
 from rollout.kernels.rope import HeadNorm, rope_and_cache
@@ -116,8 +117,22 @@ def call_every_op(dtype, thorough):
     logprobs(empty(4, 151_936), slots[:, None], state.temperature)
     ordered_sum(empty(8, 4096))
     call_the_trainers_ops(empty, thorough)
+    call_the_speculative_ops(empty, thorough)
     if backend.chip(None) != CHIPS[80]:
         call_the_fp8_ops(empty, (prefill, decoding, decode_batch(table, [0] * 17, [5] * 17, 32, 4, 128)[0]), thorough)
+
+
+def call_the_speculative_ops(empty, thorough):
+    (state, slots), positions = slot_state(4, "cpu"), ints(range(16), "cpu")
+    operands = (new_index(torch.empty(64, dtype=torch.int64), 4), state.tokens, slots, state.position)
+    index_tokens(*operands)
+    draws = sample(empty(16, 151_936), state, slots.repeat(4), new_processed_logits(16, 151_936, "cpu"), positions)
+    advance(state, slots, draws, new_sampler_output(4, 16, device="cpu"), slots, look_up(*operands, 3, 151_936))
+    for group, dim in ((4, 128), (6, 128), (16, 128), (8, 256), (8, 512)) if thorough else ((4, 128),):
+        batch = decode_batch(ints([range(32)], "cpu"), [0] * 8, [5] * 8, 2 * group, group, dim, live=[4] * 8)[0]
+        attention(empty(32, 2 * group, dim), LayerCache(*empty(2, 32, 2, PAGE, dim)), batch)
+    net = DeltaNet("cpu", empty().dtype, StateSpec(16, 32, 128, 128, 4), sequences=1, length=4, states=1)
+    net.run(net.inputs[0], net.metadata(net.pages[None], [0] * 4, range(4))._replace(tokens=4), None)
 
 
 def call_the_fp8_ops(empty, batches, thorough):

@@ -34,17 +34,21 @@ def prefill_batch(table, spans, group):
     return AttentionMetadata(table, *(ints(x, table.device) for x in (slots, positions, work)))
 
 
-def decode_batch(table, slots, positions, heads, group, dim, trimmed=None):
-    """A decode batch, and the order in which it puts the sequences. A row at -1 has ended since it was planned."""
-    slots, positions = np.array(slots), np.array(positions)
+def decode_batch(table, slots, positions, heads, group, dim, trimmed=None, live=None):
+    """A decode batch, and the order in which it puts the sequences. A row at -1 has ended since it was planned.
+
+    With `live`, each sequence has four rows, of which so many take part.
+    """
+    slots, positions, width = np.array(slots), np.array(positions), 4 if live else 1
     ends = table.cpu().numpy()[slots, STRIDE // PAGE - 1 :: STRIDE // PAGE]
-    lengths = np.where(positions < 0, positions.max(), positions) + 1
+    lengths = np.where(positions < 0, positions.max(), positions) + width
     ends[np.arange(1, ends.shape[1] + 1) * STRIDE > lengths[:, None]] = -1
-    plan = plan_decode(slots, ends, lengths, group, heads // group, trimmed)
-    partials = new_partials(ends.size * STRIDE // CHUNK, heads, dim, table.device).fill_(torch.nan)
-    arrays = (slots[plan.order], positions[plan.order], plan.work, plan.partial_starts)
+    plan = plan_decode(slots, ends, lengths, group, heads // group, trimmed, width)
+    partials = new_partials(width * ends.size * STRIDE // CHUNK, heads, dim, table.device).fill_(torch.nan)
+    positions = np.where(np.arange(width) < np.array(live or 1)[..., None], positions[:, None] + np.arange(width), -1)
+    arrays = (slots[plan.order].repeat(width), positions[plan.order].ravel(), plan.work, plan.partial_starts)
     slots, positions, *planned = (ints(x, table.device) for x in arrays)
-    decode = DecodeWork(len(slots), *planned, partials, plan.wide)
+    decode = DecodeWork(len(slots), *planned, partials, plan.wide, width)
     return AttentionMetadata(table, slots, positions, None, decode), plan.order
 
 

@@ -19,7 +19,7 @@ from ...kernels.attention_plan import (
 )
 from ...kernels.kv_layout import PAGE, KVSpec
 from ...kernels.state_layout import StateMetadata, Wave
-from ..models.base import Batch, Dimensions
+from ..models.base import Batch
 from .cache_layout import CacheLayout
 from .cache_manager import StateMove
 from .input_batch import InputBatch
@@ -45,20 +45,21 @@ class BatchPlanner:
     """Plans are uploaded to fixed addresses, and a forward pass reads them there, so that its graph can be replayed."""
 
     def __init__(
-        self, model: Dimensions, layout: CacheLayout, limits: SchedulerConfig, inputs: InputBatch, stream: Stream
+        self, layers: slice, layout: CacheLayout, limits: SchedulerConfig, inputs: InputBatch, stream: Stream
     ) -> None:
+        """For the model that has these of the cache's `layers`."""
         self.inputs, self._stream, self._state_pages = inputs, stream, limits.needs.state_pages
         self._layers = [
             (layout.table(i), _Heads(layer.heads // layer.kv_heads, layer.kv_heads))
             if isinstance(layer, KVSpec)
             else None
-            for i, layer in enumerate(model.layers)
+            for i, layer in list(enumerate(layout.model.layers))[layers]
         ]
         self._trims = any(limits.needs.windows)
         self.slots = torch.full((limits.slots,), self.inputs.empty_slot, dtype=torch.int32, device=stream.device)
         zeros, rows = self.slots.new_zeros, limits.prefill_tokens + limits.slots
         kinds = [layer[1] for layer in self._layers if layer] or [_Heads(1, 1)]
-        self._partial_starts = zeros(limits.slots)
+        self._partial_starts = zeros(max(limits.slots, limits.draft_rows))
         self._decode_work = {heads: zeros(2 * limits.decode_chunks + 1, WORK_WIDTH) for heads in kinds}
         self._prefill_rows = zeros(rows, 3)
         """Each has its token, slot and position."""
@@ -71,21 +72,26 @@ class BatchPlanner:
         slots = np.array([seq.slot for seq in seqs], dtype=np.int32)
         ends, lengths = self.inputs.stride_ends(slots), np.array([seq.computed for seq in seqs])
         trimmed = np.array([seq.allocation.trimmed for seq in seqs]) if self._trims else None
-        plans = [plan_decode(slots, ends, lengths, *heads, trimmed) for heads in self._decode_work]
+        plans = [plan_decode(slots, ends, lengths, *heads, trimmed, shape.width) for heads in self._decode_work]
         order = plans[0].order  # it does not depend on the heads, and nor do the partial results' places
         upload, size = self._stream.upload_into, shape.decoding
         upload(self.slots, _padded(slots[order], size, self.inputs.empty_slot))
-        upload(self._partial_starts, _padded(plans[0].partial_starts, size, PREFILLS if shape.chunks else 0))
+        upload(
+            self._partial_starts, _padded(plans[0].partial_starts, size * shape.width, PREFILLS if shape.chunks else 0)
+        )
         for work, plan in zip(self._decode_work.values(), plans, strict=True):
             upload(work, plan.work)
         return [seqs[i] for i in order.tolist()], any(plan.wide for plan in plans)
 
-    def plan_prefill(self, chunks: list[PrefillChunk], first: int, shape: Shape) -> list[PrefillChunk]:
-        """Gives the chunks in the order of their rows, which start at `first`."""
+    def plan_prefill(self, chunks: list[PrefillChunk], first: int, shape: Shape, shift: int = 0) -> list[PrefillChunk]:
+        """Gives the chunks in the order of their rows, which start at `first`. A `shift` gives rows later tokens."""
         self.inputs.sync([chunk.seq for chunk in chunks])
         waves = in_waves(chunks)
         chunks = [chunk for wave in waves for chunk in wave]
-        runs = [_Run(seq.slot, start, seq.sequence.tokens[start:stop], move) for seq, start, stop, move in chunks]
+        runs = [
+            _Run(seq.slot, start, seq.sequence.tokens[start + shift : stop + shift], move)
+            for seq, start, stop, move in chunks
+        ]
         self._plan_runs(runs, list(map(len, waves)), first, shape)
         return chunks
 
@@ -94,15 +100,20 @@ class BatchPlanner:
         move = StateMove(None, [0] * self._state_pages) if self._state_pages else None
         self._plan_runs([_Run(self.inputs.empty_slot, 0, [], move)], [1], shape.decoding, shape)
 
-    def batch(self, shape: Shape, partials: torch.Tensor) -> tuple[torch.Tensor, Batch]:
-        """The tokens and the batch of the planned rows. Those that decode are read as the device has them now."""
-        state, size, states = self.inputs.state, shape.decoding, self._prefill_states if shape.chunks else []
+    def batch(
+        self, shape: Shape, partials: torch.Tensor, given: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, Batch]:
+        """The tokens and the batch of the planned rows. Those that decode are read as the device has them now.
+
+        They stand at their sequences' last tokens, unless their positions are `given`.
+        """
+        state, size, states = self.inputs.state, shape.sampled.rows, self._prefill_states if shape.chunks else []
         if size:
-            slots = self.slots[:size]
-            positions = state.position.index_select(0, slots)
+            slots = self.row_slots(shape)
+            positions = state.position.index_select(0, slots) if given is None else given
             # A row that has ended reads some token or other, and writes nothing.
             tokens = state.tokens[slots, positions].clamp_(min=0)
-            states = [(StateMetadata(self.inputs.state_table, slots, positions), None), *states]
+            states = [(StateMetadata(self.inputs.state_table, slots, positions, tokens=shape.width), None), *states]
         if shape.chunks:
             rows = self._prefill_rows[: shape.rows]
             if size:
@@ -112,11 +123,15 @@ class BatchPlanner:
 
         def paged(table: int, heads: _Heads) -> AttentionMetadata:
             work = self._prefill_work[heads][: _most_items(shape, heads)] if shape.chunks else None
-            decode = DecodeWork(size, self._decode_work[heads], self._partial_starts, partials, shape.wide)
+            decode = DecodeWork(size, self._decode_work[heads], self._partial_starts, partials, shape.wide, shape.width)
             return AttentionMetadata(self.inputs.page_tables[table], slots, positions, work, decode if size else None)
 
         layers = [paged(*layer) if layer else states for layer in self._layers]
         return tokens, Batch(paged(0, next(iter(self._decode_work))), layers)
+
+    def row_slots(self, shape: Shape) -> torch.Tensor:
+        """That of each decoding row."""
+        return self.slots[: shape.decoding, None].expand(-1, shape.width).flatten().contiguous()
 
     def _plan_runs(self, runs: list[_Run], waves: list[int], first: int, shape: Shape) -> None:
         lengths = [len(run.tokens) for run in runs]
@@ -132,7 +147,8 @@ class BatchPlanner:
             upload, block_rows = self._stream.upload, np.flatnonzero(rows[:, 2] % PAGE == 0)
             table = upload([(source or [-1] * len(target), target) for source, target in moves])
             entries = _padded(np.repeat([0, *range(len(moves))], [first, *lengths]), shape.rows, len(moves) - 1)
-            metadata = StateMetadata(table, *map(upload, (entries, rows[:, 2].copy(), bounds, [*block_rows, 0])))
+            placed = (upload(entries), upload(rows[:, 2].copy()))
+            metadata = StateMetadata(table, *placed, upload(bounds), upload([*block_rows, 0]))
             segments = np.cumsum([0, *waves])
             edges = (segments, np.searchsorted(block_rows, bounds[segments]), bounds[segments])
             each_wave = map(Wave, *(starmap(range, pairwise(each)) for each in edges))

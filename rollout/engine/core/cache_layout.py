@@ -7,6 +7,7 @@ alike, each so has one array of keys and one of values. Any page can serve any k
 Two arrays of the same form follow: the scales of FP8 keys and values, and each token's experts.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -32,7 +33,6 @@ class CacheLayout:
         self.model, self.dtype, self.kv_dtype = model, dtype, FP8 if fp8 else dtype
         self._attention = {i: layer for i, layer in enumerate(model.layers) if isinstance(layer, KVSpec)}
         recurrent = {i: layer for i, layer in enumerate(model.layers) if isinstance(layer, StateSpec)}
-        assert len(set(recurrent.values())) <= 1, "states run through cells in rows of one width"
         dims = [layer.head_dim for layer in self._attention.values()]
         largest = max([*map(_size, self._attention.values()), *map(self._matrix_size, recurrent.values())])
         unit = PAGE * math.lcm(dtype.itemsize, *dims) if fp8 else math.lcm(PAGE, *dims)
@@ -41,11 +41,13 @@ class CacheLayout:
         """A cell has room for one scale to so many elements."""
         self._depth = min(range(2, 2 * max(len(self._attention), 1) + 1), key=self._cost)
         windows, self._places = self._pack(self._depth)
-        self._first_rows, rows, state_pages = {}, 0, 0
-        for i, layer in recurrent.items():
-            self._first_rows[i], rows = rows, rows + StateRows.of(layer, dtype).end
-            state_pages = cdiv(rows, self._depth * self._height(layer))
-        self.needs = PageNeeds(windows, state_pages)
+        self._first_rows, cells = {}, 0
+        for layer, alike in itertools.groupby(recurrent, key=recurrent.__getitem__):  # each kind starts a cell
+            rows = cells * self._height(layer)
+            for i in alike:
+                self._first_rows[i], rows = rows, rows + StateRows.of(layer, dtype).end
+            cells = cdiv(rows, self._height(layer))
+        self.needs = PageNeeds(windows, cdiv(cells, self._depth))
         self._arrays = [
             (self._depth, self._cell, self.kv_dtype),
             (self._depth, self._cell // self._per_scale if self._per_scale else 0, SCALE_DTYPE),

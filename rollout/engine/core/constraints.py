@@ -9,7 +9,7 @@ import itertools
 import os
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +41,12 @@ class _Parse:
     min_length: int
     number: int
     """In the order in which they were started, which keeps those that share a lock together."""
+    failure: str | None = None
+
+    def after(self, draft: int) -> "_Parse":
+        matcher = self.matcher.deep_copy()
+        matcher.consume_token(draft)
+        return replace(self, matcher=matcher, consumed=self.consumed + 1)
 
 
 class Constraints:
@@ -71,12 +77,30 @@ class Constraints:
                 self._start_parse(seq)
         return cdiv(self._grammars.vocabulary.vocab_size, MASK_BITS) if self._parses else self.words
 
-    def fill_masks(self, seqs: list[RunningSequence], out: np.ndarray) -> None:
-        """Write the masks of the sequences' next tokens. One whose grammar fails gets a `failure` and an empty mask."""
+    def fill_masks(self, seqs: list[RunningSequence], drafts: np.ndarray, out: np.ndarray) -> None:
+        """Write to `out[n]` the masks of the sequences' tokens after `n` drafts.
+
+        A sequence whose grammar fails gets a `failure` and empty masks. So is a mask empty after a draft that the
+        grammar forbids or fails on.
+        """
         parses = [(row, self._parses[seq.slot]) for row, seq in enumerate(seqs) if not seq.failure]
+        parses.sort(key=lambda pair: pair[1].number)  # a thread takes a stretch of them
+        self._consume([parse for _, parse in parses])
+        self._fill(parses, out[0])
+        for _, parse in parses:
+            parse.seq.failure = parse.failure
+        for earlier, masks, tokens in zip(out, out[1:], drafts.T, strict=False):
+            is_allowed = (tokens >= 0) & (
+                earlier[np.arange(len(seqs)), tokens // MASK_BITS] >> tokens % MASK_BITS & 1 > 0
+            )
+            parses = [(row, parse.after(int(tokens[row]))) for row, parse in parses if is_allowed[row]]
+            self._fill(parses, masks)
+
+    def _fill(self, parses: list[tuple[int, _Parse]], out: np.ndarray) -> None:
+        """Each has a row of `out`. The other rows are emptied."""
+        if len(parses) < len(out):
+            out[:] = 0
         if parses:
-            parses.sort(key=lambda pair: pair[1].number)  # a thread takes a stretch of them
-            self._consume([parse for _, parse in parses])
             matchers = [(parse.matcher, row) for row, parse in parses]
             import_llguidance().numpy.fill_next_token_bitmask_par(self._executor, matchers, out)
             word, bit = divmod(self._grammars.vocabulary.eos_token, MASK_BITS)
@@ -85,7 +109,6 @@ class Constraints:
             for row, parse in parses:
                 if complete[row] or parse.allowed is not None or parse.consumed < parse.min_length:
                     self._apply_settings(parse, out[row, : self.words], complete[row])
-        out[[row for row, seq in enumerate(seqs) if seq.failure]] = 0
 
     @functools.cached_property
     def _executor(self) -> "LLExecutor":
@@ -125,7 +148,8 @@ class Constraints:
         """A stop id may follow a complete text. `min_tokens` holds it back only while the grammar can go on."""
         if complete and parse.matcher.is_error():  # a matcher that has failed allows only the end
             generated = parse.consumed - len(parse.seq.sequence.request.prompt)
-            parse.seq.failure = f"structured_outputs failed after {generated} tokens: {error_of(parse.matcher)}"
+            parse.failure = f"structured_outputs failed after {generated} tokens: {error_of(parse.matcher)}"
+            mask[:] = 0
             return
         stops, allowed = parse.stops, parse.allowed
         if allowed is not None:

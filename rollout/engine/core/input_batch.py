@@ -1,5 +1,7 @@
 """Keeps the device's copy of the running sequences, their pages and their settings, in step with the scheduler."""
 
+import itertools
+from collections.abc import Callable
 from collections.abc import Sequence as Values
 from typing import Any
 
@@ -10,7 +12,7 @@ from ...device.stream import Stream
 from ...kernels.attention_plan import CHUNK, STRIDE
 from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
-from ...kernels.slots import BAD_WORD_TOKENS, new_slot_state
+from ...kernels.slots import BAD_WORD_TOKENS, FIXED_MASK, MASK_PER_ROW, MAX_DRAFTS, new_slot_state
 from ..params import has_mask, penalises, truncates
 from .cache_manager import first_seen
 from .constraints import Constraints
@@ -26,7 +28,10 @@ class InputBatch:
         self.empty_slot = limits.slots
         """Never holds a sequence, and so can pad a batch."""
         shape = (limits.slots + 1, cdiv(limits.max_length, CHUNK) * CHUNK // PAGE)
-        self.state = new_slot_state(shape[0], limits.max_length, constraints.vocab_size, stream.device)
+        masks = 1 + MAX_DRAFTS * bool(limits.draft_rows)
+        self.state = new_slot_state(shape[0], limits.max_length, constraints.vocab_size, stream.device, masks)
+        self.on_admission: Callable[[list[RunningSequence], torch.Tensor], list[int]] = last_positions
+        """It gets new sequences and their slots, and says from where on it will read their tokens on the device."""
         self._windows, state_pages = limits.needs
         # A row's length is a multiple of 16, so all tables are aligned alike.
         self.page_tables = self.state.tokens.new_zeros(len(self._windows), *shape).unbind()
@@ -56,16 +61,26 @@ class InputBatch:
         for seq in seqs if self._windows[0] else ():  # a page that has been given up stands for no prefix
             self._host_table[seq.slot, : first_seen(self._windows[0], seq.allocation.trimmed)] = -1
 
-    def sync_grammars(self, seqs: list[RunningSequence]) -> None:
-        """Upload the masks for the next tokens of these sequences, whose tokens must all have been recorded."""
-        if not (seqs := [seq for seq in seqs if seq.sequence.running is seq]):
+    def sync_grammars(self, seqs: list[RunningSequence], drafts: np.ndarray) -> None:
+        """For those with a grammar, upload the masks of their next tokens, and of the tokens after their `drafts`.
+
+        Their tokens must all have been recorded.
+        """
+        rows = [
+            i
+            for i, seq in enumerate(seqs)
+            if seq.sequence.running is seq and seq.sequence.request.params.structured_outputs
+        ]
+        if not (seqs := [seqs[row] for row in rows]):
             return
-        masks = self._stream.host_buffer(len(seqs), self._constraints.start_parses(seqs))
-        self._constraints.fill_masks(seqs, masks.numpy())
-        self._set_masks(seqs, masks.to(self._stream.device, non_blocking=True)[:, : self._constraints.words])
+        masks = self._stream.host_buffer(1 + drafts.shape[1], len(seqs), self._constraints.start_parses(seqs))
+        self._constraints.fill_masks(seqs, drafts[rows], masks.numpy())
+        masks = masks.to(self._stream.device, non_blocking=True)[..., : self._constraints.words]
+        self._set_masks(seqs, masks.transpose(0, 1).flatten(1))
 
     def _set_masks(self, seqs: list[RunningSequence], masks: torch.Tensor) -> None:
-        self.state.mask.index_copy_(0, self._stream.upload([seq.slot for seq in seqs], np.int64), masks)
+        slots = self._stream.upload([seq.slot for seq in seqs], np.int64)
+        self.state.mask[:, : masks.shape[1]].index_copy_(0, slots, masks)
 
     def _add_sequences(self, seqs: list[RunningSequence]) -> None:
         for seq in seqs:
@@ -76,7 +91,8 @@ class InputBatch:
         if self.state_table.numel():
             states = [(seq.allocation.states[0], seq.allocation.states[-1]) for seq in seqs]
             self.state_table.index_copy_(0, slots, self._stream.upload(states))
-        settings, runs = zip(*(_describe(seq, self._constraints) for seq in seqs), strict=True)
+        described = map(_describe, seqs, self.on_admission(seqs, slots), itertools.repeat(self._constraints))
+        settings, runs = zip(*described, strict=True)
         for name in settings[0]:
             target = getattr(self.state, name)
             target.index_copy_(0, slots, self._stream.upload([row[name] for row in settings], _NUMPY[target.dtype]))
@@ -97,7 +113,11 @@ class InputBatch:
         table.view(-1).index_copy_(0, index, self._stream.upload(np.concatenate(values), _NUMPY[table.dtype]))
 
 
-def _describe(seq: RunningSequence, constraints: Constraints) -> tuple[dict[str, Any], dict[str, _Run]]:
+def last_positions(seqs: list[RunningSequence], slots: torch.Tensor) -> list[int]:
+    return [len(seq.sequence.tokens) - 1 for seq in seqs]
+
+
+def _describe(seq: RunningSequence, first: int, constraints: Constraints) -> tuple[dict[str, Any], dict[str, _Run]]:
     """Its values for the fields of `SlotState`: those with one value per slot, and those with a row."""
     sequence = seq.sequence
     request, tokens = sequence.request, sequence.tokens
@@ -120,10 +140,10 @@ def _describe(seq: RunningSequence, constraints: Constraints) -> tuple[dict[str,
         "frequency_penalty": params.frequency_penalty,
         "bias_count": len(bias),
         "bad_word_count": len(bad_words) // BAD_WORD_TOKENS,
-        "masked": has_mask(params),
+        "masked": MASK_PER_ROW if params.structured_outputs else FIXED_MASK * has_mask(params),
         "stop_count": len(sequence.stop_ids),
     }
-    first = 0 if penalises(params) or bad_words else len(tokens) - 1  # only these look back
+    first = 0 if penalises(params) or bad_words else first  # these look back
     return settings, {
         "tokens": (seq.slot, first, tokens[first:]),
         "bias_ids": (seq.slot, 0, list(bias)),

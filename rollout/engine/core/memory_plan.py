@@ -1,7 +1,6 @@
 """How much of everything an engine gets, worked out before anything is allocated."""
 
 import bisect
-import logging
 import os
 import sys
 
@@ -12,14 +11,14 @@ from ...errors import ConfigError, PlacementError
 from ...kernels.attention_plan import CHUNK
 from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE, KVSpec
+from ...kernels.ngrams import MOST_ENTRIES
+from ...kernels.slots import MAX_DRAFTS
 from ..models.base import Dimensions
 from ..options import Options
 from .cache_layout import CacheLayout
 from .host_cache import PARKING_BYTES
 from .host_pool import HostPages
 from .scheduler import SchedulerConfig
-
-logger = logging.getLogger(__name__)
 
 GIB = 2**30
 PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}
@@ -31,6 +30,10 @@ _CPU_CACHE_BYTES = 2 * GIB
 _HOST_CACHE_ON_TRIAL = GIB // 4
 _DECODE_CHUNKS = 512 * 32
 """Summed over 512 rows or fewer. With longer sequences than that, fewer decode at once."""
+_DRAFT_ROWS = 1024
+"""With more rows, a step's time grows as fast as its rows do."""
+_DRAFT_QUERIES = 64
+"""A sequence's queries to one KV head must fit in a tile."""
 _RUNTIME_BYTES = GIB
 """The CUDA context, the graphs and two buckets of weights."""
 
@@ -41,9 +44,9 @@ def largest_attention(model: Dimensions) -> KVSpec:
     return max(layers, key=lambda layer: layer.heads * (layer.head_dim + 4), default=KVSpec(1, 1, 0))
 
 
-def logit_rows(slots: int) -> int:
+def logit_rows(limits: SchedulerConfig) -> int:
     """Scoring goes through the same buffer as decoding, and would crawl through a tiny one."""
-    return max(slots, 128)
+    return max(limits.slots, limits.draft_rows, 128)
 
 
 def plan_memory(
@@ -62,7 +65,9 @@ def plan_memory(
             f"max_model_len={length} is beyond the model's context of {model.context_limit} tokens, which its "
             "max_position_embeddings and RoPE settings give; config={...} can override those"
         )
-    chunks = cdiv(length, CHUNK)
+    group = max((layer.heads // layer.kv_heads for layer in model.layers if isinstance(layer, KVSpec)), default=1)
+    widths = tuple(n for n in (2, 1 + MAX_DRAFTS) if options.speculation and n * group <= _DRAFT_QUERIES)
+    chunks, rows = cdiv(length, CHUNK), options.max_num_seqs * max(widths, default=1)
     limits = SchedulerConfig(
         pages=options.max_num_seqs * (len(needs.windows) * cdiv(length, PAGE) + needs.most_state_pages),
         slots=options.max_num_seqs,
@@ -70,8 +75,10 @@ def plan_memory(
         # A recurrent state can only be taken up again where a page starts.
         prefill_tokens=max(options.max_prefill_tokens or PREFILL_TOKENS[device.type], PAGE if needs.state_pages else 1),
         decode_steps=DECODE_STEPS[device.type],
-        decode_chunks=min(options.max_num_seqs * chunks, max(_DECODE_CHUNKS * cdiv(options.max_num_seqs, 512), chunks)),
+        decode_chunks=min(rows * chunks, max(_DECODE_CHUNKS * cdiv(options.max_num_seqs, 512), chunks)),
         needs=needs,
+        draft_widths=widths,
+        draft_rows=min(rows, _DRAFT_ROWS) if widths else 0,
     )
     if not needs.state_pages:  # the launches that prefill recurrent layers vary too much for a graph
         mixed_rows = tuple(rows for rows in MIXED_ROWS[device.type] if rows <= limits.prefill_tokens)
@@ -95,7 +102,6 @@ def plan_memory(
             f"a KV cache of {room} bytes holds {longest} tokens{states}, but one sequence may need {shortest}; "
             "raise kv_cache_bytes or gpu_memory_utilization, or lower max_model_len"
         )
-    logger.info("the KV cache holds %d tokens", pages * PAGE // len(needs.windows))
     parked = _host_cache_bytes(pages * page if device.type == "cuda" else 0, options, host_bytes) // page
     host_pages = HostPages(parked, min(parked, _HOST_CACHE_ON_TRIAL // page))
     return limits._replace(pages=pages, max_length=longest, host_pages=host_pages)
@@ -121,15 +127,20 @@ def _spare_host_bytes(needed: int, purpose: str, share: int | None) -> int:
 
 def _working_bytes(model: Dimensions, dtype: torch.dtype, limits: SchedulerConfig, ranks: int) -> int:
     """All but weights and KV. It is reckoned, since a measurement would count other processes' allocations."""
-    activations = (limits.prefill_tokens + 2 * limits.slots) * model.activations * dtype.itemsize
-    logits = logit_rows(limits.slots) * model.vocab_size * (dtype.itemsize + 4)
+    activations = (
+        (limits.prefill_tokens + limits.slots + max(limits.slots, limits.draft_rows))
+        * model.activations
+        * dtype.itemsize
+    )
+    logits = logit_rows(limits) * model.vocab_size * (dtype.itemsize + 4)
     if ranks > 1:  # they are gathered through temporaries, in the graphs and for scoring
-        logits += 3 * logit_rows(limits.slots) * model.vocab_size * dtype.itemsize
+        logits += 3 * logit_rows(limits) * model.vocab_size * dtype.itemsize
     widest = largest_attention(model)
     partials = limits.decode_chunks * widest.heads * (widest.head_dim + 4) * 4
     tables = limits.max_length * ((4 + cdiv(len(limits.needs.windows), 4)) * limits.slots + 4 * widest.head_dim)
     masks = 2 * limits.slots * model.vocab_size // 8  # the table, and a step's upload
-    return activations + logits + partials + tables + masks + PARKING_BYTES + _RUNTIME_BYTES
+    drafting = MAX_DRAFTS * masks + 8 * MOST_ENTRIES if limits.draft_widths else 0
+    return activations + logits + partials + tables + masks + drafting + PARKING_BYTES + _RUNTIME_BYTES
 
 
 def _gpu_cache_bytes(fixed: int, device: torch.device, options: Options) -> int:

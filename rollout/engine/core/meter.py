@@ -58,6 +58,8 @@ class Meter:
             "finished_requests": self._tracker.finished_requests,
             "running_sequences": len(scheduler.running),
             "waiting_sequences": len(scheduler.waiting) + self._tracker.held_sequences,
+            "draft_tokens": scheduler.drafts.drafted,
+            "accepted_draft_tokens": scheduler.drafts.accepted,
             "preemptions": scheduler.preemptions,
             "reloaded_tokens": scheduler.cache.host.loaded_pages * PAGE // tables,
             "kv_used_tokens": (pages.size - pages.available) * PAGE // tables,

@@ -120,6 +120,8 @@ class RequestTracker:
         if isinstance(result, PrefillOutput):
             self._record_scores(result)
         else:
+            if result.verdicts:
+                self._scheduler.drafts.record(result.verdicts)
             self._record_tokens(result, array("q", [version]))
             while self._candidate_bytes > limits.MAX_CANDIDATE_BYTES:
                 largest = max(self.open.values(), key=lambda tracked: tracked.candidate_bytes).request.id
@@ -149,7 +151,7 @@ class RequestTracker:
             if sequence.running is not seq:
                 continue
             request, sample, before = sequence.request, sequence.sample, len(sequence.tokens)
-            failed = tokens[count - 1] == FAILED
+            failed, unused = tokens[count - 1] == FAILED, result.booked - count
             if sequence.tokens is request.prompt:
                 sequence.tokens = request.prompt[:]
             sequence.tokens.extend(tokens[: count - failed])
@@ -164,7 +166,7 @@ class RequestTracker:
             if request.streamed:
                 self._unreported[sequence] = None
             self.generated_tokens += count
-            self._scheduler.recorded(seq)
+            self._scheduler.recorded(seq, unused)
 
             if failed and stop_string is None:
                 cause = f"{_NOT_FINITE} at position {len(sequence.tokens) - 1}, or every token was excluded"
@@ -186,7 +188,11 @@ class RequestTracker:
         self.open[sequence.request.id].candidate_bytes += size
         self._candidate_bytes += size
         if (routes := extra.routes) is not None:
-            sample.routes.frombytes(routes[: len(sequence.tokens) - 1 - sample.routed_tokens].tobytes())
+            sample.routes.frombytes(
+                routes[
+                    sample.routed_tokens - extra.first_route : len(sequence.tokens) - 1 - extra.first_route
+                ].tobytes()
+            )
             sample.routed_tokens = len(sequence.tokens) - 1
 
     def _cut_at_stop_string(self, sequence: Sequence, before: int) -> str | None:

@@ -2,6 +2,9 @@
 
 Prefill covers all of a sequence's tokens but the last, and never samples: every token is drawn by a decode
 step. So a new sample, a sibling that shares its prompt, and a preempted or resumed one all start alike.
+
+A step with drafts gives a sequence several rows. It is booked as if all were accepted, and the rest is rolled back
+when its tokens are recorded.
 """
 
 import itertools
@@ -15,6 +18,7 @@ from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
 from ..protocol import Request, Sample
 from .cache_manager import Allocation, CacheManager, PageNeeds, StateMove
+from .draft_policy import DraftPolicy, StepCost
 from .host_pool import HostPages, Transfer
 from .stop_checker import StopChecker
 from .waiting_queue import WaitingQueue
@@ -47,7 +51,9 @@ class RunningSequence:
     slot: int
     allocation: Allocation
     computed: int
-    """Tokens that are in the cache, or will be once the scheduled steps have run."""
+    """Tokens that are in the cache, or will be once the scheduled steps have run. With drafts, at most so many."""
+    past_end: int = 0
+    """How many more have been booked than its length allows."""
     routes_read: int = 0
     """Tokens whose experts have been read off, if the request asks for them."""
     failure: str | None = None
@@ -71,6 +77,8 @@ class Step(NamedTuple):
     """How often the sequences decode, which is once with chunks or a grammar. One that ends early sits out the rest."""
     transfers: list[Transfer]
     """Pages to copy to and from the host first."""
+    width: int = 1
+    """The rows of each sequence in each of the `steps`: one, and one for each draft."""
 
 
 class SchedulerConfig(NamedTuple):
@@ -85,12 +93,18 @@ class SchedulerConfig(NamedTuple):
     host_pages: HostPages = HostPages()
     mixed_rows: tuple[int, ...] = ()
     """The sizes of the steps that prefill a little beside their decoding, in ascending order. They have graphs."""
+    draft_widths: tuple[int, ...] = ()
+    """The rows that a step with drafts may give each sequence. There are none without speculation."""
+    draft_rows: int = 0
+    """The most rows of such a step."""
+    step_cost: StepCost = StepCost()
 
 
 class Scheduler:
     def __init__(self, limits: SchedulerConfig) -> None:
         self.limits = limits
         self.cache = CacheManager(limits.pages, limits.needs, limits.host_pages)
+        self.drafts = DraftPolicy(limits.step_cost, limits.draft_widths)
         self.waiting: WaitingQueue[Sequence] = WaitingQueue()
         """Older episodes go first, so that they end and leave their room to the others."""
         self.running: dict[RunningSequence, None] = {}
@@ -135,12 +149,15 @@ class Scheduler:
             self.cache.trim(seq.allocation)
         self.lacks_room = False
         chunks = self._schedule_prefill()
-        seqs, steps = self._schedule_decode(chunks)
+        seqs, steps, width = self._schedule_decode(chunks)
         self.cache.step_scheduled()
-        return Step(chunks, seqs, steps, self.cache.host.take_transfers()) if chunks or seqs else None
+        return Step(chunks, seqs, steps, self.cache.host.take_transfers(), width) if chunks or seqs else None
 
-    def recorded(self, seq: RunningSequence) -> None:
-        """Note that the sequence has new tokens, whose pages follow-up prompts can reuse."""
+    def recorded(self, seq: RunningSequence, unused: int = 0) -> None:
+        """The sequence has new tokens, whose pages follow-up prompts can reuse: `unused` fewer than were booked."""
+        if unused:
+            seq.computed -= max(unused - seq.past_end, 0)
+            seq.past_end = max(seq.past_end - unused, 0)
         self.cache.publish(seq.allocation, seq.sequence.tokens, len(seq.sequence.tokens) - 1)
 
     def weights_changed(self, keep_cache: bool = False) -> None:
@@ -224,27 +241,46 @@ class Scheduler:
         self.cached_tokens += seq.computed
         return seq
 
-    def _schedule_decode(self, chunks: list[PrefillChunk]) -> tuple[list[RunningSequence], int]:
+    def _schedule_decode(self, chunks: list[PrefillChunk]) -> tuple[list[RunningSequence], int, int]:
         """Beside a prefill nothing is preempted, since the youngest sequences are those that it has just admitted."""
-        seqs, most_steps, room = [], 0, self.limits.decode_chunks
+        seqs, room = [], self.limits.decode_chunks
         prefilling = {self._prefilling, *(chunk.seq for chunk in chunks)}
         # The host makes a grammar's mask, and needs each token for the next.
         once = chunks or any(seq.sequence.request.params.structured_outputs for seq in self.running)
         wanted = 1 if once else self.limits.decode_steps
+        width = self._choose_width(wanted) if self.limits.draft_rows and self.running and not chunks else 1
+        booked = []
         for seq in list(self.running):
-            steps = min(wanted, _steps_left(seq))
-            if steps == 0 or seq in prefilling or seq not in self.running:
+            left = _steps_left(seq)
+            if left == 0 or seq in prefilling or seq not in self.running:
                 continue
-            length = seq.computed + steps
+            length = seq.computed + min(wanted * width, left)
             room -= cdiv(length, CHUNK)
             if room < 0 or not (
                 self.cache.grow(seq.allocation, length) or (not chunks and self._make_room(seq, length))
             ):
                 break
+            booked.append(length - seq.computed)
             seq.computed = length
             seqs.append(seq)
-            most_steps = max(most_steps, steps)
-        return seqs, most_steps
+        steps = min(wanted, max(booked, default=0))
+        for seq, count in zip(seqs, booked, strict=True):
+            seq.past_end += steps * width - count
+        return seqs, steps, width
+
+    def _choose_width(self, steps: int) -> int:
+        """Drafts take only room that is left over. No sequence waits or is preempted for them."""
+        pool, count = self.cache.pool, len(self.running)
+
+        def fits(width: int) -> bool:
+            pages = count * len(self.limits.needs.windows) * cdiv(steps * width, PAGE)
+            chunks = (cdiv(seq.computed + steps * width, CHUNK) for seq in self.running)
+            has_room = count * width <= self.limits.draft_rows and pages <= pool.available
+            return has_room and width * sum(chunks) <= self.limits.decode_chunks
+
+        return next(
+            width for width in self.drafts.widths(count, pool.size - pool.available) if width == 1 or fits(width)
+        )
 
     def _make_room(self, seq: RunningSequence, length: int) -> bool:
         """Preempt the youngest sequences until `seq` can grow, or has been preempted itself."""

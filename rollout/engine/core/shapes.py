@@ -12,11 +12,18 @@ class Shape(NamedTuple):
 
     rows: int
     decoding: int
-    """The first rows, whose logits are made. If fewer sequences decode, the chunks' rows start among these."""
+    """The sequences whose rows come first, and get logits. If fewer decode, the chunks' rows start among these."""
     wide: bool = False
     """Whether its attention may have wide items."""
     chunks: int = 0
     """The most that it prefills."""
+    width: int = 1
+    """The rows of each decoding sequence. It is 1 if there are chunks."""
+
+    @property
+    def sampled(self) -> "Shape":
+        """All that sampling depends on."""
+        return Shape(self.decoding * self.width, self.decoding, width=self.width)
 
 
 def graph_shapes(limits: SchedulerConfig) -> list[Shape]:
@@ -26,6 +33,9 @@ def graph_shapes(limits: SchedulerConfig) -> list[Shape]:
     coarse = [size for size in sizes if size in (64, most) or size % 128 == 0]
     narrow = [Shape(size, size) for size in sizes]
     narrow += [Shape(rows, size, chunks=_MOST_CHUNKS) for rows in limits.mixed_rows for size in coarse if size <= rows]
+    narrow += [
+        Shape(size * n, size, width=n) for n in limits.draft_widths for size in sizes if size * n <= limits.draft_rows
+    ]
     return sorted([*narrow, *(shape._replace(wide=True) for shape in narrow)])
 
 
@@ -33,6 +43,9 @@ def shape_of(step: Step, with_graphs: list[Shape]) -> Shape:
     """But for `wide`, which the plan of its attention decides."""
     decoding, chunks = len(step.seqs), len(step.chunks)
     prefilled = sum(chunk.stop - chunk.start for chunk in step.chunks)
-    own = Shape(decoding + max(prefilled, bool(chunks)), decoding, chunks=chunks)  # even copying states needs a row
-    alike = (shape for shape in with_graphs if decoding and bool(shape.chunks) == bool(chunks))
+    rows = decoding * step.width + max(prefilled, bool(chunks))  # even copying states needs a row
+    own = Shape(rows, decoding, chunks=chunks, width=step.width)
+    alike = (
+        shape for shape in with_graphs if decoding and (bool(shape.chunks), shape.width) == (bool(chunks), own.width)
+    )
     return next((shape for shape in alike if all(map(int.__ge__, shape, own))), own)

@@ -41,7 +41,8 @@ class LoadContext:
 Loader = Callable[[LoadContext], Iterable[tuple[str, Any]]]
 
 
-def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> None:
+def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> list[str]:
+    """Returns the optional weights that the loader has left out."""
     writer, size = weights.writer(), sum(region.size for own in weights.regions.values() for region in own)
     function = _resolve(loader, checkpoint, context, weights) if isinstance(loader, str) else loader
     pace = {"delay": PROGRESS_SECONDS, "mininterval": PROGRESS_SECONDS, "miniters": 1, "disable": context.tp_rank > 0}
@@ -55,7 +56,9 @@ def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadCont
                     written = sum(region.size for region in weights.local_regions(found[0]))
                     progress.update(min(written, size - progress.n))  # a tied weight may come twice
         writer.finish()
-        weights.require_finite()
+        for each in filter(None, (weights, weights.optional)):
+            each.require_finite()
+        return writer.coverage.missing(optional=True)
     except (Exception, SystemExit) as error:  # a training framework's argument parser exits
         raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {describe(error)}") from error
 

@@ -41,9 +41,7 @@ class Decoder(Model):
         self.fingerprint = repr((comparable, sorted(config.rope_parameters.items())))
 
     def attach(self, weights: dict[str, Any], max_length: int) -> None:
-        # Where the ranks' matmuls are added up, the bias must count once.
-        once = ("output_bias", "down_bias") if self.tp_group.rank else ()
-        self.weights = {key: weight for key, weight in weights.items() if not key.endswith(once)}
+        self.weights = self._biased_once(weights)
         self._head = weights["embedding" if self.spec.tied_head else "head"]
         self.cos_sin = rotary_table(self._config, self.spec.head_dim, max_length).to(self._head.device)
 
@@ -80,6 +78,11 @@ class Decoder(Model):
 
     def projection(self, key: str) -> tuple[Any, torch.Tensor | None, bool]:
         return self.weights[key], self.weights.get(f"{key}_bias"), key.endswith("gate_up")
+
+    def _biased_once(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """Where the ranks' matmuls are added up, only the first has the bias."""
+        once = ("output_bias", "down_bias") if self.tp_group.rank else ()
+        return {key: weight for key, weight in weights.items() if not key.endswith(once)}
 
     def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
         table = self.weights["embedding"]
@@ -150,6 +153,8 @@ class Layer:
             norm = HeadNorm(self._weight("q_norm"), self._weight("k_norm"), spec.eps, family.norm_offset)
         cos_sin = self._model.cos_sin if spec.rotary[self.index] else None
         queries = rope_and_cache(qkv, cos_sin, self._cache, self._batch, norm, family.attention_gate)
+        if not rows:
+            return qkv[:0]
         batch = self._batch if rows == len(qkv) else self._batch._replace(work=None)
         options = AttentionOptions(family.attention_scale, cast(KVSpec, spec.mixers[self.index]).window)
         mixed = attention(queries, self._cache, batch, options)[:rows]

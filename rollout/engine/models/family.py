@@ -39,6 +39,7 @@ class Family:
     attention_gate: bool = False
     linear_attention: bool | Sequence[bool] = False
     shared_expert_size: int = 0
+    mtp_head: bool = False
     layer: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
 
 
@@ -101,6 +102,7 @@ def _qwen3_5_text(config: Any) -> Family:
         partial_rotary=True,
         attention_gate=True,
         linear_attention=[kind == "linear_attention" for kind in config.layer_types],
+        mtp_head=True,
     )
 
 

@@ -20,15 +20,31 @@ def layout(spec: ModelSpec, rank: int = 0, size: int = 1, fp8: bool = False) -> 
 
     `fp8` quantises the layers' projections, but not those that decide something: routers, and a DeltaNet's gates.
     """
-    shards, family, hidden = _Shards(spec, rank, size), spec.family, spec.hidden_size
+    shards, hidden = _Shards(spec, rank, size), spec.hidden_size
     stored = {
         "embedding": [shards.split(_EMBEDDING, (spec.vocab_size, hidden), 0)],
         "norm": [_whole("model.norm.weight", hidden)],
     }
     if not spec.tied_head:
         stored["head"] = [shards.split(_HEAD, (spec.vocab_size, hidden), 0)]
+    # A checkpoint of the model without its head lacks the prefix.
+    renames = (*spec.family.renames.items(), ("^", "model."))
+    tied = {_HEAD: _EMBEDDING} if spec.tied_head else {}
+    return _with_layers(stored, "model", spec, shards, fp8)._replace(tied=tied, renames=renames)
+
+
+def mtp_layout(spec: ModelSpec, rank: int, size: int, fp8: bool) -> Layout:
+    """`spec` has the head's one layer."""
+    hidden = spec.hidden_size
+    stored = {x: [_whole(f"mtp.{x}.weight", hidden)] for x in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    stored["fc"] = [_whole("mtp.fc.weight", hidden, 2 * hidden)]
+    return _with_layers(stored, "mtp", spec, _Shards(spec, rank, size), fp8)
+
+
+def _with_layers(stored: _Stored, prefix: str, spec: ModelSpec, shards: "_Shards", fp8: bool) -> Layout:
+    family, hidden = spec.family, spec.hidden_size
     for i, mixer in enumerate(spec.mixers):
-        path = f"model.layers.{i}"
+        path = f"{prefix}.layers.{i}"
         layer = {norm: [_whole(f"{path}.{norm}.weight", hidden)] for norm in family.norms}
         if isinstance(mixer, KVSpec):
             layer |= shards.attention(f"{path}.self_attn", mixer)
@@ -40,10 +56,8 @@ def layout(spec: ModelSpec, rank: int = 0, size: int = 1, fp8: bool = False) -> 
             layer |= shards.mlp(f"{path}.mlp", spec.mlp_size, family.mlp_bias)
         stored |= {f"{i}.{key}": parts for key, parts in layer.items()}
     interleaved = frozenset(key for key in stored if "gate_up" in key)
-    tied = {_HEAD: _EMBEDDING} if spec.tied_head else {}
     in_fp8 = frozenset(key for key in stored if fp8 and key.rpartition(".")[2] in _QUANTISED)
-    # A checkpoint of the model without its head lacks the prefix.
-    return Layout(stored, interleaved, tied, renames=(*family.renames.items(), ("^", "model.")), in_fp8=in_fp8)
+    return Layout(stored, interleaved, {}, in_fp8=in_fp8)
 
 
 def quantised_weights(spec: ModelSpec) -> set[str]:

@@ -1,5 +1,6 @@
 """Builds one rank's model from the options: checks, sizes, loads, and captures its graphs."""
 
+import logging
 import zlib
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -8,25 +9,33 @@ import torch
 
 from ...device.stream import Stream
 from ...distributed.tensor_parallel import TPGroup
+from ...kernels.kv_layout import PAGE
 from ...weights.arithmetic import Arithmetic
 from ...weights.quantisation import is_widened
 from ...weights.settings import forward_settings
 from ...weights.store import Weights
 from ..core.cache_layout import CacheLayout
 from ..core.constraints import Constraints
+from ..core.draft_policy import StepCost
 from ..core.host_pool import HostPages
 from ..core.memory_plan import plan_memory
 from ..core.model_runner import ModelRunner
+from ..core.scheduler import SchedulerConfig
 from ..loading.checkpoint import Checkpoint
 from ..loading.config import load_config, with_one_tie_setting
 from ..loading.eos import eos_token_ids
 from ..loading.formats.auto import lacks_head
 from ..loading.loaders import LoadContext, load_weights
 from ..loading.tokenizer import load_tokenizer
+from ..models.base import Model
 from ..models.decoder import Decoder
 from ..models.registry import choose_model, resolve_family, text_config_of, text_side
 from ..options import DTYPES, Options
 from ..protocol import ModelInfo
+from .offload import RankWeights
+from .speculation import Speculation, candidates, no_head
+
+logger = logging.getLogger(__name__)
 
 
 class WorkerContext(NamedTuple):
@@ -41,8 +50,7 @@ class WorkerContext(NamedTuple):
     restarted: bool = False
 
 
-def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weights | None, ModelRunner, ModelInfo]:
-    """The second weights are for staging updates."""
+def build_model(options: Options, worker: WorkerContext) -> tuple[RankWeights, ModelRunner, ModelInfo]:
     device, tp_group = worker.device, worker.tp_group
     checkpoint = Checkpoint(options.model, options.revision)
     family = resolve_family(options.family)
@@ -54,41 +62,40 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
     arithmetic.check_for(device)
     text = text_side(config, family)
     model = choose_model(text.config, family, dtype, device, tp_group, options.quantization == "fp8")
-    cache = CacheLayout(model.dimensions, dtype, options.kv_cache_dtype == "fp8")
-    plan = model.layout._replace(ignored=(*model.layout.ignored, *text.ignored))
+    model.layout = model.layout._replace(ignored=(*model.layout.ignored, *text.ignored))
     vocab_size = model.dimensions.vocab_size
     tokenizer = load_tokenizer(checkpoint, options)
     eos_ids = eos_token_ids(checkpoint, options.config, tokenizer, vocab_size)
+    drafters = candidates(options, model, tokenizer, dtype, device)
 
     tp_group.connect()  # before the free memory is measured, since NCCL takes some
     digest = zlib.crc32(model.fingerprint.encode())
     tp_group.require_same(
         "model", f"config {digest:x} in {dtype}, {len(tokenizer or ())} tokens and EOS {sorted(eos_ids)}"
     )
-    limits = plan_memory(cache, plan.sizes(dtype), device, options, tp_group.size, worker.host_bytes)
-    own = (limits.pages, limits.max_length, *limits.host_pages)
-    pages, length, *host_pages = map(min, zip(*tp_group.share("limits", own), strict=True))
-    limits = limits._replace(pages=pages, max_length=length, host_pages=HostPages(*host_pages))
+    plans = {each: _plan(model, each, dtype, options, worker, f"limits {i}") for i, each in enumerate(drafters)}
 
     stream = Stream(device)
     with stream.active(), ExitStack() as stack:
         stack.callback(stream.synchronize)  # an error frees the arenas, which queued work must not outlive
-        weights = Weights(plan, dtype, device)
-        staging = Weights(plan, dtype, device) if options.stage_updates else None
-        if options.loader != "empty":
-            context = LoadContext(options.model, config, device, dtype, tp_group.rank, tp_group.size, loader_options)
-            load_weights(options.loader, checkpoint, context, weights)
-        tp_group.share("loading", None)
+        context = LoadContext(options.model, config, device, dtype, tp_group.rank, tp_group.size, loader_options)
+        weights, speculation = _load(model, drafters, options, checkpoint, context, stream)
+        cache, limits = plans[speculation]
+        logger.info("the KV cache holds %d tokens", limits.pages * PAGE // len(limits.needs.windows))
         if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
             torch.cuda.empty_cache()
-        model.attach(weights.stored, length)
-        runner = ModelRunner(model, cache, limits, Constraints(tokenizer, vocab_size, eos_ids), stream)
+        model.attach(weights.live.stored, limits.max_length)
+        if speculation.model and weights.drafter:
+            speculation.model.attach(weights.drafter.stored, limits.max_length)
+        runner = ModelRunner(
+            model, cache, limits, Constraints(tokenizer, vocab_size, eos_ids), stream, speculation.start
+        )
     route_shape = (model.dimensions.routed_layers, model.dimensions.experts_per_token)
     info = ModelInfo(
-        manifest=weights.manifest,
+        manifest=weights.live.manifest,
         settings=forward_settings(config)._replace(wrapper_counts=text.needs_wrapper),
         vocab_size=vocab_size,
-        max_model_len=length,
+        max_model_len=limits.max_length,
         context_limit=options.max_model_len or model.dimensions.context_limit,
         eos_ids=eos_ids,
         tokenizer=tokenizer,
@@ -97,7 +104,49 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[Weights, Weigh
         name=options.model,
         arithmetic=arithmetic if isinstance(model, Decoder) else None,
     )
-    return weights, staging, runner, info
+    return weights, runner, info
+
+
+def _plan(
+    model: Model, speculation: Speculation, dtype: torch.dtype, options: Options, worker: WorkerContext, topic: str
+) -> tuple[CacheLayout, SchedulerConfig]:
+    """The limits are those that all ranks can meet."""
+    cache = CacheLayout(speculation.dimensions(model.dimensions), dtype, options.kv_cache_dtype == "fp8")
+    sizes = [size for each in (model, speculation.model) if each for size in each.layout.sizes(dtype)]
+    limits = plan_memory(cache, sizes, worker.device, options, worker.tp_group.size, worker.host_bytes)
+    cost = speculation.step_cost(model, dtype, cache.page_bytes, worker.device)
+    shared = worker.tp_group.share(topic, ((limits.pages, limits.max_length, *limits.host_pages), cost))
+    pages, length, *host_pages = map(min, zip(*(own for own, _ in shared), strict=True))
+    limits = limits._replace(pages=pages, max_length=length, host_pages=HostPages(*host_pages))
+    return cache, limits._replace(step_cost=StepCost(*shared[0][1]))
+
+
+def _load(
+    model: Model,
+    drafters: list[Speculation],
+    options: Options,
+    checkpoint: Checkpoint,
+    context: LoadContext,
+    stream: Stream,
+) -> tuple[RankWeights, Speculation]:
+    def allocate(owner: Model | None) -> Weights | None:
+        return Weights(owner.layout, context.dtype, context.device) if owner else None
+
+    live, chosen = Weights(model.layout, context.dtype, context.device), drafters[0]
+    drafter = allocate(chosen.model)
+    if drafter and chosen.load:
+        chosen.load(drafter)
+    live.join(drafter if chosen.head else None)
+    missing = [] if options.loader == "empty" else load_weights(options.loader, checkpoint, context, live)
+    stream.synchronize()  # a head that is dropped must not have writes queued
+    if lacking := next(filter(None, model.tp_group.share("loading", missing[:1])), None):
+        if len(drafters) == 1:
+            raise no_head(f"the loader gave no {lacking[0]}")
+        chosen, drafter = drafters[1], None
+        live.join(None)
+    if staging := allocate(model if options.stage_updates else None):
+        staging.join(allocate(chosen.head))
+    return RankWeights(live, staging, drafter), chosen
 
 
 def _choose_dtype(asked: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:

@@ -1,7 +1,7 @@
 """Where one rank's weights are, and which of its memory is mapped: awake, asleep, and while an update arrives."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -12,15 +12,42 @@ from ...weights.store import Weights
 from ..core.host_cache import HostCache
 
 
+class RankWeights(NamedTuple):
+    live: Weights
+    staging: Weights | None
+    """For updates that arrive during generation."""
+    drafter: Weights | None
+    """A draft model's or an MTP head's. No update need bring them back, so they survive every sleep."""
+
+
+class PreservedArena:
+    """An arena whose contents wait in host memory while it is unmapped."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self._saved: torch.Tensor | None = None
+
+    def map(self) -> None:
+        self.arena.map()
+        if self._saved is not None:
+            self.arena.bytes.copy_(self._saved)
+            self._saved = None
+
+    def unmap(self) -> None:
+        if self._saved is None:
+            self._saved = self.arena.bytes.to("cpu", copy=True)
+        self.arena.unmap()
+
+
 class WeightOffloader:
     """Its methods run on the thread that has made `stream` active. Those that move weights need the loop paused."""
 
-    def __init__(
-        self, live: Weights, staging: Weights | None, working: Iterable[Arena | HostCache], stream: Stream
-    ) -> None:
+    def __init__(self, weights: RankWeights, working: Iterable[Arena | HostCache], stream: Stream) -> None:
         """`working` is the memory that generating needs beside the weights. Its contents need not be kept."""
-        self._live, self._staging, self._stream = live, staging, stream
-        self._working = [*working, *([staging.arena] if staging else [])]
+        (self._live, self._staging, drafter), self._stream = weights, stream
+        staged = (self._staging, self._staging and self._staging.optional)
+        self._working = [*working, *(each.arena for each in staged if each)]
+        self._drafter = PreservedArena(drafter.arena) if drafter else None
         self.location: Literal["device", "host", "nowhere"] = "device"
         self._host: Arena | None = None
         self._keeps_host = False
@@ -31,6 +58,7 @@ class WeightOffloader:
         if self._staging and staged:
             if partial:
                 _copy(self._staging.arena, self._live.arena)
+            _copy_optional(self._staging, self._live)
             return self._staging
         self._map_weights(with_values=partial)
         return self._live
@@ -39,6 +67,7 @@ class WeightOffloader:
         """What an update or `restore` has put on the device becomes the weights."""
         if self._staging and staged:
             _copy(self._live.arena, self._staging.arena)
+            _copy_optional(self._live, self._staging)
         self.location = "device"
         self.release_unused(asleep)
 
@@ -72,18 +101,27 @@ class WeightOffloader:
         if asleep:
             for arena in self._working + ([] if self.location == "device" else [self._live.arena]):
                 arena.unmap()
+            if self._drafter:
+                self._drafter.unmap()
             if self._stream.device.type == "cuda":
                 torch.cuda.empty_cache()
 
     def close(self) -> None:
-        for arena in (self._live.arena, *self._working):
+        for arena in (self._live.arena, *self._working, *([self._drafter.arena] if self._drafter else [])):
             arena.unmap()
-        self._host = None
+        self._host = self._drafter = None
 
     def _map_weights(self, with_values: bool) -> None:
         self._live.arena.map()
+        if self._drafter:
+            self._drafter.map()
         if with_values and self._host and self.location == "host":
             _copy(self._live.arena, self._host)
+
+
+def _copy_optional(target: Weights, source: Weights) -> None:
+    if target.optional and source.optional:
+        _copy(target.optional.arena, source.optional.arena)
 
 
 def _copy(target: Arena, source: Arena) -> None:

@@ -48,8 +48,8 @@ _SILENCE_SECONDS = 600
 class Worker(ReplicaApi, WorkerHandle):
     def __init__(self, options: Options, context: WorkerContext, followers: Sequence[WorkerHandle] = ()) -> None:
         """The followers must be starting at the same time."""
-        self.weights, staging, runner, self.model = build_model(options, context)
-        self.stream = runner.stream
+        weights, runner, self.model = build_model(options, context)
+        self.weights, self.stream = weights.live, runner.stream
         self.stream.give_way()
         self.id, self._context, self._followers = uuid.uuid4().hex, context, followers
         node, gpu = context.node or socket.gethostname(), context.gpu or gpu_uuid(context.device)
@@ -61,10 +61,9 @@ class Worker(ReplicaApi, WorkerHandle):
         state = ReplicaState(not_ready_reason=EMPTY if options.loader == "empty" else None)
         self.core = EngineCore(runner, self.model, state, context.tp_group, self._outputs.deliver)
         side_stream = Stream(context.device)
-        working = (runner.kv_arena, runner.scratch_arena, runner.host_cache)
-        self._offloader = WeightOffloader(self.weights, staging, working, side_stream)
+        self._offloader = WeightOffloader(weights, runner.working_memory, side_stream)
         self._rank_transaction = RankTransaction(self.core, self._offloader, side_stream, context.tp_group.size)
-        self.coordinator = Coordinator([self, *followers], state, staging is not None, self._post_to_all, self.fail)
+        self.coordinator = Coordinator([self, *followers], state, options.stage_updates, self._post_to_all, self.fail)
 
     def send(self, method: str, args: tuple[Any, ...]) -> Future:
         api, name = method.split(".")

@@ -99,7 +99,7 @@ def _find_policy(weights: dict[str, Weight], manifest: Manifest) -> str:
         if found != matches[best] and set(map(_part, found)) >= set(map(_part, matches[best])):
             paths = " and ".join(repr(path.rstrip(".")) for path in (best, prefix))
             raise BadWeightError(f"the module holds more than one policy, at {paths}; pass the one to sample from")
-    parts, present = set(map(_part, known)), set(map(_part, under(best, weights)))
+    parts, present = set(map(_part, known - manifest.optional)), set(map(_part, under(best, weights)))
     if "score" in present and not parts <= present:
         raise BadWeightError("the module has a `score` head and no language head; pass the policy, not the critic")
     return best

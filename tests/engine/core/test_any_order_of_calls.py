@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from rollout import Engine, NotReadyError, WeightSyncError
 
+from ...marks import slow_except
 from ...models import cache_bytes, fixed, oracle_logprobs, random_prompts, tiny_model
 from .pages import audit
 
@@ -21,10 +22,14 @@ RUNNING = st.sampled_from(["wait", "keep", "abort"])
 
 
 class Calls(RuleBasedStateMachine):
-    def __init__(self, folder, models, totals, staged):
+    def __init__(self, folder, models, totals, staged, speculation):
         super().__init__()
-        sizes = {"max_num_seqs": 5, "max_prefill_tokens": 24, "kv_cache_bytes": cache_bytes(models[0].config, 112)}
-        self.engine, self.staged = Engine(folder, stage_updates=staged, **sizes), staged
+        sizes = {
+            "max_num_seqs": 5,
+            "max_prefill_tokens": 24,
+            "kv_cache_bytes": cache_bytes(models[0].config, 224 if speculation else 112),
+        }
+        self.engine, self.staged = Engine(folder, stage_updates=staged, speculation=speculation, **sizes), staged
         self.asleep, self.has_weights, self.on_device = False, True, True
         self.may_be_refused = set()
         self.core, self.models, self.totals = self.engine._parts[0].core, models, totals
@@ -142,6 +147,7 @@ class Calls(RuleBasedStateMachine):
             assert not self.core._tracker.open
             audit(self.core.scheduler.cache, [])
             self.totals["preemptions"] += self.engine.stats()["preemptions"]
+            self.totals["accepted drafts"] += self.engine.stats()["accepted_draft_tokens"]
         finally:
             self.engine.close()
         self.collector.join(60)
@@ -169,10 +175,14 @@ class Calls(RuleBasedStateMachine):
                 assert sample.logprobs == pytest.approx(expected, rel=0, abs=1e-4)
 
 
-@pytest.mark.parametrize("staged", [pytest.param(False, marks=pytest.mark.slow), True], ids=["in-place", "staged"])
-def test_no_page_leaks_and_every_request_ends_exactly_once(folder, model, several_steps, small_buckets, staged):
+@pytest.mark.parametrize("case", slow_except(["in-place", "staged", "with a draft model"], "staged"))
+def test_no_page_leaks_and_every_request_ends_exactly_once(
+    folder, model, several_steps, small_buckets, always_drafting, case
+):
     models, totals = [model, tiny_model(seed=1)], Counter()
+    staged, speculation = case == "staged", folder if case == "with a draft model" else None
     chosen = settings(max_examples=40, stateful_step_count=30, deadline=None, derandomize=True, phases=[Phase.generate])
-    run_state_machine_as_test(lambda: Calls(folder, models, totals, staged), settings=chosen)
+    run_state_machine_as_test(lambda: Calls(folder, models, totals, staged, speculation), settings=chosen)
     assert all(totals[what] for what in ("preemptions", "stop", "length", "abort", "kept through a sleep")), totals
     assert bool(totals["torn while awake"]) != staged
+    assert bool(totals["accepted drafts"]) == bool(speculation)

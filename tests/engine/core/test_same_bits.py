@@ -47,9 +47,10 @@ def start(request, tmp_path_factory):
         size = cache_bytes(
             AutoConfig.from_pretrained(folder), cache_tokens, element_size=2, states=states, fp8=bool(fp8)
         )
-        options |= BOTH if fp8 else {}
+        options = {"speculation": None} | options | (BOTH if fp8 else {})
         return Engine(folder, loader="dummy", dtype=dtype, max_model_len=1024, kv_cache_bytes=size, **options)
 
+    start.family, start.folder = family, folder
     return start
 
 
@@ -134,13 +135,27 @@ def test_the_likeliest_tokens_have_the_same_bits_in_any_batch_and_those_of_decod
     assert len(rows) and logprobs[-150:][rows, columns].tolist() == [alone[-1].logprobs[row] for row in rows]
 
 
-def test_nothing_is_compiled_after_the_start(start, monkeypatch):
+@pytest.mark.parametrize("kind", ["ngram", "mtp", "model"])
+def test_with_every_drafter(start, alone, always_drafting, kind):
+    """N-grams are right in the second run, and the model is right as its own drafter. A random head never is."""
+    if kind == "mtp" and not start.family.startswith("qwen3_5"):
+        pytest.skip("the family has no head")
+    with start(
+        speculation=start.folder if kind == "model" else kind, max_num_seqs=64, cache_tokens=60_000, states=160
+    ) as engine:
+        assert among(engine, [], []) == alone
+        assert among(engine, [PROMPT, PROMPT[:400]], [fixed(120, n=30, seed=9), fixed(90, n=20)]) == alone
+        assert engine.stats()["draft_tokens" if kind == "mtp" else "accepted_draft_tokens"] > 100
+
+
+@pytest.mark.parametrize("speculation", [None, "ngram"])
+def test_nothing_is_compiled_after_the_start(start, monkeypatch, speculation):
     import triton
 
     for module in [module for name, module in sys.modules.items() if name.startswith("rollout.kernels.")]:
         for kernel in vars(module).values():
             getattr(kernel, "device_caches", {}).clear()
-    with start() as engine:
+    with start(speculation=speculation) as engine:
         compiled = []
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
         for lengths in ([2], [17], [34], [66], [130], [300], [900], [1000] * 9):

@@ -1,5 +1,6 @@
 """The scheduler and the page allocator against a simulated device, which checks what every step reads."""
 
+import itertools
 from array import array
 
 from hypothesis import settings
@@ -39,12 +40,17 @@ class Scheduling(RuleBasedStateMachine):
         budget=st.integers(1, 150),
         steps=st.integers(1, 5),
         mixed_rows=st.sampled_from([(), (4, 20)]),
+        drafts=st.booleans(),
     )
-    def start(self, needs, spare, parked, slots, budget, steps, mixed_rows):
+    def start(self, needs, spare, parked, slots, budget, steps, mixed_rows, drafts):
         pages, budget = needs.least(MAX_LENGTH) + spare, max(budget, PAGE if needs.state_pages else 1)
         host = HostPages(parked, parked // 2)
         mixed_rows = tuple(rows for rows in mixed_rows if rows <= budget and not needs.state_pages)
-        self.scheduler = Scheduler(SchedulerConfig(pages, slots, MAX_LENGTH, budget, steps, 4, needs, host, mixed_rows))
+        limits = SchedulerConfig(pages, slots, MAX_LENGTH, budget, steps, 4, needs, host, mixed_rows)
+        self.scheduler = Scheduler(
+            limits._replace(decode_chunks=12, draft_widths=(2, 4), draft_rows=8) if drafts else limits
+        )
+        self.draft_with(width=4, right=[3, 0, 1])
         self.cells = {}  # (page, offset) -> what is there, the prefix that it stands for, and the weights behind it
         self.epoch, self.epochs, self.on_device = 0, {}, {}
         self.live, self.in_flight = [], None
@@ -77,6 +83,11 @@ class Scheduling(RuleBasedStateMachine):
         request = Request(("", 0), ended.tokens[:], SamplingParams(), min(len(ended.tokens) + new, MAX_LENGTH), [])
         self.live.append(Sequence(request, 0, ended.tokens[:], frozenset()))
         self.scheduler.add(self.live[-1])
+
+    @rule(width=st.sampled_from([1, 2, 4]), right=st.lists(st.integers(0, 3), min_size=1, max_size=3))
+    def draft_with(self, width, right):
+        """`right` says how many drafts are, from one step to the next."""
+        self.scheduler.drafts.widths, self.right = lambda *_: [width, 2, 1], itertools.cycle(right)
 
     @rule()
     def change_weights(self):
@@ -118,21 +129,37 @@ class Scheduling(RuleBasedStateMachine):
                     assert move.source or not start
                     self.read_state(seq, move.source or [], start)
                     self.write_state(seq, move.target, stop)
-        assert len({seq.slot for seq in step.seqs}) == len(step.seqs) <= 4
+        limits = self.scheduler.limits
+        assert len({seq.slot for seq in step.seqs}) == len(step.seqs) <= limits.decode_chunks // step.width
+        assert step.width == 1 or (len(step.seqs) * step.width <= limits.draft_rows and not step.chunks)
         results = []
         for seq in step.seqs:
             tokens = self.tokens(seq)
             before = len(tokens)
-            while len(tokens) < min(before + step.steps, seq.sequence.request.max_length):
-                at = len(tokens) - 1
-                self.write_keys(seq, at, at + 1)
-                self.read_keys(seq, at, at + 1)
-                if states := seq.allocation.states:
-                    self.read_state(seq, states[at // PAGE % len(states)], at)
-                    self.write_state(seq, states[(at + 1) // PAGE % len(states)], at + 1)
-                tokens.append(next_token(seq.sequence.key, tokens))
-            results.append((seq, tokens[before:]))
+            for _ in range(step.steps):
+                self.decode(seq, step.width)
+            results.append((seq, tokens[before:], step.steps * step.width))
         return results
+
+    def decode(self, seq, width):
+        tokens, states, right = self.tokens(seq), seq.allocation.states, next(self.right)
+        first = len(tokens) - 1
+        stop = min(
+            first + width,
+            seq.sequence.request.max_length - 1,
+            max(first | PAGE - 1, first + 1) if states else MAX_LENGTH,
+        )
+        assert stop <= seq.computed, "the step's attention is planned for too few keys"
+        for at in range(first, stop):
+            if at > first + right:
+                self.cells.update({(pages[at // PAGE], at % PAGE): "rejected" for pages in seq.allocation.tables})
+                continue
+            self.write_keys(seq, at, at + 1)
+            self.read_keys(seq, at, at + 1)
+            if states:
+                self.read_state(seq, states[at // PAGE % len(states)], at)
+                self.write_state(seq, states[(at + 1) // PAGE % len(states)], at + 1)
+            tokens.append(next_token(seq.sequence.key, tokens))
 
     def tokens(self, seq):
         return self.on_device.setdefault(seq, list(seq.sequence.tokens))
@@ -164,11 +191,11 @@ class Scheduling(RuleBasedStateMachine):
         assert self.cells[cell][2] >= self.epochs.setdefault(seq, self.epoch)
 
     def record(self, results):
-        for seq, tokens in results or ():
+        for seq, tokens, booked in results or ():
             if (sequence := seq.sequence).running is seq:
                 sequence.tokens.extend(tokens)
                 sequence.sample.tokens.extend(tokens)
-                self.scheduler.recorded(seq)
+                self.scheduler.recorded(seq, booked - len(tokens))
                 if len(sequence.tokens) == sequence.request.max_length:
                     self.scheduler.finish(sequence)
                     self.live.remove(sequence)
@@ -178,6 +205,13 @@ class Scheduling(RuleBasedStateMachine):
         audit(self.scheduler.cache, [seq.allocation for seq in self.scheduler.running])
         assert {*self.scheduler.waiting, *(seq.sequence for seq in self.scheduler.running)} == set(self.live)
 
+    @invariant()
+    def only_the_step_in_flight_is_booked(self):
+        booked = {seq: count for seq, _, count in self.in_flight or ()}
+        for seq in self.scheduler.running:
+            if seq is not self.scheduler._prefilling:
+                assert seq.computed + seq.past_end == len(seq.sequence.tokens) - 1 + booked.get(seq, 0)
+
     def teardown(self):
         if hasattr(self, "scheduler"):
             self.step(200 * len(self.live) + 1)
@@ -186,4 +220,4 @@ class Scheduling(RuleBasedStateMachine):
 
 
 TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(max_examples=150, stateful_step_count=40, deadline=None, derandomize=True)
+TestScheduling.settings = settings(max_examples=250, stateful_step_count=40, deadline=None, derandomize=True)

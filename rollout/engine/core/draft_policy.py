@@ -1,0 +1,75 @@
+"""How many drafts a step should verify. It has no clock, so all ranks of a replica decide alike."""
+
+import itertools
+import math
+import operator
+from typing import NamedTuple
+
+from ...kernels.slots import MAX_DRAFTS
+
+_MOST_EVIDENCE = 256
+"""Drafts. Older ones fade as more come, so that the rates follow the text."""
+_FADING = 0.995
+"""For each round without drafts. A rate so drifts up, until drafts are worth another try."""
+_CACHE_READ_PER_DRAFT, _LAUNCHES_PER_DRAFT = 0.1, 0.01
+
+
+class StepCost(NamedTuple):
+    """A model of a decode step's time, in units of the time that it takes to read all weights."""
+
+    balance: float = math.inf
+    """The rows at which a matmul's arithmetic takes as long as reading its weight."""
+    experts: float = 0.0
+    """Their share of the weights."""
+    chosen: float = 1.0
+    """The share of the experts that a row goes to."""
+    page: float = 0.0
+    drafter: float = 0.0
+    """What one of its passes reads."""
+
+    def time(self, sequences: int, pages: int, width: int) -> float:
+        rows, drafts = sequences * width, width - 1
+        reading = 1 - self.experts * (1 - self.chosen) ** rows
+        arithmetic = rows / self.balance * (1 - self.experts * (1 - self.chosen))
+        drafting = self.drafter * math.hypot(1, sequences / self.balance) + _LAUNCHES_PER_DRAFT
+        return (
+            math.hypot(reading, arithmetic)
+            + pages * self.page * (1 + drafts * _CACHE_READ_PER_DRAFT)
+            + drafts * drafting
+        )
+
+
+class Verdicts(NamedTuple):
+    """What has become of a round's drafts."""
+
+    drafted: int
+    reached: list[int]
+    """For each number of drafts from none up, how often a step has accepted at least so many of a sequence's."""
+
+
+class DraftPolicy:
+    def __init__(self, cost: StepCost, widths: tuple[int, ...]) -> None:
+        self._cost, self._widths = cost, widths
+        self.drafted = self.accepted = 0
+        self._tried, self._hits = [0.0] * MAX_DRAFTS, [0.0] * MAX_DRAFTS
+        """For the first draft, and for each later one if those before it were accepted."""
+
+    def widths(self, sequences: int, pages: int) -> list[int]:
+        """For the next round, by the time that a token is expected to take, the best first. 1 is among them."""
+        self._fade([_FADING] * MAX_DRAFTS)
+        rates = ((hits + 1) / (tried + 1) for hits, tried in zip(self._hits, self._tried, strict=True))
+        tokens = list(itertools.accumulate(itertools.accumulate(rates, operator.mul), initial=1.0))
+        return sorted(
+            (1, *self._widths), key=lambda width: self._cost.time(sequences, pages, width) / tokens[width - 1]
+        )
+
+    def record(self, verdicts: Verdicts) -> None:
+        self.drafted += verdicts.drafted
+        self.accepted += sum(verdicts.reached[1:])
+        for nth, (tried, hits) in enumerate(itertools.pairwise(verdicts.reached)):
+            self._tried[nth] += tried
+            self._hits[nth] += hits
+        self._fade([_MOST_EVIDENCE / max(tried, _MOST_EVIDENCE) for tried in self._tried])
+
+    def _fade(self, factors: list[float]) -> None:
+        self._tried, self._hits = (list(map(operator.mul, each, factors)) for each in (self._tried, self._hits))

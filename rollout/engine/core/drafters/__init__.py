@@ -1,0 +1,1 @@
+"""Drafters guess a sequence's next tokens, on the device. A wrong guess costs time, and changes no result."""

@@ -1,0 +1,48 @@
+"""Drafts from what a sample and its group have written so far, and from their prompt."""
+
+import hashlib
+
+import numpy as np
+import torch
+
+from ....device.arena import Arena
+from ....kernels.backend import power_of_two
+from ....kernels.kv_layout import PAGE
+from ....kernels.ngrams import LONGEST, MOST_ENTRIES, index_tokens, look_up, new_index
+from ..scheduler import RunningSequence
+from ..shapes import Shape
+from .base import Drafter, Workspace
+
+_ENTRIES_PER_TOKEN = 16
+
+
+class NgramDrafter(Drafter):
+    """A group is all samples with one prompt, of whichever request. Its n-grams outlast them."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        entries = min(power_of_two(workspace.limits.pages * PAGE * _ENTRIES_PER_TOKEN), MOST_ENTRIES)
+        self.arenas = [Arena(entries * torch.int64.itemsize, workspace.stream.device)]
+        self._index = new_index(self.arenas[0].bytes.view(torch.int64), len(self.state.position))
+        self._last_group: int | None = None
+
+    def admit(self, seqs: list[RunningSequence], slots: torch.Tensor) -> list[int]:
+        """A group's samples come in a row, and only the first brings the prompt."""
+        groups, indexed = [], []
+        for sequence in (seq.sequence for seq in seqs):
+            prompt, scoring = sequence.request.prompt, sequence.request.scoring
+            groups.append(group := int.from_bytes(hashlib.blake2b(prompt, digest_size=8).digest(), signed=True))
+            indexed.append(len(prompt) if scoring or group == self._last_group else 0)
+            self._last_group = self._last_group if scoring else group
+        self._index.groups.index_copy_(0, slots, self.workspace.stream.upload(groups, np.int64))
+        self._index.indexed.index_copy_(0, slots, self.workspace.stream.upload(indexed))
+        return [max(count - LONGEST, 0) for count in indexed]
+
+    def propose(self, shape: Shape, slots: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        operands = (self._index, self.state.tokens, slots, self.state.position)
+        index_tokens(*operands)
+        return look_up(*operands, shape.width - 1, self.workspace.layout.model.vocab_size)
+
+    def follow(self, shape: Shape, slots: torch.Tensor, hidden: torch.Tensor, positions: torch.Tensor | None) -> None:
+        if shape.decoding and shape.width == 1:  # a sample that ends now may serve its group later
+            index_tokens(self._index, self.state.tokens, slots, self.state.position)

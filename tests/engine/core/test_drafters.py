@@ -1,0 +1,192 @@
+"""What each drafter drafts, where its weights come from, and when drafting is left out."""
+
+import pytest
+
+from rollout import ConfigError, Engine, WeightSyncError
+from rollout.engine.core.draft_policy import DraftPolicy, StepCost, Verdicts
+from rollout.engine.core.drafters.neural import MtpDrafter
+from rollout.engine.core.drafters.ngram import NgramDrafter
+
+from ...byte_tokenizer import byte_tokenizer
+from ...drafters import Head, save_with_a_head
+from ...models import assert_matches_oracle, fixed, random_prompts, tiny_model
+
+LIMITS = {"max_num_seqs": 8, "kv_cache_bytes": 1 << 24}
+PROMPTS = random_prompts(40, 7)
+DENSE_8B = StepCost(balance=205, page=1.5e-4)
+
+
+def drafter_of(engine):
+    return engine._parts[0].core.runner._drafter
+
+
+def counted(engine, prompts, params):
+    """The outputs, and how many drafts were tried and accepted for them."""
+    before, outputs, after = engine.stats(), engine.generate(prompts, params), engine.stats()
+    return outputs, *(after[name] - before[name] for name in ("draft_tokens", "accepted_draft_tokens"))
+
+
+def test_ngrams_come_from_the_groups_finished_samples_and_not_from_other_groups(folder, device, always_drafting):
+    with Engine(folder, device=device, speculation="ngram", **LIMITS) as engine:
+        (first,), _, accepted = counted(engine, PROMPTS[:1], fixed(100))
+        assert accepted < 10
+        assert counted(engine, PROMPTS[:1], fixed(100))[2] > 55
+        assert counted(engine, [PROMPTS[0] + first.outputs[0].token_ids[:1]], fixed(99))[2] < 10
+
+
+@pytest.mark.parametrize("family", ["qwen2_window", "qwen3_moe", "qwen3_5"])
+def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, device, always_drafting, several_steps, family):
+    """So it has the target's noise and settings, and its cache stays whole through steps without drafts."""
+    folder, params = checkpoint(family)[1], fixed(70, n=2, temperature=0.8, top_k=20, frequency_penalty=0.5)
+    with Engine(folder, device=device, speculation=folder, max_prefill_tokens=16, **LIMITS) as engine:
+        for _ in range(2):
+            _, drafted, accepted = counted(engine, PROMPTS, params)
+            assert drafted == accepted > 80
+            engine.sleep(keep_weights=False)
+            engine.update_weights(checkpoint(family)[0])
+            engine.wake_up()
+
+
+@pytest.mark.parametrize(
+    ("target", "family", "settings"),
+    [
+        ("qwen3_5", "qwen3_5_moe", {"linear_value_head_dim": 40, "linear_num_value_heads": 2}),
+        ("qwen3_moe", "qwen3_5", {}),
+        ("qwen3_5", "mistral", {"vocab_size": 300}),
+        ("mistral", "mixtral", {"vocab_size": 400}),
+    ],
+)
+def test_any_native_model_can_draft_for_any_other(
+    checkpoint, device, always_drafting, tmp_path, target, family, settings
+):
+    model, folder = checkpoint(target)
+    tiny_model(family, seed=1, **settings).save_pretrained(tmp_path)
+    (tokenizer := byte_tokenizer()).save_pretrained(tmp_path)
+    with Engine(folder, device=device, speculation=tmp_path, tokenizer=tokenizer, **LIMITS) as engine:
+        outputs, _, accepted = counted(engine, PROMPTS, fixed(40, n=2, temperature=8.0))
+    assert accepted > 30
+    assert_matches_oracle(model, outputs)
+
+
+def proposals(engine, monkeypatch, prompts):
+    """The tokens before each of the head's greedy proposals, and its drafts."""
+    seen, propose, state = [], MtpDrafter.propose, drafter_of(engine).state
+
+    def recording(drafter, shape, slots, positions):
+        drafts = propose(drafter, shape, slots, positions)
+        for slot, first, own in zip(slots.tolist(), positions[:, 0].tolist(), drafts.tolist(), strict=True):
+            if first >= 0 and own[0] >= 0:
+                seen.append((state.tokens[slot, : first + 1].tolist(), [draft for draft in own if draft >= 0]))
+        return drafts
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MtpDrafter, "propose", recording)
+        # A penalty makes the engine upload the whole prompt.
+        engine.generate(prompts, fixed(24, temperature=0.0, allowed_token_ids=[3, 4, 5], repetition_penalty=1 + 1e-6))
+    return seen
+
+
+def assert_drafts_like(head, engine, monkeypatch):
+    seen = proposals(engine, monkeypatch, PROMPTS)
+    assert len(seen) > 10 and engine.stats()["accepted_draft_tokens"]
+    assert [drafts for _, drafts in seen] == [head.greedy_drafts(ids, len(drafts), [3, 4, 5]) for ids, drafts in seen]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_the_head_drafts_what_transformers_modules_make_of_its_weights(tmp_path, monkeypatch, always_drafting, family):
+    head = save_with_a_head(tiny_model(family), tmp_path)
+    with Engine(tmp_path, device="cpu", speculation="auto", max_prefill_tokens=16, **LIMITS) as engine:
+        assert_drafts_like(head, engine, monkeypatch)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_the_head_stays_until_an_update_brings_another(tmp_path, monkeypatch, always_drafting, staged):
+    save_with_a_head(tiny_model("qwen3_5"), tmp_path)
+    model = tiny_model("qwen3_5", seed=1)
+    with Engine(tmp_path, device="cpu", speculation="mtp", stage_updates=staged, **LIMITS) as engine:
+        engine.update_weights(model)
+        assert_drafts_like(Head(model), engine, monkeypatch)
+        for seed, asleep in ((6, False), (7, True)):
+            if asleep:
+                engine.sleep(keep_weights=False)
+            engine.update_weights(dict(model.named_parameters()) | (head := Head(model, seed)).named())
+            engine.sleep(keep_weights=False)
+            engine.wake_up()
+            engine.update_weights(model)
+            assert_drafts_like(head, engine, monkeypatch)
+
+
+def test_a_staged_update_that_fails_leaves_the_head(tmp_path, monkeypatch, always_drafting, small_buckets):
+    head = save_with_a_head(model := tiny_model("qwen3_5"), tmp_path)
+    with Engine(tmp_path, device="cpu", speculation="mtp", stage_updates=True, **LIMITS) as engine:
+        with pytest.raises(WeightSyncError, match="missing"):
+            engine.update_weights(iter(Head(model, seed=6).named().items()))
+        engine.update_weights(model)
+        assert_drafts_like(head, engine, monkeypatch)
+
+
+def test_auto_takes_ngrams_if_no_head_is_loaded_and_keeps_no_room_for_one(checkpoint, tmp_path):
+    (model, headless), capacities = checkpoint("qwen3_5"), set()
+    head = save_with_a_head(model, tmp_path)
+    for folder, options in ((headless, {}), (tmp_path, {"loader": "empty"}), (tmp_path, {"loader": "dummy"})):
+        with Engine(folder, speculation="auto", **options, **LIMITS) as engine:
+            assert isinstance(drafter_of(engine), NgramDrafter)
+            engine.update_weights(dict(model.named_parameters()) | head.named())
+            capacities.add(engine.stats()["kv_capacity_tokens"])
+    with Engine(tmp_path, speculation=None, **LIMITS) as engine:
+        assert capacities == {engine.stats()["kv_capacity_tokens"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("qwen3_5", {"speculation": "mtp"}, "speculation='mtp' needs the model's MTP head, but the loader gave no mtp"),
+        ("qwen3_5", {"speculation": "mtp", "loader": "empty"}, "MTP head, but loader='empty' loads none"),
+        ("qwen2", {"speculation": "mtp"}, "MTP head, but only Qwen3.5's are known"),
+        ("qwen2", {"speculation": True}, "speculation must be None, 'auto', 'ngram', 'mtp', or .* but is True"),
+        ("qwen2", {"speculation": "/no/such/folder"}, "speculation='/no/such/folder' is taken for a draft model"),
+        ("qwen2", {"speculative_config": {}}, "use 'speculation' here"),
+    ],
+)
+def test_what_cannot_draft_is_refused_by_name(checkpoint, family, options, message):
+    with pytest.raises(ConfigError, match=message):
+        Engine(checkpoint(family)[1], **options, **LIMITS)
+
+
+def test_a_draft_model_must_be_native_and_have_the_same_vocabulary(folder, tmp_path):
+    tiny_model(vocab_size=300).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="its vocabulary has 300 tokens, and the model's 320"):
+        Engine(folder, speculation=tmp_path)
+    ours, theirs = byte_tokenizer(), byte_tokenizer()
+    ours.add_tokens(["<a>"]), theirs.add_tokens(["<b>"]), theirs.save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="its tokenizer has another vocabulary"):
+        Engine(folder, speculation=tmp_path, tokenizer=ours)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(ConfigError, match="its model_type is 'gpt2', and not one of llama"):
+        Engine(folder, speculation=tmp_path)
+
+
+def simulate(policy, cost, sequences, rate, rounds):
+    """The speed over plain decoding by `cost`, if each draft is right at this `rate`, and the last width."""
+    tokens = time = 0.0
+    for _ in range(rounds):
+        width = policy.widths(sequences, 30 * sequences)[0]
+        reached = [round(4 * sequences * rate**nth) for nth in range(width)]
+        if width > 1:
+            policy.record(Verdicts(0, reached))
+        tokens, time = tokens + sum(reached) / reached[0], time + cost.time(sequences, 30 * sequences, width)
+    return tokens / time * cost.time(sequences, 30 * sequences, 1), width
+
+
+@pytest.mark.parametrize(
+    "cost", [DENSE_8B, StepCost(12), StepCost(205, 0.95, 1 / 16, 4e-5), DENSE_8B._replace(drafter=0.1)]
+)
+@pytest.mark.parametrize("sequences", [1, 4, 32, 256, 512])
+def test_drafts_that_are_never_accepted_are_hardly_tried(cost, sequences):
+    assert simulate(DraftPolicy(cost, (2, 4)), cost, sequences, rate=0, rounds=500)[0] > 0.985
+
+
+def test_the_drafts_get_fewer_as_the_batch_grows_and_come_back_when_the_text_changes():
+    assert [simulate(DraftPolicy(DENSE_8B, (2, 4)), DENSE_8B, size, 0.35, 50)[1] for size in (4, 100, 512)] == [4, 2, 1]
+    simulate(policy := DraftPolicy(DENSE_8B, (2, 4)), DENSE_8B, 16, rate=0, rounds=500)
+    assert simulate(policy, DENSE_8B, 16, rate=0.8, rounds=500)[0] > 1.5
