@@ -2,13 +2,14 @@
 
 import logging
 import zlib
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
 
 from ...device.stream import Stream
 from ...distributed.tensor_parallel import TPGroup
+from ...errors import ConfigError, PlacementError
 from ...kernels.kv_layout import PAGE
 from ...weights.arithmetic import Arithmetic
 from ...weights.quantisation import is_widened
@@ -73,13 +74,13 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[RankWeights, M
     tp_group.require_same(
         "model", f"config {digest:x} in {dtype}, {len(tokenizer or ())} tokens and EOS {sorted(eos_ids)}"
     )
-    plans = {each: _plan(model, each, dtype, options, worker, f"limits {i}") for i, each in enumerate(drafters)}
+    plans = _plan(model, drafters, dtype, options, worker)
 
     stream = Stream(device)
     with stream.active(), ExitStack() as stack:
         stack.callback(stream.synchronize)  # an error frees the arenas, which queued work must not outlive
         context = LoadContext(options.model, config, device, dtype, tp_group.rank, tp_group.size, loader_options)
-        weights, speculation = _load(model, drafters, options, checkpoint, context, stream)
+        weights, speculation = _load(model, list(plans), options, checkpoint, context, stream)
         cache, limits = plans[speculation]
         logger.info("the KV cache holds %d tokens", limits.pages * PAGE // len(limits.needs.windows))
         if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
@@ -108,17 +109,23 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[RankWeights, M
 
 
 def _plan(
-    model: Model, speculation: Speculation, dtype: torch.dtype, options: Options, worker: WorkerContext, topic: str
-) -> tuple[CacheLayout, SchedulerConfig]:
-    """The limits are those that all ranks can meet."""
-    cache = CacheLayout(speculation.dimensions(model.dimensions), dtype, options.kv_cache_dtype == "fp8")
-    sizes = [size for each in (model, speculation.model) if each for size in each.layout.sizes(dtype)]
-    limits = plan_memory(cache, sizes, worker.device, options, worker.tp_group.size, worker.host_bytes)
-    cost = speculation.step_cost(model, dtype, cache.page_bytes, worker.device)
-    shared = worker.tp_group.share(topic, ((limits.pages, limits.max_length, *limits.host_pages), cost))
-    pages, length, *host_pages = map(min, zip(*(own for own, _ in shared), strict=True))
-    limits = limits._replace(pages=pages, max_length=length, host_pages=HostPages(*host_pages))
-    return cache, limits._replace(step_cost=StepCost(*shared[0][1]))
+    model: Model, drafters: list[Speculation], dtype: torch.dtype, options: Options, worker: WorkerContext
+) -> dict[Speculation, tuple[CacheLayout, SchedulerConfig]]:
+    """For each drafter that there is room for, limits that all ranks can meet. There must be room for the last."""
+    plans, device, tp_group = {}, worker.device, worker.tp_group
+    for nth, drafter in enumerate(drafters):
+        cache = CacheLayout(drafter.dimensions(model.dimensions), dtype, options.kv_cache_dtype == "fp8")
+        sizes = [size for each in (model, drafter.model) if each for size in each.layout.sizes(dtype)]
+        limits = None
+        with nullcontext() if drafter is drafters[-1] else suppress(ConfigError, PlacementError):
+            limits = plan_memory(cache, sizes, device, options, tp_group.size, worker.host_bytes)
+        shared = tp_group.share(f"limits {nth}", limits and (limits.pages, limits.max_length, *limits.host_pages))
+        cost, *_ = tp_group.share(f"step cost {nth}", drafter.step_cost(model, dtype, cache.page_bytes, device))
+        if limits and all(shared):
+            pages, length, *host_pages = map(min, zip(*shared, strict=True))
+            limits = limits._replace(pages=pages, max_length=length, host_pages=HostPages(*host_pages))
+            plans[drafter] = cache, limits._replace(step_cost=StepCost(*cost))
+    return plans
 
 
 def _load(

@@ -25,7 +25,7 @@ from ..models.mtp import MtpHead
 from ..models.registry import choose_model, text_side
 from ..options import DRAFTERS, Options
 
-BALANCE = {"cuda": 205.0, "cpu": 12.0}
+BALANCE = {"cuda": 205.0, "cpu": 8.0}
 """See `StepCost`. Fitted to the matmuls of an 8B model on an H200, and to SmolLM2's steps on two cores."""
 
 
@@ -71,7 +71,7 @@ def _bytes_read(layout: Layout, dtype: torch.dtype) -> dict[str, int]:
 def candidates(
     options: Options, target: Model, tokenizer: Any, dtype: torch.dtype, device: torch.device
 ) -> list[Speculation]:
-    """The first, unless it needs a head that the loader turns out to lack."""
+    """The best first. A head may turn out to have no room, or the loader to lack it."""
     asked = options.speculation
     if asked is None:
         return [Speculation(Drafter)]

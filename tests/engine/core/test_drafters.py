@@ -9,7 +9,7 @@ from rollout.engine.core.drafters.ngram import NgramDrafter
 
 from ...byte_tokenizer import byte_tokenizer
 from ...drafters import Head, save_with_a_head
-from ...models import assert_matches_oracle, fixed, random_prompts, tiny_model
+from ...models import assert_matches_oracle, cache_bytes, fixed, random_prompts, tiny_model
 
 LIMITS = {"max_num_seqs": 8, "kv_cache_bytes": 1 << 24}
 PROMPTS = random_prompts(40, 7)
@@ -125,7 +125,7 @@ def test_a_staged_update_that_fails_leaves_the_head(tmp_path, monkeypatch, alway
         assert_drafts_like(head, engine, monkeypatch)
 
 
-def test_auto_takes_ngrams_if_no_head_is_loaded_and_keeps_no_room_for_one(checkpoint, tmp_path):
+def test_auto_takes_ngrams_if_no_head_is_loaded_or_fits_and_keeps_no_room_for_one(checkpoint, tmp_path):
     (model, headless), capacities = checkpoint("qwen3_5"), set()
     head = save_with_a_head(model, tmp_path)
     for folder, options in ((headless, {}), (tmp_path, {"loader": "empty"}), (tmp_path, {"loader": "dummy"})):
@@ -135,6 +135,10 @@ def test_auto_takes_ngrams_if_no_head_is_loaded_and_keeps_no_room_for_one(checkp
             capacities.add(engine.stats()["kv_capacity_tokens"])
     with Engine(tmp_path, speculation=None, **LIMITS) as engine:
         assert capacities == {engine.stats()["kv_capacity_tokens"]}
+    with Engine(
+        tmp_path, speculation="auto", max_model_len=64, kv_cache_bytes=cache_bytes(model.config, 64, states=3)
+    ) as engine:
+        assert isinstance(drafter_of(engine), NgramDrafter)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,114 @@
+"""Times speculation at a set number of tokens a step, on one GPU. Random weights accept no real draft.
+
+For rollout, the drafter replays a plain run's tokens, with errors at the rate at which three drafts give so many.
+vLLM gets constant drafts, of which it accepts as many as `synthetic_acceptance_length` says.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from engines import SETTINGS, Vllm
+from throughput import HERE, WORKLOADS, timed
+
+import rollout
+from rollout.engine.core.drafters.base import Drafter
+from rollout.kernels.slots import MAX_DRAFTS
+
+WARM_UP = [{"prompt_len": 64, "output_lens": [8] * 4}]
+
+
+class Replay(Drafter):
+    texts: dict[int, np.ndarray] = {}  # noqa: RUF012
+    """By seed, with the prompt."""
+
+    def __init__(self, workspace: Any) -> None:
+        super().__init__(workspace)
+        self._tokens = self.state.tokens.clone()
+
+    def admit(self, seqs: list[Any], slots: Any) -> list[int]:
+        for seq in seqs:
+            if (text := self.texts.get(seq.sequence.request.params.seed)) is not None:
+                self.workspace.stream.upload_into(self._tokens[seq.slot], text)
+        return super().admit(seqs, slots)
+
+    def propose(self, shape: Any, slots: Any, positions: Any) -> Any:
+        return self._tokens[slots[:, None], positions[:, 1:]]
+
+
+class ConstantDrafts:
+    """A proposer for vLLM."""
+
+    def __init__(self, config: Any) -> None:
+        self._drafts = [0] * config.speculative_config.num_speculative_tokens
+
+    def propose(self, sampled: list[list[int]], *_: Any, **__: Any) -> list[list[int]]:
+        return [self._drafts[:] if tokens else [] for tokens in sampled]
+
+
+def with_errors(text: list[int], tokens_a_step: float) -> np.ndarray:
+    rate = max(np.roots([1] * MAX_DRAFTS + [1 - tokens_a_step]).real)
+    return np.array(text, dtype=np.int32) ^ (np.random.default_rng(len(text)).random(len(text)) > rate)
+
+
+def run(folder: Path, speculation: str | None, groups: list[dict]) -> tuple[dict[str, float], list[list[int]]]:
+    """On an engine of its own, so that it has cached nothing."""
+    rng, prompts, params = np.random.default_rng(0), [], []
+    for group in groups:
+        prompts += [rng.integers(100_000, size=group["prompt_len"]).tolist()] * len(group["output_lens"])
+        for length in group["output_lens"]:
+            params.append(rollout.SamplingParams(max_tokens=length, ignore_eos=True, seed=len(params)))
+    with rollout.Engine(folder, loader="dummy", speculation=speculation, **SETTINGS) as engine:
+        engine.generate([[1] * 64], rollout.SamplingParams(max_tokens=1, n=4))
+        start, outputs = time.perf_counter(), engine.generate(prompts, params)
+        seconds, stats = time.perf_counter() - start, engine.stats()
+    steps = stats["generated_tokens"] - stats["accepted_draft_tokens"]
+    texts = [output.prompt_token_ids + output.outputs[0].token_ids for output in outputs]
+    return {"seconds": seconds, "tokens_a_step": stats["generated_tokens"] / steps}, texts
+
+
+def with_rollout(folder: Path, workloads: list[str], lengths: list[float]) -> Iterator[dict[str, Any]]:
+    for name in workloads:
+        plain, texts = run(folder, None, WORKLOADS[name])
+        yield {"workload": name, "replayed_at": None, **plain}
+        for length in lengths:
+            Replay.texts = {seed: with_errors(text, length) for seed, text in enumerate(texts)}
+            with patch("rollout.engine.worker.speculation.NgramDrafter", Replay):
+                figures, again = run(folder, "ngram", WORKLOADS[name])
+            figures |= {"speed": plain["seconds"] / figures["seconds"], "same_tokens": again == texts}
+            yield {"workload": name, "replayed_at": length, **figures}
+
+
+def with_vllm(folder: Path, workloads: list[str], lengths: list[float]) -> Iterator[dict[str, Any]]:
+    """It gets only as many drafts as it will accept."""
+    (length,), engine = lengths, Vllm()
+    drafter = {"method": "custom_class", "model": "speculation_replay.ConstantDrafts"}
+    drafter |= {"num_speculative_tokens": int(np.ceil(length)) - 1, "rejection_sample_method": "synthetic"}
+    with engine.serving(folder, speculative_config=drafter | {"synthetic_acceptance_length": length}):
+        timed(engine, WARM_UP)
+        for name in workloads:
+            yield {"workload": name, "replayed_at": length, "seconds": timed(engine, WORKLOADS[name])[0]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", help="a folder under shapes/")
+    parser.add_argument("--engine", choices=["rollout", "vllm"], default="rollout")
+    parser.add_argument(
+        "--workloads", nargs="*", choices=WORKLOADS.keys() - {"agent"}, default=["grpo", "tail", "reasoning"]
+    )
+    parser.add_argument("--tokens-a-step", nargs="*", type=float, default=[1.5, 3.0], help="only one for vLLM")
+    args = parser.parse_args()
+    measure = with_rollout if args.engine == "rollout" else with_vllm
+    for figures in measure(HERE / "shapes" / args.shape, args.workloads, args.tokens_a_step):
+        rounded = {name: round(x, 3) if isinstance(x, float) else x for name, x in figures.items()}
+        print(json.dumps({"engine": args.engine, "shape": args.shape, **rounded}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
