@@ -25,7 +25,7 @@ from ..models.mtp import MtpHead
 from ..models.registry import choose_model, text_side
 from ..options import DRAFTERS, Options
 
-BALANCE = {"cuda": 205.0, "cpu": 8.0}
+BALANCE = {"cuda": 205.0, "cpu": 4.0}
 """See `StepCost`. Fitted to the matmuls of an 8B model on an H200, and to SmolLM2's steps on two cores."""
 
 
