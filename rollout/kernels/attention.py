@@ -5,8 +5,7 @@ result, and `_fold` merges partial results from left to right. Prefill does both
 Decode spreads the chunks over programs, each serving all the rows that share its chunk, and folds in a
 second kernel. Keys that a row may not see add exact zeros, so every path gives the same bits.
 
-FP8 keys and values are widened in registers, since sums of FP8 products are too short for a long context. Their scales
-multiply the scores and the softmax weights.
+FP8 keys and values are widened as they are read, since sums of FP8 products are too short for a long context.
 """
 
 import math
@@ -23,8 +22,6 @@ from .kv_layout import LayerCache
 _TILE_BYTES = 1 << 14
 _FP8_KEYS = 32
 """Widening needs registers. On an H200, a decode over FP8 was a fifth faster with this tile than with 64 keys."""
-_GAIN = tl.constexpr(256.0)
-"""Keeps a softmax weight times a value's scale within the range of fp16."""
 
 
 def attention(
@@ -137,16 +134,27 @@ def _oldest_chunk(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 
 
 @jit
+def _widened(codes, scales, dtype: tl.constexpr, HOPPER: tl.constexpr):
+    """If Triton sees that a dot's operand was loaded in 8 bits, it regroups the terms of a narrow tile's sums.
+
+    On Hopper it leaves a wide tile's as they are, and the two would differ in their bits. A move hides the load.
+    """
+    exact: tl.constexpr = dtype if dtype == scales.dtype else tl.float32
+    x = (codes.to(exact) * scales.to(exact)[:, None]).to(dtype)
+    if HOPPER and dtype != tl.float32:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
+    return x
+
+
+@jit
 def _attend(
     so_far, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, FULL: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, FULL: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Add to a chunk's partial result the keys from `start` to `stop`. If `FULL`, none comes after any query."""
     dims = tl.arange(0, query.shape[1])[None, :]
     top, total, weighted = so_far
-    if key_scales is not None:
-        weighted *= _GAIN
     for first in range(start, stop, KEYS):
         at = first + tl.arange(0, KEYS)
         page = load_hot(pages + at // PAGE).to(tl.int64)
@@ -156,14 +164,13 @@ def _attend(
             present &= (at > earliest - WINDOW)[:, None]
         key = tl.load(keys + offsets, mask=present, other=0.0)
         value = tl.load(values + offsets, mask=present, other=0.0)
-        factor = SCALE
         if key_scales is not None:
             places = page * SCALE_STRIDE + head * PAGE + at % PAGE
             stored = (at < stop) & (at > earliest - WINDOW) if WINDOW else at < stop
-            factor = (tl.load(key_scales + places, mask=stored, other=0.0).to(tl.float32) * SCALE)[None, :]
-            value_scale = (tl.load(value_scales + places, mask=stored, other=0.0).to(tl.float32) * _GAIN)[None, :]
+            key = _widened(key, tl.load(key_scales + places, mask=stored, other=0.0), query.dtype, HOPPER)
+            value = _widened(value, tl.load(value_scales + places, mask=stored, other=0.0), query.dtype, HOPPER)
 
-        scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee") * factor
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
         if CAP != 0:
             scores = CAP - 2 * CAP / (tl.exp(scores * (2 / CAP)) + 1)
         if WINDOW:
@@ -177,13 +184,8 @@ def _attend(
         # mantissa, and integers sum the same in any order.
         fixed = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
         total = total * decay + tl.sum(fixed, axis=1).to(tl.float32) * 2.0**-23
-        if key_scales is not None:
-            weights *= value_scale
-        weights, value = weights.to(query.dtype), value.to(query.dtype)
-        weighted = tl.dot(weights, value, weighted * decay[:, None], input_precision="ieee")
+        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
         top = new_top
-    if key_scales is not None:
-        weighted *= 1 / _GAIN
     return top, total, weighted
 
 
@@ -225,7 +227,7 @@ def _prefill(
             stop = start + CHUNK if FULL else tl.minimum(start + CHUNK, length)
             a, b, c = _attend(
                 nothing, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
-                SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, FULL,
+                SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, FULL, HOPPER=PDL,
             )  # fmt: skip
             top, total, weighted = _fold(top, total, weighted, a, b, c)
     tl.store(out + at, _normalise(total, weighted), mask=used)
@@ -272,7 +274,7 @@ def _decode(
             stop = tl.where(start // CHUNK < _oldest_chunk(earliest, WINDOW, CHUNK), start, stop)
         top, total, weighted = _attend(
             so_far, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
-            SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, WIDE,
+            SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, WIDE, HOPPER=PDL,
         )  # fmt: skip
         # With an `if` in place of these masks, Triton 3.6 cannot compile the wide kernel for sm_100 or sm_103.
         has_keys = tl.full([QUERIES], start, tl.int32) < stop

@@ -73,6 +73,11 @@ def dot(a, b, total=None):
 
 
 @jit
+def _is_finite(x):
+    return tl.abs(x.to(tl.float32)) < float("inf")
+
+
+@jit
 def _invert(upper, s, t, dtype: tl.constexpr):
     """The inverse of `I + upper`, from those of its diagonal blocks, whose size doubles. No term grows on the way."""
     inverse = tl.where(s == t, 1.0, tl.where((s ^ t) == 1, -upper, 0.0))
@@ -158,9 +163,20 @@ def _solve(
     k = tl.load(tl.where(new[:, None], own + (KEY_HEADS + key_head) * WIDTH, kept_k) + dims, present[:, None], 0.0)
     b = tl.load(tl.where(new, own_gates, kept_b), present, 0.0)
     a = tl.load(tl.where(new, own_gates + VALUE_HEADS, kept_a), present, 0.0)
+    v_at = own + (2 * KEY_HEADS + head) * WIDTH + dims
+    if TOKENS > 1:
+        # A draft's NaN would reach the tokens before it through their zeros. So it hands its fault to its query.
+        is_draft, v = (tokens > first)[:, None], tl.load(v_at, new[:, None], 0.0)
+        bad_k, bad_v = is_draft & ~_is_finite(k), is_draft & ~_is_finite(v)
+        bad_gates = (tokens > first) & ~(_is_finite(a) & _is_finite(b))
+        is_bad = (tl.max((bad_k | bad_v).to(tl.int32), axis=1) > 0) | bad_gates
+        q = tl.where(is_bad[:, None], float("nan"), q).to(q.dtype)
+        k, v = tl.where(bad_k, 0.0, k).to(k.dtype), tl.where(bad_v, 0.0, v).to(v.dtype)
+        a, b = tl.where(bad_gates, 0.0, a).to(a.dtype), tl.where(bad_gates, 0.0, b).to(b.dtype)
     halvings = count_halvings(a, load_hot(log_rates + head), load_hot(biases + head))
     if bounds is None or stop < PAGE:
-        v = tl.load(own + (2 * KEY_HEADS + head) * WIDTH + dims, new[:, None])
+        if TOKENS == 1:
+            v = tl.load(v_at, new[:, None])
         tl.store(kept_v + dims, v, new[:, None])
         tl.store(kept_k + dims, k, new[:, None] & as_mask(head % sharing == 0))
         tl.store(kept_b, b, new)

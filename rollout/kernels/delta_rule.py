@@ -76,10 +76,14 @@ def delta_rule_reference(
         )
         pages = batch.table[entries, positions // PAGE % 2]
         block, gate_inputs = states.tokens(pages, positions % PAGE)
-        block[each, offsets], gate_inputs[each, offsets] = qkv[live], gates.inputs[live]
+        # A draft's NaN would reach the tokens before it through their zeros.
+        is_bad = ~(is_first | qkv[live].isfinite().flatten(1).all(dim=1) & gates.inputs[live].isfinite().all(dim=1))
+        block[each, offsets] = qkv[live].masked_fill(is_bad[:, None, None], 0)
+        gate_inputs[each, offsets] = gates.inputs[live].masked_fill(is_bad[:, None], 0)
         states.keep_tokens(pages, block, gate_inputs)
         mixed, matrices = block_reference(states.matrices(pages), block, gates._replace(inputs=gate_inputs), cache.spec)
         out[live], last = mixed[each, offsets].to(out.dtype), positions % PAGE == PAGE - 1
+        out[live[is_bad]] = torch.nan
         states.keep_matrices(batch.table[entries, (positions + 1) // PAGE % 2][last], matrices[last])
         return
     assert batch.bounds is not None

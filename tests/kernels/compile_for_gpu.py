@@ -1,5 +1,6 @@
 """Compiles every kernel for the GPU named on the command line, with no GPU present. Prints a line for each."""
 
+import re
 import sys
 from functools import partial
 
@@ -69,6 +70,8 @@ def check_instead_of_launching(kernel, grid, *args, **meta):
     assert (compiled.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, (compiled.name, meta)
     if meta.get("FLIPPED") is not None and "f8E4M3" in compiled.asm["ttir"] and compiled.metadata.target.arch == 90:
         assert "f32.e4m3.e4m3" in compiled.asm["ptx"] and "mma.sync" not in compiled.asm["ptx"], (compiled.name, meta)
+    if "QUERIES" in meta and backend.uses_pdl():  # with another width, an instruction takes other terms of a sum
+        assert set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])) <= {"2"}, (compiled.name, meta)
     print(compiled.name, compiled.metadata.shared)
 
 

@@ -69,8 +69,22 @@ def test_rejected_drafts_leave_no_trace_in_a_recurrent_state(triton_device, dtyp
     assert_close(with_drafts(net, 5, 38), net.exact(0)[5:38])
 
 
+@pytest.mark.parametrize("ops", OPS)
+@pytest.mark.parametrize("column", [0, 15, 30, -1], ids=["query", "key", "value", "gate"])
+def test_a_draft_that_is_not_finite_spoils_its_own_row_and_none_before(triton_device, ops, column):
+    net = DeltaNet(triton_device, torch.float32, StateSpec(1, 2, 12, 24, 4), sequences=1, length=9, states=2)
+    net.ops, expected = OPS[ops], net.exact(0)
+    net.prefill((0, 0, 5, -1, 0))
+    x, batch = net.inputs[0, 5:].clone(), net.metadata(net.pages[None, :2], [0] * 4, range(5, 9))._replace(tokens=4)
+    x[2, column] = torch.nan
+    found = net.run(x, batch, None)
+    assert found[2].isnan().any()
+    assert_close(found[:2], expected[5:7])
+    assert_close(net.decode((0, 7, 0, 1))[0], expected[7])
+
+
 @pytest.mark.gpu
-def test_nor_in_its_bits(dtype):
+def test_drafts_change_no_bit_of_a_recurrent_layer(dtype):
     net = DeltaNet("cuda", dtype, REAL, sequences=2, length=210, states=2)
     (whole,) = net.prefill((0, 0, 200, -1, 0))
     net.prefill((0, 0, 5, -1, 0))

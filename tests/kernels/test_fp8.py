@@ -127,12 +127,12 @@ def test_a_value_that_is_not_finite_reaches_no_earlier_token(triton_device):
 
 
 def in_fp8(group):
-    """Its values get small, so that fp16 would lose their products with the softmax weights."""
+    """Its values get small, so that fp16 could not hold their scales."""
     group.kv[1] /= 64
     group.cache.values.div_(64)
     keys, values = (quantise_reference(x, short_scales=True) for x in group.cache[:2])
     group.cache = LayerCache(keys.codes, values.codes, *(x.scales[..., 0].to(SCALE_DTYPE) for x in (keys, values)))
-    group.kv = quantise_reference(group.kv, short_scales=True).widened()
+    group.kv = quantise_reference(group.kv, short_scales=True).widened().to(group.kv.dtype)
     return group
 
 

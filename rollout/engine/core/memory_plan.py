@@ -67,6 +67,11 @@ def plan_memory(
         )
     group = max((layer.heads // layer.kv_heads for layer in model.layers if isinstance(layer, KVSpec)), default=1)
     widths = tuple(n for n in (2, 1 + MAX_DRAFTS) if options.speculation and n * group <= _DRAFT_QUERIES)
+    if not widths and options.speculation not in (None, "auto"):
+        raise ConfigError(
+            f"speculation={options.speculation!r} needs at most {_DRAFT_QUERIES // 2} query heads to a KV head, but "
+            f"there are {group}"
+        )
     chunks, rows = cdiv(length, CHUNK), options.max_num_seqs * max(widths, default=1)
     limits = SchedulerConfig(
         pages=options.max_num_seqs * (len(needs.windows) * cdiv(length, PAGE) + needs.most_state_pages),

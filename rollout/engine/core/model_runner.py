@@ -134,11 +134,11 @@ class ModelRunner:
         wait = self.stream.download(counts, *(tensor[: len(seqs)] for tensor in self._record))
 
         def result() -> DecodeOutput:
-            counts, *record = wait()
+            totals, *record = wait()
             tokens, logprobs, sampler_logprobs = (each[:, :booked] for each in record)
             taken, verdicts = judge(verified) if verified else (None, None)
             return DecodeOutput(
-                seqs, counts, tokens, logprobs, sampler_logprobs, extras.result(taken), booked, verdicts
+                seqs, totals, tokens, logprobs, sampler_logprobs, extras.result(taken), booked, verdicts
             )
 
         return [*waits, result]
@@ -190,7 +190,7 @@ class ModelRunner:
         """Launch, on rows that take no part, all that a request can, so that none waits for the compiler."""
         limits, most = self.limits, self.limits.slots
         drafting = ((size, n) for n in limits.draft_widths for size in (1, min(most, limits.draft_rows // n)))
-        for size, width in [(most, 1), *drafting]:
+        for size, width in [(1, 1), (most, 1), *drafting]:
             shape = Shape(size * width, size, wide=True, width=width)
             if width > 1:
                 self._draft(shape)

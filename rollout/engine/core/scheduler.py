@@ -53,7 +53,7 @@ class RunningSequence:
     computed: int
     """Tokens that are in the cache, or will be once the scheduled steps have run. With drafts, at most so many."""
     past_end: int = 0
-    """How many more have been booked than its length allows."""
+    """What is booked beyond its greatest length. With `computed`, it adds up to all that is recorded or booked."""
     routes_read: int = 0
     """Tokens whose experts have been read off, if the request asks for them."""
     failure: str | None = None
@@ -249,6 +249,8 @@ class Scheduler:
         once = chunks or any(seq.sequence.request.params.structured_outputs for seq in self.running)
         wanted = 1 if once else self.limits.decode_steps
         width = self._choose_width(wanted) if self.limits.draft_rows and self.running and not chunks else 1
+        if width > 1 and any(len(seq.allocation.states) > 1 for seq in self.running):
+            wanted = max(wanted // width, 1)  # a second state saves only one page of tokens beyond a stop string
         booked = []
         for seq in list(self.running):
             left = _steps_left(seq)

@@ -106,7 +106,7 @@ def _draft_model(
     assert isinstance(model, Decoder)
     model.layout = model.layout._replace(ignored=text.ignored)
     own = tokenizer and load_tokenizer(checkpoint, Options(model=name, trust_remote_code=options.trust_remote_code))
-    if own and not _agree(own.get_vocab(), tokenizer.get_vocab()):
+    if own and not (_agree(own.get_vocab(), tokenizer.get_vocab()) and model.dimensions.vocab_size <= 2 * vocab_size):
         raise ConfigError("its tokenizer has another vocabulary than the model's")
     if not own and model.dimensions.vocab_size != vocab_size:
         raise ConfigError(f"its vocabulary has {model.dimensions.vocab_size} tokens, and the model's {vocab_size}")

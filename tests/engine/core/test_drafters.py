@@ -149,6 +149,7 @@ def test_auto_takes_ngrams_if_no_head_is_loaded_or_fits_and_keeps_no_room_for_on
         ("qwen2", {"speculation": "mtp"}, "MTP head, but only Qwen3.5's are known"),
         ("qwen2", {"speculation": True}, "speculation must be None, 'auto', 'ngram', 'mtp', or .* but is True"),
         ("qwen2", {"speculation": "/no/such/folder"}, "speculation='/no/such/folder' is taken for a draft model"),
+        ("qwen2", {"speculation": "ngram", "config": {"num_attention_heads": 96, "head_dim": 8}}, "but there are 48"),
         ("qwen2", {"speculative_config": {}}, "use 'speculation' here"),
     ],
 )

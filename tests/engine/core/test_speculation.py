@@ -150,6 +150,17 @@ def test_a_stream_adds_up_and_a_later_turn_goes_on_from_the_cache(drafted, devic
         assert engine.stats()["cached_tokens"] == 96
 
 
+def test_a_turn_that_ends_on_a_stop_string_leaves_its_recurrent_state_to_the_next(drafted, device):
+    _, folder, _ = drafted("qwen3_5", "ngram")
+    params, cached = fixed(150, allowed_token_ids=FEW, stop=["#$"], min_tokens=20, temperature=5.0), []
+    for speculation in (None, folder):
+        with Engine(folder, device=device, speculation=speculation, **LIMITS) as engine:
+            for prompt in random_prompts(*range(5, 21, 2)):
+                engine.generate([prompt + engine.generate([prompt], params)[0].outputs[0].token_ids + [9]], fixed(1))
+            cached.append(engine.stats()["cached_tokens"])
+    assert cached[0] == cached[1] > 200
+
+
 def test_a_failure_comes_where_plain_decoding_has_it(drafted, device):
     _, folder, _ = drafted("qwen2", "ngram")
     params = fixed(30, structured_outputs={"regex": r"\${6}a"}, allowed_token_ids=[2, *FEW], ignore_eos=False)

@@ -1,7 +1,6 @@
 """Drafters with weights. Their layers lie in the target's pages, and so are shared, cached and parked with them."""
 
 import torch
-from torch.nn import functional
 
 from ....kernels.kv_layout import PAGE
 from ....kernels.sampling import sample
@@ -58,9 +57,10 @@ class NeuralDrafter(Drafter):
         logits, vocab = self.workspace.logits[: len(hidden)], self._model.dimensions.vocab_size
         if vocab == logits.shape[1]:
             self._model.logits(hidden, logits)
-        else:
-            own = self._model.logits(hidden, hidden.new_empty(len(hidden), vocab))
-            logits.copy_(functional.pad(own, (0, logits.shape[1] - vocab), value=_NO_SUCH_TOKEN))
+        else:  # the scores have room for twice the rows, at four bytes each
+            spare = self.workspace.scores.table.view(hidden.dtype).view(-1)[: len(hidden) * vocab]
+            logits[:, :vocab] = self._model.logits(hidden, spare.view(-1, vocab))[:, : logits.shape[1]]
+            logits[:, vocab:] = _NO_SUCH_TOKEN
         state = self.state._replace(masked=self.state.masked & FIXED_MASK)
         drafts = sample(logits, state, slots, self.workspace.scores, _previous(positions)).tokens
         self.state.tokens[slots, positions] = drafts.masked_fill_(positions < 0, -1).clamp(min=0)
@@ -75,7 +75,8 @@ class DraftModel(NeuralDrafter):
         for nth, column in enumerate(columns):
             tokens, batch = self._batch(_one_row_each(shape), column)
             hidden = self._model.forward(tokens, self._cache, batch)
-            drafts += [self._draw(hidden, slots, following) for following in columns[nth + 1 : nth + 2]]
+            if nth + 1 < shape.width:
+                drafts.append(self._draw(hidden, slots, columns[nth + 1]))
         return torch.stack(drafts, dim=1)
 
     def follow(self, shape: Shape, slots: torch.Tensor, hidden: torch.Tensor, positions: torch.Tensor | None) -> None:
