@@ -30,6 +30,8 @@ PLACEHOLDERS = {
     "SHAPE": "qwen2.5-1.5b",
     "COLUMNS DEPTH": "256 256 --rows 4",
     "EXPERTS CHOSEN HIDDEN WIDTH": "8 2 256 256 --rows 4",
+    "fp8_divergence.py": "fp8_divergence.py --length 128",
+    "fp8_training.py": "fp8_training.py --steps 2 --seeds 0",
 }
 SMALL = {
     "hidden_size": 64,
@@ -42,12 +44,14 @@ SMALL = {
 }
 REPORTS = {
     "cpu": r"^equal lengths: transformers .* [\d.]+ times as fast$",
+    "fp8_divergence": r'^{"context": 128, "format": "fp8 both", "perplexity": [\d.]+, "kl": 0\.\d*[1-9]',
+    "fp8_training": r'^{"arm": "fp8-aligned", "seed": 0, "rewards": \[[\d.]+, [\d.]+\], "gaps": ',
     "loading": r"^[\d.]+ times as fast$",
     "routing": r"^64 prompts per replica, one max_tokens for all: \+[\d.]+%",
     "tilings": r"^4 rows: cuBLAS [\d.]+ us, chosen [\d.]+ us",
     "expert_tilings": r"^4 rows, down: [\d.]+ us",
 }
-"""The last line of each script that does not print JSON."""
+"""The last line of each script that does not print JSON about a shape."""
 
 
 def script_of(command):
@@ -92,7 +96,8 @@ def test_gpus_that_are_hidden_from_ray_can_be_named(model, folder):
 @pytest.fixture
 def clone(tmp_path):
     """The benchmarks with short workloads, and a tiny model under the name of the one that they would download."""
-    shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
+    for folder in ("benchmarks", "examples"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     (tmp_path / "docs").mkdir()
     groups = [{"prompt_len": 20, "output_lens": [3, 5]}]
     workloads = dict.fromkeys(WORKLOADS, groups) | {
@@ -100,7 +105,9 @@ def clone(tmp_path):
     }
     (tmp_path / "benchmarks/workloads.json").write_text(json.dumps(workloads))
     tiny_model("llama", vocab_size=49152).save_pretrained(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
-    byte_tokenizer().save_pretrained(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.save_pretrained(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
     return tmp_path
 
 
