@@ -187,6 +187,14 @@ def test_server(reader):
         assert choice.weight_versions == [0] * len(choice.logprobs.content) and engine.weight_version == 1
 
 
+def test_fp8(reader):
+    names, ids = reader.run("fp8", model=policy(1)), torch.tensor(PROMPTS[:1])
+    with names["engine"] as engine:
+        scores = torch.tensor(engine.score(PROMPTS[:1]))
+    aligned, stock = ((rollout.token_logprobs(each, ids) - scores).abs().max() for each in (names["model"], policy(1)))
+    assert aligned <= 1e-4 < stock
+
+
 def test_from_vllm(reader):
     output = reader.run("from-vllm")["output"]
     assert len(output.outputs) == 2
