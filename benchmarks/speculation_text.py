@@ -6,6 +6,8 @@ import json
 import random
 import textwrap
 import time
+from collections import Counter, defaultdict
+from contextlib import ExitStack
 
 import rollout
 
@@ -18,6 +20,7 @@ TOOLS = [
         "parameters": {"amount": "number", "source": "string", "target": "string"},
     },
 ]
+COUNTS = ("generated_tokens", "draft_tokens", "accepted_draft_tokens")
 CITIES = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tallinn", "Perth"]
 
 
@@ -48,24 +51,36 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=96)
     args = parser.parse_args()
-    params, plain = rollout.SamplingParams(n=args.samples, max_tokens=args.tokens, seed=0), {}
-    for drafter in [None, *args.drafters]:
-        with rollout.Engine(args.model, speculation=drafter, max_model_len=1024, max_num_seqs=args.samples) as engine:
-            engine.generate(["Hello"], rollout.SamplingParams(max_tokens=2))
-            for task in (sums, tool_use, code_edits):
-                rng, before, start = random.Random(0), engine.stats(), time.perf_counter()
-                chats = [[{"role": "user", "content": task(rng)}] for _ in range(args.prompts)]
-                samples = [x.token_ids for chat in chats for x in engine.generate([chat], params)[0].outputs]
-                seconds, after = time.perf_counter() - start, engine.stats()
-                drafted, accepted = (after[name] - before[name] for name in ("draft_tokens", "accepted_draft_tokens"))
-                tokens, (expected, plain_seconds) = sum(map(len, samples)), plain.setdefault(task, (samples, seconds))
+    params, limits = (
+        rollout.SamplingParams(n=args.samples, max_tokens=args.tokens, seed=0),
+        {"max_model_len": 1024, "max_num_seqs": args.samples},
+    )
+    with ExitStack() as stack:
+        engines = {
+            x: stack.enter_context(rollout.Engine(args.model, speculation=x, **limits)) for x in [None, *args.drafters]
+        }
+        for engine in engines.values():
+            engine.generate(["Hello"], rollout.SamplingParams(max_tokens=1))
+        for task in (sums, tool_use, code_edits):
+            rng, totals, samples = random.Random(0), defaultdict(Counter), defaultdict(list)
+            for chat in [[{"role": "user", "content": task(rng)}] for _ in range(args.prompts)]:
+                for (
+                    drafter,
+                    engine,
+                ) in engines.items():  # in turn, so that a drift in the machine's speed hits all alike
+                    before, start = engine.stats(), time.perf_counter()
+                    samples[drafter] += [sample.token_ids for sample in engine.generate([chat], params)[0].outputs]
+                    totals[drafter].update(seconds=time.perf_counter() - start)
+                    totals[drafter].update({name: engine.stats()[name] - before[name] for name in COUNTS})
+            for drafter, total in totals.items():
+                tokens, drafted, accepted = (total[name] for name in COUNTS)
                 figures = {
-                    "seconds": seconds,
-                    "speed": plain_seconds / seconds,
+                    "seconds": total["seconds"],
+                    "speed": totals[None]["seconds"] / total["seconds"],
                     "acceptance": accepted / max(drafted, 1),
                     "tokens_a_step": tokens / (tokens - accepted),
                 }
-                case = {"task": task.__name__, "drafter": drafter, "tokens": tokens, "same_tokens": samples == expected}
+                case = {"task": task.__name__, "drafter": drafter, "same_tokens": samples[drafter] == samples[None]}
                 print(json.dumps(case | {name: round(value, 2) for name, value in figures.items()}), flush=True)
 
 

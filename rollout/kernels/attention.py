@@ -21,7 +21,7 @@ from .kv_layout import LayerCache
 
 _TILE_BYTES = 1 << 14
 _FP8_KEYS = 32
-"""Widening needs registers. On an H200, a decode over FP8 was a fifth faster with this tile than with 64 keys."""
+"""Widening needs registers. On an H200, a prototype's decode was a fifth faster with this tile than with 64 keys."""
 
 
 def attention(

@@ -195,6 +195,13 @@ def test_fp8(reader):
     assert aligned <= 1e-4 < stock
 
 
+def test_speculation(reader):
+    names = reader.run("speculation", prompts=PROMPTS)
+    with names["engine"]:
+        assert names["stats"]["draft_tokens"] > names["stats"]["accepted_draft_tokens"]
+    assert_matches_oracle(policy(), names["outputs"])
+
+
 def test_from_vllm(reader):
     output = reader.run("from-vllm")["output"]
     assert len(output.outputs) == 2

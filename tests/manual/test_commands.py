@@ -32,6 +32,8 @@ PLACEHOLDERS = {
     "EXPERTS CHOSEN HIDDEN WIDTH": "8 2 256 256 --rows 4",
     "fp8_divergence.py": "fp8_divergence.py --length 128",
     "fp8_training.py": "fp8_training.py --steps 2 --seeds 0",
+    "speculation_text.py": "speculation_text.py --model HuggingFaceTB/SmolLM2-135M-Instruct --prompts 1 --tokens 12",
+    "mtp_wiring.py tiny-mtp": "mtp_wiring.py tiny-mtp --steps 60",
 }
 SMALL = {
     "hidden_size": 64,
@@ -47,6 +49,9 @@ REPORTS = {
     "fp8_divergence": r'^{"context": 128, "format": "fp8 both", "perplexity": [\d.]+, "kl": 0\.\d*[1-9]',
     "fp8_training": r'^{"arm": "fp8-aligned", "seed": 0, "rewards": \[[\d.]+, [\d.]+\], "gaps": ',
     "loading": r"^[\d.]+ times as fast$",
+    "mtp_wiring": r'^{"engine": "rollout", "drafts": \d+, "acceptance": 0\.[5-9]',
+    "speculation_replay": r'"workload": "reasoning", "replayed_at": 3.0, .*"same_tokens": true',
+    "speculation_text": r'^{"task": "code_edits", "drafter": "Hugging.*"same_tokens": true, .*"acceptance": 1.0',
     "routing": r"^64 prompts per replica, one max_tokens for all: \+[\d.]+%",
     "tilings": r"^4 rows: cuBLAS [\d.]+ us, chosen [\d.]+ us",
     "expert_tilings": r"^4 rows, down: [\d.]+ us",
@@ -146,7 +151,7 @@ def test_a_benchmark_reports_what_was_asked(clone, command):
     rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     reported = {word for row in rows for word in f"{row['shape']} {row.get('part') or row['workload']}".split()}
     arguments = " ".join(re.findall(rf"(?:{script}\.py|for shape in) ([^#;\n]*)", command))
-    asked = set(re.sub(r"--(output|engine|kv-cache-bytes) \S+|--\S+|\$shape", "", arguments).split())
+    asked = set(re.sub(r"--(output|engine|kv-cache-bytes|speculation) \S+|--\S+|\$shape", "", arguments).split())
     if script == "throughput" and "--workloads" not in command:
         asked |= set(WORKLOADS)
     assert asked and asked <= reported, output

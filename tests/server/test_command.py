@@ -81,6 +81,7 @@ def test_the_manual_s_command_serves_a_trainer_until_sigterm(tmp_path):
 @pytest.mark.slow
 def test_vllm_s_flags_turn_on_fp8(model, folder):
     flags = ["--port", 0, "--devices", "cpu", "--max-model-len", 64, "--quantization", "fp8", "--kv-cache-dtype", "fp8"]
+    flags += ["--speculation", "ngram"]
     with python("-m", "rollout", "serve", folder, *flags) as process:
         body = {"prompt": PROMPT, "max_tokens": 3, "seed": 0, "logprobs": 0, "return_token_ids": True}
         (choice,) = call(url_of(process), "/v1/completions", body | {"ignore_eos": True})["choices"]

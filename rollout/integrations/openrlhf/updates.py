@@ -65,6 +65,8 @@ class Updates:
 
     def _count(self, name: str) -> WeightSlice | None:
         weight = self._manifest.locate(name)
+        if weight and weight.name in self._manifest.optional:  # the update would end before an MTP head that came last
+            return None
         if weight and weight.name not in self._stragglers:
             if self._round is None or weight == self._round.first:
                 self.start_afresh()
