@@ -34,7 +34,8 @@ def rewards(completions: list, completion_ids: list[list[int]], answer: list[int
 
 class Progress(transformers.TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if "reward" in logs:
+        # An asynchronous trainer's closing log may have rewards of samples that no step has used.
+        if "reward" in logs and "sampling/sampling_logp_difference/mean" in logs:
             print(
                 f"step {state.global_step:3}  reward {logs['reward']:.3f}  "
                 f"logprob gap {logs['sampling/sampling_logp_difference/mean']:.1e}  "

@@ -68,7 +68,6 @@ class BatchPlanner:
 
     def plan_decode(self, seqs: list[RunningSequence], shape: Shape) -> tuple[list[RunningSequence], bool]:
         """Gives the sequences in the order of their rows, and whether the plan has wide items."""
-        self.inputs.sync(seqs)
         slots = np.array([seq.slot for seq in seqs], dtype=np.int32)
         ends, lengths = self.inputs.stride_ends(slots), np.array([seq.computed for seq in seqs])
         trimmed = np.array([seq.allocation.trimmed for seq in seqs]) if self._trims else None
@@ -85,7 +84,6 @@ class BatchPlanner:
 
     def plan_prefill(self, chunks: list[PrefillChunk], first: int, shape: Shape, shift: int = 0) -> list[PrefillChunk]:
         """Gives the chunks in the order of their rows, which start at `first`. A `shift` gives rows later tokens."""
-        self.inputs.sync([chunk.seq for chunk in chunks])
         waves = in_waves(chunks)
         chunks = [chunk for wave in waves for chunk in wave]
         runs = [

@@ -26,6 +26,8 @@ class StepCost(NamedTuple):
     page: float = 0.0
     drafter: float = 0.0
     """What one of its passes reads."""
+    extra_passes: int = 0
+    """Beside one for each draft. A draft model needs one in every step, to keep its cache whole."""
 
     def time(self, sequences: int, pages: int, width: int) -> float:
         rows, drafts = sequences * width, width - 1
@@ -35,7 +37,7 @@ class StepCost(NamedTuple):
         return (
             math.hypot(reading, arithmetic)
             + pages * self.page * (1 + drafts * _CACHE_READ_PER_DRAFT)
-            + drafts * drafting
+            + (drafts + self.extra_passes) * drafting
         )
 
 

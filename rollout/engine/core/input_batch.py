@@ -21,6 +21,8 @@ from .scheduler import RunningSequence, SchedulerConfig
 _NUMPY = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
 _Run = tuple[int, int, Values[Any]]
 """A slot, a first column, and the values to write from there on."""
+_Admit = Callable[[list[RunningSequence], torch.Tensor], list[int]]
+"""As `Drafter.admit`."""
 
 
 class InputBatch:
@@ -30,8 +32,6 @@ class InputBatch:
         shape = (limits.slots + 1, cdiv(limits.max_length, CHUNK) * CHUNK // PAGE)
         masks = 1 + MAX_DRAFTS * bool(limits.draft_rows)
         self.state = new_slot_state(shape[0], limits.max_length, constraints.vocab_size, stream.device, masks)
-        self.on_admission: Callable[[list[RunningSequence], torch.Tensor], list[int]] = last_positions
-        """It gets new sequences and their slots, and says from where on it will read their tokens on the device."""
         self._windows, state_pages = limits.needs
         # A row's length is a multiple of 16, so all tables are aligned alike.
         self.page_tables = self.state.tokens.new_zeros(len(self._windows), *shape).unbind()
@@ -44,10 +44,10 @@ class InputBatch:
     def stride_ends(self, slots: np.ndarray) -> np.ndarray:
         return self._host_table[slots, STRIDE // PAGE - 1 :: STRIDE // PAGE]
 
-    def sync(self, seqs: list[RunningSequence]) -> None:
+    def sync(self, seqs: list[RunningSequence], admit: _Admit) -> None:
         """Upload what the device does not know yet about these running sequences."""
         if newcomers := [seq for seq in seqs if self._seqs[seq.slot] is not seq]:
-            self._add_sequences(newcomers)
+            self._add_sequences(newcomers, admit)
         for table, known_pages in enumerate(self._known_pages):
             runs: list[_Run] = []
             for seq in seqs:
@@ -82,7 +82,7 @@ class InputBatch:
         slots = self._stream.upload([seq.slot for seq in seqs], np.int64)
         self.state.mask[:, : masks.shape[1]].index_copy_(0, slots, masks)
 
-    def _add_sequences(self, seqs: list[RunningSequence]) -> None:
+    def _add_sequences(self, seqs: list[RunningSequence], admit: _Admit) -> None:
         for seq in seqs:
             self._seqs[seq.slot], self._host_table[seq.slot] = seq, -1
             for known_pages in self._known_pages:
@@ -91,7 +91,7 @@ class InputBatch:
         if self.state_table.numel():
             states = [(seq.allocation.states[0], seq.allocation.states[-1]) for seq in seqs]
             self.state_table.index_copy_(0, slots, self._stream.upload(states))
-        described = map(_describe, seqs, self.on_admission(seqs, slots), itertools.repeat(self._constraints))
+        described = map(_describe, seqs, admit(seqs, slots), itertools.repeat(self._constraints))
         settings, runs = zip(*described, strict=True)
         for name in settings[0]:
             target = getattr(self.state, name)
@@ -111,10 +111,6 @@ class InputBatch:
         firsts = np.array(slots) * table.shape[1] + starts - (np.cumsum(lengths) - lengths)
         index = self._stream.upload(np.repeat(firsts, lengths) + np.arange(lengths.sum()), np.int64)
         table.view(-1).index_copy_(0, index, self._stream.upload(np.concatenate(values), _NUMPY[table.dtype]))
-
-
-def last_positions(seqs: list[RunningSequence], slots: torch.Tensor) -> list[int]:
-    return [len(seq.sequence.tokens) - 1 for seq in seqs]
 
 
 def _describe(seq: RunningSequence, first: int, constraints: Constraints) -> tuple[dict[str, Any], dict[str, _Run]]:

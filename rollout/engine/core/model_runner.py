@@ -81,7 +81,6 @@ class ModelRunner:
         self._drafter = drafter(
             Workspace(self._inputs, layout, limits, stream, cache.layers[own.stop :], *scratch_space)
         )
-        self._inputs.on_admission = self._drafter.admit
         self._draft_rows = DraftRows(self._inputs.state, limits, model.tp_group)
         self.working_memory: list[Arena | HostCache] = [
             self.kv_arena,
@@ -105,6 +104,7 @@ class ModelRunner:
         """A grammar's mask depends on the last token. So a step that has one calls `record_earlier`, which waits."""
         for transfer in step.transfers:
             self.host_cache.copy(transfer)
+        self._inputs.sync([*step.seqs, *dict.fromkeys(chunk.seq for chunk in step.chunks)], self._drafter.admit)
         shape = shape_of(step, self._shapes)
         if not step.seqs:
             return [self._with_prefill(step, shape)]

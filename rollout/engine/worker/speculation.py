@@ -58,9 +58,8 @@ class Speculation(NamedTuple):
         drafter |= {key: read[key] for key in ("embedding", "head") if self.head and key in read}
         drafting = sum(size * (chosen if ".experts." in key else 1) for key, size in drafter.items())
         total = sum(read.values())
-        return StepCost(
-            BALANCE[device.type], sum(experts.values()) / total, chosen, page_bytes / total, drafting / total
-        )
+        cost = StepCost(BALANCE[device.type], sum(experts.values()) / total, chosen, page_bytes / total)
+        return cost._replace(drafter=drafting / total, extra_passes=int(bool(self.model and not self.head)))
 
 
 def _bytes_read(layout: Layout, dtype: torch.dtype) -> dict[str, int]:

@@ -1,5 +1,8 @@
 """What each drafter drafts, where its weights come from, and when drafting is left out."""
 
+import gc
+import weakref
+
 import pytest
 
 from rollout import ConfigError, Engine, WeightSyncError
@@ -169,6 +172,19 @@ def test_a_draft_model_must_be_native_and_have_the_same_vocabulary(folder, tmp_p
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(ConfigError, match="its model_type is 'gpt2', and not one of llama"):
         Engine(folder, speculation=tmp_path)
+
+
+@pytest.mark.parametrize("speculation", [None, "ngram", "mtp"])
+def test_closing_frees_the_devices_state_without_waiting_for_the_garbage_collector(tmp_path, speculation):
+    save_with_a_head(tiny_model("qwen3_5"), tmp_path)
+    gc.disable()
+    try:
+        with Engine(tmp_path, speculation=speculation, **LIMITS) as engine:
+            engine.generate(PROMPTS, fixed(9))
+            tokens = weakref.ref(drafter_of(engine).state.tokens)
+        assert tokens() is None
+    finally:
+        gc.enable()
 
 
 def simulate(policy, cost, sequences, rate, rounds):

@@ -8,7 +8,7 @@ from ....device.arena import Arena
 from ....device.stream import Stream
 from ....kernels.logits_processing import ProcessedLogits
 from ..cache_layout import CacheLayout
-from ..input_batch import InputBatch, last_positions
+from ..input_batch import InputBatch
 from ..scheduler import PrefillChunk, RunningSequence, SchedulerConfig
 from ..shapes import Shape
 
@@ -39,8 +39,8 @@ class Drafter:
         """Memory of its own that a sleep may drop."""
 
     def admit(self, seqs: list[RunningSequence], slots: torch.Tensor) -> list[int]:
-        """As `InputBatch.on_admission`."""
-        return last_positions(seqs, slots)
+        """For sequences that have just got their `slots`. Says from where on it needs their tokens on the device."""
+        return [len(seq.sequence.tokens) - 1 for seq in seqs]
 
     def plan_decode(self, seqs: list[RunningSequence], shape: Shape) -> bool:
         """Says whether its attention has wide items."""
