@@ -9,6 +9,8 @@ from ...kernels.slots import MAX_DRAFTS
 
 _MOST_EVIDENCE = 256
 """Drafts. Older ones fade as more come, so that the rates follow the text."""
+_CREDIT = 4.0
+"""Accepted drafts that it starts with, so that a first short request does not end all drafting."""
 _FADING = 0.995
 """For each round without drafts. A rate so drifts up, until drafts are worth another try."""
 _CACHE_READ_PER_DRAFT, _LAUNCHES_PER_DRAFT = 0.1, 0.01
@@ -53,7 +55,7 @@ class DraftPolicy:
     def __init__(self, cost: StepCost, widths: tuple[int, ...]) -> None:
         self._cost, self._widths = cost, widths
         self.drafted = self.accepted = 0
-        self._tried, self._hits = [0.0] * MAX_DRAFTS, [0.0] * MAX_DRAFTS
+        self._tried, self._hits = [_CREDIT] * MAX_DRAFTS, [_CREDIT] * MAX_DRAFTS
         """For the first draft, and for each later one if those before it were accepted."""
 
     def widths(self, sequences: int, pages: int) -> list[int]:
