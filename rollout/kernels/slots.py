@@ -24,7 +24,7 @@ class SlotState(NamedTuple):
     """One entry per slot. Lengths count the prompt."""
 
     tokens: torch.Tensor
-    """Drafts follow the last token. The last column is never read, and takes the writes of rows at position -1."""
+    """Drafts follow the last token. The last column is spare: rows at position -1 use it."""
     position: torch.Tensor
     """That of the last token, whose successor is drawn next; -1 once the sequence has ended."""
     prompt_length: torch.Tensor

@@ -59,7 +59,7 @@ class BatchPlanner:
         self.slots = torch.full((limits.slots,), self.inputs.empty_slot, dtype=torch.int32, device=stream.device)
         zeros, rows = self.slots.new_zeros, limits.prefill_tokens + limits.slots
         kinds = [layer[1] for layer in self._layers if layer] or [_Heads(1, 1)]
-        self._partial_starts = zeros(max(limits.slots, limits.draft_rows))
+        self._partial_starts = zeros(limits.decode_rows)
         self._decode_work = {heads: zeros(2 * limits.decode_chunks + 1, WORK_WIDTH) for heads in kinds}
         self._prefill_rows = zeros(rows, 3)
         """Each has its token, slot and position."""

@@ -12,7 +12,7 @@ _MOST_EVIDENCE = 256
 _CREDIT = 4.0
 """Accepted drafts that it starts with, so that a first short request does not end all drafting."""
 _FADING = 0.995
-"""For each round without drafts. A rate so drifts up, until drafts are worth another try."""
+"""What each round leaves of the counts. Without drafts a rate drifts up, until they are worth another try."""
 _CACHE_READ_PER_DRAFT, _LAUNCHES_PER_DRAFT = 0.1, 0.01
 
 

@@ -46,7 +46,7 @@ def largest_attention(model: Dimensions) -> KVSpec:
 
 def logit_rows(limits: SchedulerConfig) -> int:
     """Scoring goes through the same buffer as decoding, and would crawl through a tiny one."""
-    return max(limits.slots, limits.draft_rows, 128)
+    return max(limits.decode_rows, 128)
 
 
 def plan_memory(
@@ -132,11 +132,7 @@ def _spare_host_bytes(needed: int, purpose: str, share: int | None) -> int:
 
 def _working_bytes(model: Dimensions, dtype: torch.dtype, limits: SchedulerConfig, ranks: int) -> int:
     """All but weights and KV. It is reckoned, since a measurement would count other processes' allocations."""
-    activations = (
-        (limits.prefill_tokens + limits.slots + max(limits.slots, limits.draft_rows))
-        * model.activations
-        * dtype.itemsize
-    )
+    activations = (limits.prefill_tokens + limits.slots + limits.decode_rows) * model.activations * dtype.itemsize
     logits = logit_rows(limits) * model.vocab_size * (dtype.itemsize + 4)
     if ranks > 1:  # they are gathered through temporaries, in the graphs and for scoring
         logits += 3 * logit_rows(limits) * model.vocab_size * dtype.itemsize

@@ -69,7 +69,7 @@ class ModelRunner:
         scratch = [
             new_partials(limits.decode_chunks, widest.heads, widest.head_dim, meta),
             torch.empty(logit_rows(limits), sizes.vocab_size, dtype=dtype, device=meta),
-            *new_processed_logits(max(limits.slots, limits.draft_rows), sizes.vocab_size, meta),
+            *new_processed_logits(limits.decode_rows, sizes.vocab_size, meta),
         ]
         self.scratch_arena, (self._partials, self._logits, *scores) = Arena.holding(scratch, device)
         self._scores = ProcessedLogits(*scores)

@@ -99,6 +99,11 @@ class SchedulerConfig(NamedTuple):
     """The most rows of such a step."""
     step_cost: StepCost = StepCost()
 
+    @property
+    def decode_rows(self) -> int:
+        """The most rows that a step decodes, with drafts or without."""
+        return max(self.slots, self.draft_rows)
+
 
 class Scheduler:
     def __init__(self, limits: SchedulerConfig) -> None:

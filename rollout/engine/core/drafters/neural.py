@@ -93,7 +93,7 @@ class MtpDrafter(NeuralDrafter):
     def __init__(self, head: MtpHead, workspace: Workspace) -> None:
         super().__init__(head, workspace)
         limits, size, slots = workspace.limits, head.spec.hidden_size, len(self.state.position)
-        self._head, rows = head, max(limits.slots, limits.draft_rows)
+        self._head, rows = head, limits.decode_rows
         self._hidden, self._positions = (
             workspace.logits.new_zeros(rows, size),
             self.state.position.new_full((rows,), -1),
