@@ -16,12 +16,13 @@ import torch
 from . import backend
 from .attention_plan import CHUNK, PLAIN, STRIDE, AttentionMetadata, AttentionOptions, query_tiles
 from .attention_reference import attention_reference
+from .attention_tiles import in_parts, in_words, joined, times_keys, times_values
 from .backend import jit, load_hot, pdl_start_next, pdl_wait, power_of_two, tl
 from .kv_layout import LayerCache
 
 _TILE_BYTES = 1 << 14
 _FP8_KEYS = 32
-"""Widening needs registers. On an H200, a prototype's decode was a fifth faster with this tile than with 64 keys."""
+"""On an H200, decode over FP8 is fastest with this tile, one warp and five stages."""
 
 
 def attention(
@@ -41,32 +42,35 @@ def attention(
         return attention_reference(queries, cache, batch, options, sinks)
     heads, kv_heads = queries.shape[1], cache.keys.shape[1]
     out = torch.empty_like(queries)
-    paged = (queries, *cache, batch.page_table, batch.page_table.stride(0), batch.positions)
+    paged = (queries, *in_words(cache), batch.page_table, batch.page_table.stride(0), batch.positions)
     meta = _constants(queries, cache, options)
     narrow, wide = query_tiles(heads // kv_heads * (batch.decode.width if batch.decode else 1))
     chip, row_bytes = backend.chip(queries.device), meta["DIM_PADDED"] * queries.element_size()
 
-    def stages(most: int) -> int:
+    def stages(deep: bool) -> int:
         """Each holds a tile of keys and one of values in shared memory, beside the queries."""
+        most = 5 if deep and chip.hopper else 2
         return max(min(most, (chip.shared_memory // row_bytes - wide - 1) // (2 * meta["KEYS"])), 1)
 
     # A graph fixes a grid but not the amount of work, so the decoding programs loop over the work items.
     decode, both = batch.decode, batch.decode is not None and batch.work is not None
     planned = (*paged, decode.work, decode.partial_starts, decode.partials) if decode else ()
     if decode and decode.wide:
-        tiles = {"QUERIES": wide, "DRAFTS": False, "num_stages": stages(5 if chip.hopper else 2)}
+        tiles = {"QUERIES": wide, "DRAFTS": False, "num_stages": stages(deep=True)}
         backend.launch(_decode, (4 * chip.multiprocessors,), *planned, **meta, **tiles, WIDE=True, BESIDE=False)
     # Prefill is bound by arithmetic and the narrow items by memory, so they run side by side.
     if batch.work is not None:
         grid, others = (len(batch.work) * kv_heads,), (batch.work, batch.slots, sinks, out, log_totals)
-        backend.launch(_prefill, grid, *paged, *others, **meta, QUERIES=wide, BESIDE=both, num_stages=stages(2))
+        backend.launch(_prefill, grid, *paged, *others, **meta, QUERIES=wide, BESIDE=both, num_stages=stages(both))
     if decode:
         rows, sizes = decode.rows, {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
         tasks = rows // decode.width * kv_heads
         grid = (min(max(4 * tasks, 8 * chip.multiprocessors), 64 * tasks),)
-        few_keys = meta["KEYS"] == 32
-        meta["num_warps"] = 2 if few_keys and narrow == 16 and rows > 16 else 4
-        tiles = {"QUERIES": narrow, "DRAFTS": decode.width > 1, "num_stages": stages(2) if narrow > 32 else 2}
+        fp8 = cache.key_scales is not None
+        if narrow == 16 and rows > 16 and (fp8 or meta["KEYS"] == 32):
+            meta["num_warps"] = 1 if fp8 else 2
+        meta["num_stages"] = stages(deep=False) if narrow > 32 else max(stages(deep=fp8), 2)
+        tiles = {"QUERIES": narrow, "DRAFTS": decode.width > 1}
         backend.launch(_decode, grid, *planned, **meta, **tiles, WIDE=False, BESIDE=both)
         partials = (decode.partial_starts, decode.partials)
         backend.launch(_merge, (heads, rows), batch.positions, *partials, sinks, out, **sizes, num_warps=1)
@@ -75,7 +79,8 @@ def attention(
 
 def _constants(queries: torch.Tensor, cache: LayerCache, options: AttentionOptions) -> dict[str, Any]:
     heads, (_, kv_heads, _, dim) = queries.shape[1], cache.keys.shape
-    padded, most_keys = max(power_of_two(dim), 16), STRIDE if cache.key_scales is None else _FP8_KEYS
+    least_dim, most_keys = (16, STRIDE) if cache.key_scales is None else (32, _FP8_KEYS)  # a dot sums 16 terms or more
+    padded = max(power_of_two(dim), least_dim)
     return {
         **cache.geometry(),
         "SCALE": math.log2(math.e) * (dim**-0.5 if options.scale is None else options.scale),
@@ -134,43 +139,34 @@ def _oldest_chunk(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 
 
 @jit
-def _widened(codes, scales, dtype: tl.constexpr, HOPPER: tl.constexpr):
-    """If Triton sees that a dot's operand was loaded in 8 bits, it regroups the terms of a narrow tile's sums.
-
-    On Hopper it leaves a wide tile's as they are, and the two would differ in their bits. A move hides the load.
-    """
-    exact: tl.constexpr = dtype if dtype == scales.dtype else tl.float32
-    x = (codes.to(exact) * scales.to(exact)[:, None]).to(dtype)
-    if HOPPER and dtype != tl.float32:
-        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
-    return x
-
-
-@jit
 def _attend(
     so_far, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, FULL: tl.constexpr, HOPPER: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, FULL: tl.constexpr,
 ):  # fmt: skip
     """Add to a chunk's partial result the keys from `start` to `stop`. If `FULL`, none comes after any query."""
-    dims = tl.arange(0, query.shape[1])[None, :]
+    PARTS: tl.constexpr = 1 if key_scales is None else 2
+    dims, width = tl.arange(0, query.shape[1] // PARTS)[None, :], DIM // PARTS
     top, total, weighted = so_far
+    query, weighted = in_parts(query, PARTS), in_parts(weighted, PARTS)
     for first in range(start, stop, KEYS):
         at = first + tl.arange(0, KEYS)
         page = load_hot(pages + at // PAGE).to(tl.int64)
-        offsets = (page * PAGE_STRIDE + (head * PAGE + at % PAGE) * DIM)[:, None] + dims
-        present = dims < DIM if FULL else (at < stop)[:, None] & (dims < DIM)
+        offsets = (page * (PAGE_STRIDE // PARTS) + (head * PAGE + at % PAGE) * width)[:, None] + dims
+        # In FP8, what else a page holds is read as finite codes, and gets a scale of 0.
+        present = dims < width if FULL or (PARTS == 2 and PAGE > 1) else (at < stop)[:, None] & (dims < width)
         if WINDOW:
             present &= (at > earliest - WINDOW)[:, None]
-        key = tl.load(keys + offsets, mask=present, other=0.0)
-        value = tl.load(values + offsets, mask=present, other=0.0)
+        key = tl.load(keys + offsets, mask=present, other=0)
+        value = tl.load(values + offsets, mask=present, other=0)
+        key_scale, value_scale = None, None
         if key_scales is not None:
             places = page * SCALE_STRIDE + head * PAGE + at % PAGE
             stored = (at < stop) & (at > earliest - WINDOW) if WINDOW else at < stop
-            key = _widened(key, tl.load(key_scales + places, mask=stored, other=0.0), query.dtype, HOPPER)
-            value = _widened(value, tl.load(value_scales + places, mask=stored, other=0.0), query.dtype, HOPPER)
+            key_scale = tl.load(key_scales + places, mask=stored, other=0.0)
+            value_scale = tl.load(value_scales + places, mask=stored, other=0.0)
 
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
+        scores = times_keys(query, key, key_scale) * SCALE
         if CAP != 0:
             scores = CAP - 2 * CAP / (tl.exp(scores * (2 / CAP)) + 1)
         if WINDOW:
@@ -184,9 +180,9 @@ def _attend(
         # mantissa, and integers sum the same in any order.
         fixed = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
         total = total * decay + tl.sum(fixed, axis=1).to(tl.float32) * 2.0**-23
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
+        weighted = times_values(weights, value, value_scale, weighted, decay[:, None], query[0].dtype)
         top = new_top
-    return top, total, weighted
+    return top, total, joined(weighted)
 
 
 @jit
@@ -227,7 +223,7 @@ def _prefill(
             stop = start + CHUNK if FULL else tl.minimum(start + CHUNK, length)
             a, b, c = _attend(
                 nothing, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
-                SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, FULL, HOPPER=PDL,
+                SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, FULL,
             )  # fmt: skip
             top, total, weighted = _fold(top, total, weighted, a, b, c)
     tl.store(out + at, _normalise(total, weighted), mask=used)
@@ -274,7 +270,7 @@ def _decode(
             stop = tl.where(start // CHUNK < _oldest_chunk(earliest, WINDOW, CHUNK), start, stop)
         top, total, weighted = _attend(
             so_far, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
-            SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, WIDE, HOPPER=PDL,
+            SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, WIDE,
         )  # fmt: skip
         # With an `if` in place of these masks, Triton 3.6 cannot compile the wide kernel for sm_100 or sm_103.
         has_keys = tl.full([QUERIES], start, tl.int32) < stop

@@ -64,7 +64,7 @@ def _attend_reference(
     keys, values = (x.index_select(0, index).view(sequences, kv_heads, -1, dim).float() for x in tables)
     for codes, scales in ((keys, cache.key_scales), (values, cache.value_scales)):
         if scales is not None:
-            codes.copy_((codes * scales[pages[:, None], heads, at[:, None] % page, None]).to(queries.dtype))
+            codes.mul_(scales[pages[:, None], heads, at[:, None] % page, None])
 
     grouped = queries.view(sequences, tokens, kv_heads, -1, dim).transpose(1, 2).float()
     last, span = positions[:, None, :, None], span[:, None, None]

@@ -6,6 +6,7 @@ import torch
 
 from . import backend
 from .attention_plan import AttentionMetadata
+from .attention_tiles import FP8_LIMIT
 from .backend import jit, load_hot, pdl_wait, power_of_two, tl
 from .fp8 import quantise_reference, scale_for, to_codes
 from .kv_layout import LayerCache
@@ -95,11 +96,17 @@ def rope_and_cache_reference(
 
 @jit
 def _store_heads(low_at, high_at, scales, low, high, inside):
-    """If there are `scales`, one for each head, they are stored too, and the heads in FP8."""
+    """If there are `scales`, one for each head, they are stored too, and the heads in FP8.
+
+    Attention reads no code as NaN, so a head that holds one gets NaN for its scale.
+    """
     if scales is not None:
         low, high = low.to(tl.float32), high.to(tl.float32)
-        scale = scale_for(tl.max(tl.where(inside, tl.maximum(tl.abs(low), tl.abs(high)), 0.0), axis=1))[:, None]
+        fits = (tl.abs(low) < FP8_LIMIT) & (tl.abs(high) < FP8_LIMIT)
+        sizes = tl.where(fits, tl.maximum(tl.abs(low), tl.abs(high)), float("inf"))
+        scale = scale_for(tl.max(tl.where(inside, sizes, 0.0), axis=1))[:, None]
         scale = (scale.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+        scale = tl.where(scale < float("inf"), scale, float("nan"))
         tl.store(scales, scale, mask=tl.max(inside.to(tl.int32), axis=1)[:, None] > 0)
         low, high = to_codes(low, scale), to_codes(high, scale)
     tl.store(low_at, low, mask=inside)
@@ -163,7 +170,8 @@ def _rope_and_cache(
         low, high = tl.load(value, mask=inside), tl.load(value + DIM // 2, mask=inside)
         # Attention hides a key by selection, but a value only by a zero weight, through which NaN would reach
         # earlier tokens and their cached pages. So a value that is not finite hands its fault to the key.
-        sound = (tl.abs(low) < float("inf")) & (tl.abs(high) < float("inf"))
+        limit: tl.constexpr = float("inf") if value_scales is None else FP8_LIMIT
+        sound = (tl.abs(low).to(tl.float32) < limit) & (tl.abs(high).to(tl.float32) < limit)
         place = page * SCALE_STRIDE + kv_heads * PAGE + position % PAGE
         for_keys = None if key_scales is None else key_scales + place
         for_values = None if value_scales is None else value_scales + place

@@ -118,12 +118,24 @@ def test_keys_and_values_are_cached_with_a_scale_for_each_head(triton_device, dt
     assert actual.key_scales.count_nonzero() == 10 * kv_heads
 
 
-def test_a_value_that_is_not_finite_reaches_no_earlier_token(triton_device):
+@pytest.mark.parametrize("column", [20, 46], ids=["key", "value"])
+@pytest.mark.parametrize("fault", [torch.inf, torch.nan, -2e5])
+def test_a_number_that_does_not_fit_spoils_its_token_and_no_earlier_one(triton_device, dtype, column, fault):
     batch = prefill_batch(ints([[0, 1, 2, 3]], triton_device), [(0, 0, 5)], 1)
     qkv, cache = torch.randn(5, 3 * 16, device=triton_device), empty_cache(4, 1, PAGE, 16, device=triton_device)
-    qkv[3, -2] = torch.inf
-    out = attention(rope_and_cache(qkv, None, cache, batch), cache, batch)
+    qkv[3, column] = fault
+    out = attention(rope_and_cache(qkv.to(dtype), None, cache, batch), cache, batch)
     assert out.isnan().flatten(1).any(dim=1).tolist() == [False, False, False, True, True]
+
+
+@pytest.mark.parametrize("scale", [2.0**-9, 1.0, 2.0**7])
+def test_every_finite_code_is_widened_exactly(triton_device, dtype, scale):
+    """Each token is a sequence of its own, whose result is its value."""
+    codes = torch.arange(256, device=triton_device).to(torch.uint8).view(FP8).float().nan_to_num(0).view(8, 1, 32)
+    codes, cache = torch.cat([codes, codes.roll(1, 2)]), empty_cache(16, 1, PAGE, 32, device=triton_device)
+    cache.values[:, :, 0], cache.value_scales[:] = codes.to(FP8), scale
+    batch = prefill_batch(ints([[i] * 4 for i in range(16)], triton_device), [(i, 0, 1) for i in range(16)], 1)
+    assert torch.equal(attention(torch.ones_like(codes, dtype=dtype), cache, batch), (codes * scale).to(dtype))
 
 
 def in_fp8(group):
