@@ -61,8 +61,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def other_processes(pytestconfig):
-    """They can import the tests, and are forked. Not so with a GPU: a fork cannot use CUDA once an import has."""
-    forking = sys.platform == "linux" and not HAS_GPU and not pytestconfig.getoption("--no-fork")
+    """They can import the tests, and are forked."""
+    forking = sys.platform == "linux" and not pytestconfig.getoption("--no-fork")
     with temporary_environment({"PYTHONPATH": PATH}), fork_servers() if forking else contextlib.nullcontext():
         yield
 

@@ -42,6 +42,7 @@ def fork_servers(python=sys.executable, servers=SERVERS):
                 command = [python, "-uP", Path(__file__).with_name("server.py"), str(listener.fileno())]
                 # Idle OpenMP threads would spin, and take the few cores from the other processes.
                 environment = os.environ | {"OMP_WAIT_POLICY": "PASSIVE"} | variables
+                environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a fork cannot use CUDA once an import has
                 options = {"env": environment, "stdin": subprocess.PIPE, "pass_fds": [listener.fileno()]}
                 stack.enter_context(subprocess.Popen([*command, *modules], **options))
         with temporary_environment({"TESTS_FORK_SERVERS": folder}):

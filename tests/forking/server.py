@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 READ_AT_START = ("PYTHONPATH", "PYTHONPYCACHEPREFIX", "PYTHONHASHSEED", "MALLOC_MMAP_THRESHOLD_", "TRITON_INTERPRET")
+READ_AT_START += ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 """These would have no effect on a fork, so a request with other values than the server's is declined."""
 
 
