@@ -28,6 +28,7 @@ from .engine.limits import warn_of_a_small_cache
 from .engine.options import Options
 from .engine.outputs import RequestOutput
 from .engine.protocol import WorkerInfo
+from .engine.worker.build import Restart
 from .engine.worker.worker import Worker
 from .errors import RolloutError, WorkerDiedError
 from .weight_sync.replica_state import BEHIND, OTHER_WEIGHTS, ReplicaState
@@ -161,9 +162,8 @@ async def _run(start: Callable[[], list[Any]], kind: str, counts: Callable[[], A
 def _start(placements: list[WorkerPlacement], config: WorkerConfig, store: RecoveryStore) -> Worker:
     """After a restart, the replica goes on from what the `store` has of its earlier life."""
     if first_start := store.recall("start"):  # the clients count on the same limits as before
-        skips_loader = _missed(store) and not first_start["has_head"]  # no update need bring an MTP head
-        overrides = {"kv_cache_bytes": first_start["kv_cache_bytes"]} | ({"loader": "empty"} if skips_loader else {})
-        config = config._replace(overrides=overrides, restarted=True)
+        restart = Restart(first_start["kv_cache_bytes"], first_start["has_head"], behind=bool(_missed(store)))
+        config = config._replace(restart=restart)
     with within_start_timeout(), _backing_off(store):
         starting = in_thread(start_replica, placements, config)
         (worker,) = Deadline(config.seconds).results([starting], "the model to load")

@@ -20,7 +20,7 @@ from ..distributed.network import open_store
 from ..distributed.process_group import GroupInitInfo
 from ..distributed.tensor_parallel import DistributedTPGroup, TPGroup
 from ..engine.options import Options
-from ..engine.worker.build import WorkerContext
+from ..engine.worker.build import Restart, WorkerContext
 from ..engine.worker.worker import Worker
 from ..errors import ConfigError, LoadError, RolloutError, WorkerDiedError
 from .connect import address_for
@@ -35,15 +35,14 @@ class WorkerConfig(NamedTuple):
     model: str
     options: bytes
     """Pickled, so that no user code is imported until the device is settled."""
-    overrides: dict[str, Any]
     seconds: float
-    restarted: bool = False
+    restart: Restart | None = None
 
     @classmethod
     def of(cls, options: Options, start_timeout: Any) -> "WorkerConfig":
         seconds = validate.seconds(ConfigError, "start_timeout", start_timeout)
         try:
-            return cls(options.model, cloudpickle.dumps(vars(options)), {}, seconds)
+            return cls(options.model, cloudpickle.dumps(vars(options)), seconds)
         except Exception as error:
             raise ConfigError(f"the loader and the other options must be picklable: {error}") from error
 
@@ -109,13 +108,13 @@ def _start_rank(
 ) -> Worker:
     with naming(tp_group.rank, placement):
         try:
-            options = Options(**cloudpickle.loads(config.options) | config.overrides)
+            options = Options(**cloudpickle.loads(config.options))
         except Exception as error:
             raise LoadError(f"cannot import the loader or its options: {error!r}") from error
         if device.type == "cuda":
             torch.cuda.set_device(device)  # a setting of each thread
         gpu = None if placement.gpu == "cpu" else placement.gpu
-        context = WorkerContext(device, tp_group, placement.node, gpu, placement.host_bytes, config.restarted)
+        context = WorkerContext(device, tp_group, placement.node, gpu, placement.host_bytes, config.restart)
         worker = Worker(options, context, followers)
     freeze_heap()
     if device.type == "cuda":

@@ -17,6 +17,7 @@ from rollout import NotReadyError, RolloutActor, RolloutError, RolloutPool, Work
 from rollout.common import deadline
 
 from ..models import VOCAB, assert_matches_oracle, fixed, random_prompts, tiny_model, tokens_of
+from ..multimodal import tiny_wrapper, write_checkpoint
 from ..processes import family, python, wait_until_gone
 from ..streams import assert_add_up
 from ..waiting import wait_for
@@ -174,6 +175,21 @@ def test_a_lost_rank_takes_its_replica_down_and_it_comes_back_whole(local_ray, m
             pool.generate(PROMPTS)
         assert pool.update_weights(model).version == 4
         assert_matches_oracle(model, pool.generate(PROMPTS, fixed(4)))
+
+
+@pytest.mark.slow
+def test_a_replica_whose_checkpoint_decided_on_tying_comes_back_tied(local_ray, tmp_path):
+    model = tiny_wrapper("mistral3")
+    state, config = model.state_dict(), model.config.to_dict()
+    del config["tie_word_embeddings"], config["text_config"]["tie_word_embeddings"], state["lm_head.weight"]
+    write_checkpoint(tmp_path, config, state)
+    with RolloutPool(tmp_path, devices=[DEVICE], **OPTIONS) as pool:
+        pool.update_weights(state)
+        before = tokens_of(pool.generate(PROMPTS, fixed(4, seed=0)))
+        os.kill(pid := pids(pool)[0], signal.SIGKILL)
+        wait_for_restart(pool, pid, 1)
+        pool.update_weights(state)
+        assert tokens_of(pool.generate(PROMPTS, fixed(4, seed=0))) == before
 
 
 def test_a_replica_that_was_left_out_of_an_update_stops_serving(local_ray, model, folder, monkeypatch):

@@ -31,7 +31,7 @@ def test_the_ranks_verify_the_same_drafts(local_ray, tmp_path, kind):
 
 
 @pytest.mark.slow
-def test_a_replica_that_restarts_after_an_update_has_its_head_again(local_ray, tmp_path):
+def test_a_replica_that_restarts_after_an_update_has_its_head_again_and_can_do_without(local_ray, tmp_path):
     head, model = save_with_a_head(tiny_model("qwen3_5"), tmp_path), tiny_model("qwen3_5", seed=1)
     with start(tmp_path, 1, speculation="mtp", **OPTIONS) as pool:
         pool.update_weights(dict(model.named_parameters()) | head.named())
@@ -39,3 +39,9 @@ def test_a_replica_that_restarts_after_an_update_has_its_head_again(local_ray, t
         wait_for_restart(pool, pid, 1)
         pool.update_weights(model)
         assert_accepts_drafts(pool, model)
+
+        (tmp_path / "model.safetensors").unlink()
+        os.kill(pid := pool.workers()[0].pid, signal.SIGKILL)
+        wait_for_restart(pool, pid, 1)
+        pool.update_weights(model)
+        assert_matches_oracle(model, pool.generate(PROMPTS, PARAMS))

@@ -3,13 +3,14 @@
 import logging
 import zlib
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ...device.stream import Stream
 from ...distributed.tensor_parallel import TPGroup
-from ...errors import ConfigError, PlacementError
+from ...errors import ConfigError, LoadError, PlacementError
 from ...kernels.kv_layout import PAGE
 from ...weights.arithmetic import Arithmetic
 from ...weights.quantisation import is_widened
@@ -39,6 +40,15 @@ from .speculation import Speculation, candidates, no_head
 logger = logging.getLogger(__name__)
 
 
+class Restart(NamedTuple):
+    """What a worker takes over from the one that it replaces, since clients count on the same limits and weights."""
+
+    kv_cache_bytes: int
+    has_head: bool
+    behind: bool
+    """Whether there has been an update, so that the loader's weights would never be served."""
+
+
 class WorkerContext(NamedTuple):
     """Where a worker stands. An `Engine` has only a device."""
 
@@ -48,7 +58,7 @@ class WorkerContext(NamedTuple):
     gpu: str | None = None
     host_bytes: int | None = None
     """Its share of the node's free memory."""
-    restarted: bool = False
+    restart: Restart | None = None
 
 
 def build_model(options: Options, worker: WorkerContext) -> tuple[RankWeights, ModelRunner, ModelInfo]:
@@ -68,6 +78,9 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[RankWeights, M
     tokenizer = load_tokenizer(checkpoint, options)
     eos_ids = eos_token_ids(checkpoint, options.config, tokenizer, vocab_size)
     drafters = candidates(options, model, tokenizer, dtype, device)
+    if restart := worker.restart:
+        options = replace(options, kv_cache_bytes=restart.kv_cache_bytes)
+        drafters = [drafter for drafter in drafters if bool(drafter.head) == restart.has_head]
 
     tp_group.connect()  # before the free memory is measured, since NCCL takes some
     digest = zlib.crc32(model.fingerprint.encode())
@@ -80,7 +93,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[RankWeights, M
     with stream.active(), ExitStack() as stack:
         stack.callback(stream.synchronize)  # an error frees the arenas, which queued work must not outlive
         context = LoadContext(options.model, config, device, dtype, tp_group.rank, tp_group.size, loader_options)
-        weights, speculation = _load(model, list(plans), options, checkpoint, context, stream)
+        weights, speculation = _load(model, list(plans), options, checkpoint, context, stream, restart)
         cache, limits = plans[speculation]
         logger.info("the KV cache holds %d tokens", limits.pages * PAGE // len(limits.needs.windows))
         if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
@@ -135,6 +148,7 @@ def _load(
     checkpoint: Checkpoint,
     context: LoadContext,
     stream: Stream,
+    restart: Restart | None,
 ) -> tuple[RankWeights, Speculation]:
     def allocate(owner: Model | None) -> Weights | None:
         return Weights(owner.layout, context.dtype, context.device) if owner else None
@@ -144,9 +158,13 @@ def _load(
     if drafter and chosen.load:
         chosen.load(drafter)
     live.join(drafter if chosen.head else None)
-    missing = [] if options.loader == "empty" else load_weights(options.loader, checkpoint, context, live)
+    missing = []
+    if restart and restart.behind:
+        _reload_head(live, options, checkpoint, context)
+    elif options.loader != "empty":
+        missing = load_weights(options.loader, checkpoint, context, live)
     stream.synchronize()  # a head that is dropped must not have writes queued
-    if lacking := next(filter(None, model.tp_group.share("loading", missing[:1])), None):
+    if (lacking := next(filter(None, model.tp_group.share("loading", missing[:1])), None)) and not restart:
         if len(drafters) == 1:
             raise no_head(f"the loader gave no {lacking[0]}")
         chosen, drafter = drafters[1], None
@@ -154,6 +172,16 @@ def _load(
     if staging := allocate(model if options.stage_updates else None):
         staging.join(allocate(chosen.head))
     return RankWeights(live, staging, drafter), chosen
+
+
+def _reload_head(live: Weights, options: Options, checkpoint: Checkpoint, context: LoadContext) -> None:
+    """Updates need not bring an MTP head. It only drafts, so a loader whose files are gone does not stop a restart."""
+    if head := live.optional:
+        try:
+            load_weights(options.loader, checkpoint, context, live)
+        except LoadError as error:
+            logger.warning("the MTP head is blank until an update brings one: %s", error)
+            head.arena.bytes.zero_()
 
 
 def _choose_dtype(asked: str | torch.dtype, config: Any, device: torch.device) -> torch.dtype:

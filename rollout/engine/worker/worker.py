@@ -77,7 +77,7 @@ class Worker(ReplicaApi, WorkerHandle):
         self.coordinator.catch_up()
         model, workers = self.model._replace(tokenizer=None), self.workers()
         self._outputs.open(client_id)
-        return Handshake(workers, model, self._context.restarted, self._status(client_id))
+        return Handshake(workers, model, self._context.restart is not None, self._status(client_id))
 
     def register_session(self, trainer_rank: int) -> tuple[Any, int]:
         with self._posting:
