@@ -74,7 +74,8 @@ def test_trl_s_asynchronous_trainer_learns_against_a_pool():
 @pytest.mark.slow
 @pytest.mark.parametrize("arguments", [(), ("--partial",)])
 def test_async_rl_learns_from_samples_of_older_versions(arguments):
-    output = run("async_rl.py", "--steps", "20", *arguments)
+    on_the_cpu = {"CUDA_VISIBLE_DEVICES": ""} if arguments else {}  # a GPU may end every sample before the abort
+    output = run("async_rl.py", "--steps", "20", *arguments, **on_the_cpu)
     assert rise(output) > 0.15
     assert max(column(output, "lag")) > 0
     assert (max(column(output, "carried")) > 0) == bool(arguments)

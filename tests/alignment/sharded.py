@@ -27,6 +27,7 @@ LENGTHS = [(70, 9, 33), (12,)]
 """Of each rank's prompts. They make different numbers of chunks."""
 CONTEXT = {"max_position_embeddings": 8192}
 LONG = sequences(8000) if ON_GPU else []
+"""Only for aligned models. The gap of a stock one grows with the position."""
 
 
 class Setup(NamedTuple):
@@ -138,14 +139,14 @@ def train(name, folder):
     for lengths in LENGTHS:
         backward(plain, sequences(*lengths))
     seen = {"expected": {name: grad / len(LENGTHS) for name, grad in whole_gradients(plain).items()}, "pairs": []}
-    prompts = sequences(*LENGTHS[dist.get_rank()])
+    prompts, longer = sequences(*LENGTHS[dist.get_rank()]), LONG if setup.exact else []
     for _ in range(3):
         backward(module, prompts)
         seen["gradients"] = seen.get("gradients") or whole_gradients(module)
         optimizer.step()
         module.zero_grad()
         engine.update_weights(module)
-        batch = rollout.to_tensors(engine.generate(prompts + LONG, fixed(6, temperature=0.7)), device=DEVICE)
+        batch = rollout.to_tensors(engine.generate(prompts + longer, fixed(6, temperature=0.7)), device=DEVICE)
         with torch.no_grad():
             own = rollout.token_logprobs(module, batch["input_ids"], batch["attention_mask"], temperature=0.7)
         sampled = batch["completion_mask"][:, 1:] == 1

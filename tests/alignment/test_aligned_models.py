@@ -50,7 +50,9 @@ def test_the_manuals_snippet_finds_no_gap(engine, device):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_its_values_and_gradients_are_the_stock_models(device, family):
-    assert_like_stock(align(tiny_model(family).to(device)), tiny_model(family).to(device), sequences(530, 9, 1))
+    # With the usual weights, their last bits alone move this family's logprobs by 9e-5 over so many tokens.
+    stock = tiny_model(family, **{"initializer_range": 0.1} if family == "qwen3_5_moe" else {}).to(device)
+    assert_like_stock(align(copy.deepcopy(stock)), stock, sequences(530, 9, 1))
 
 
 @pytest.mark.parametrize("family", slow_except(["qwen2_window", "qwen3", "mixtral", "qwen3_5_moe"], "qwen2_window"))

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 
 import pytest
 import torch
@@ -173,10 +174,16 @@ def test_each_gradient_is_about_as_close_to_fp32_as_the_stock_models(stock, adap
     exact = gradients_of(wide, plain_logprobs(wide, batch))
 
     def errors(model, logprobs):
-        """One head's share rules the error of a parameter that has a number for each, so those count only in all."""
+        """Chance rules the error of a gradient that a few numbers decide.
+
+        So parameters with a number for each head count only in all, and an adapter's two factors count together.
+        """
         grads = gradients_of(model, logprobs)
         model.zero_grad()
-        found = {name: relative_error(grads[name], exact[name]) for name in exact if not name.endswith(PER_HEAD)}
+        found = {}
+        for name in (name for name in exact if not name.endswith(PER_HEAD)):
+            part = name.partition(".lora_")[0]
+            found[part] = math.hypot(found.get(part, 0), relative_error(grads[name], exact[name]))
         return found | {"all": sum((grads[name] - exact[name]).square().sum().item() for name in exact) ** 0.5}
 
     usual = errors(stock, plain_logprobs(stock, batch))

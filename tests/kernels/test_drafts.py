@@ -124,10 +124,11 @@ def test_draws_count_up_to_the_first_that_no_draft_foresaw(triton_device, op):
     "ops", [(index_tokens, look_up), (index_tokens_reference, look_up_reference)], ids=["triton", "reference"]
 )
 def test_a_draft_follows_the_longest_ngram_that_its_group_has(triton_device, ops):
+    device = triton_device if ops[0] is index_tokens else "cpu"  # the only place where the engine runs the reference
     texts = [[1, 2, 3, 4, 5, 6, 7, 9, 3, 8, *range(20, 90), 2], [50, 9], [2, 3], [0, 2, 3], [86, 87, 88], [1, 2]]
-    tokens = ints([text + [99] * (90 - len(text)) for text in texts], triton_device)
-    positions, slots = ints([len(text) - 1 for text in texts[:-1]] + [-1], triton_device), ints(range(6), triton_device)
-    index = new_index(torch.randint(-(2**63), 2**63 - 1, (1 << 16,), device=triton_device), 6)
+    tokens = ints([text + [99] * (90 - len(text)) for text in texts], device)
+    positions, slots = ints([len(text) - 1 for text in texts[:-1]] + [-1], device), ints(range(6), device)
+    index = new_index(torch.randint(-(2**63), 2**63 - 1, (1 << 16,), device=device), 6)
     index.groups[2] = -(2**62) + 12_345_678_901
     for so_far in (positions.clamp(max=3), positions):
         ops[0](index, tokens, slots, so_far)
