@@ -76,7 +76,10 @@ class BroadcastGroup:
 
 
 class BroadcastUpdate:
-    """One full update, which may take many calls. After any error it must be cancelled."""
+    """One full update, which may take many calls. After any error it must be cancelled.
+
+    Such trainers send only parameters. So weights that are buffers may be left out, if the replicas have real ones.
+    """
 
     def __init__(self, group: BroadcastGroup, manifest: Manifest, deadline: Deadline) -> None:
         self.deadline = deadline
@@ -86,7 +89,9 @@ class BroadcastUpdate:
     def begin(self, targets: Sequence[Target]) -> None:
         self._group.lock(self._transaction, targets)
         newest = self._transaction.newest_state
-        self._update = Update("keep", partial=False, version=newest.version + 1, epoch=newest.latest_epoch + 1)
+        states = [grant.state for grant in self._transaction.grants.values()]
+        keeps_buffers = bool(self._manifest.buffers) and all(each.has_weights and not each.random for each in states)
+        self._update = Update("keep", partial=keeps_buffers, version=newest.version + 1, epoch=newest.latest_epoch + 1)
 
     def admit(self, broadcasts: Broadcasts) -> None:
         """Check the names, dtypes and shapes, before any of these tensors is received."""
@@ -103,6 +108,8 @@ class BroadcastUpdate:
 
     def commit(self, version: int | None) -> tuple[int, dict[str, ReplicaState]]:
         """Returns the version, and the new states by the replicas' ids."""
+        for buffer in filter(None, map(self._manifest.locate, self._manifest.buffers if self._update.partial else ())):
+            self._coverage.add(buffer)
         self._coverage.require_all()
         self.receive(Broadcasts([]), last=True)
         update = self._update if version is None else dataclasses.replace(self._update, version=version)

@@ -21,6 +21,8 @@ class ReplicaState(NamedTuple):
     not_ready_reason: str | None = None
     """Why its weights cannot be used, if they cannot. Only a full update ends that."""
     asleep: bool = False
+    random: bool = False
+    """Whether its weights are still those of `loader="dummy"`."""
 
     @property
     def has_weights(self) -> bool:
@@ -31,7 +33,7 @@ class ReplicaState(NamedTuple):
         return self.has_weights and not self.asleep
 
     def updated(self, version: int, epoch: int) -> "ReplicaState":
-        return self._replace(version=version, epoch=epoch, not_ready_reason=None).heard_of(epoch)
+        return self._replace(version=version, epoch=epoch, not_ready_reason=None, random=False).heard_of(epoch)
 
     def heard_of(self, epoch: int) -> "ReplicaState":
         """A replica that learns of an update which it lacks stops serving."""

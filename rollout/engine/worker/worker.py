@@ -58,7 +58,9 @@ class Worker(ReplicaApi, WorkerHandle):
         self._closed_sessions: deque[str] = deque(maxlen=4096)
         self._posting, self._outputs = threading.RLock(), OutputQueues()
 
-        state = ReplicaState(not_ready_reason=EMPTY if options.loader == "empty" else None)
+        state = ReplicaState(
+            not_ready_reason=EMPTY if options.loader == "empty" else None, random=options.loader == "dummy"
+        )
         self.core = EngineCore(runner, self.model, state, context.tp_group, self._outputs.deliver)
         side_stream = Stream(context.device)
         self._offloader = WeightOffloader(weights, runner.working_memory, side_stream)

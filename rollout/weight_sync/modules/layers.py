@@ -26,6 +26,7 @@ class Weight(NamedTuple):
     base: Stored
     adapters: tuple[Lora, ...] = ()
     merged_dtype: torch.dtype = torch.float32
+    is_buffer: bool = False
 
     @property
     def parts(self) -> list[Stored]:
@@ -69,7 +70,7 @@ def weights_of(module: Any, storage: Storage) -> dict[str, Weight]:
 
     # Towers for images and audio are not looked into, so they may be quantised or have any kind of adapter.
     has_towers = hasattr(vars(module).get("config"), "text_config") and module._modules.keys() & TEXT_MODELS
-    found = {} if has_towers else {name: Weight(stored) for name, stored in storage.of(module).items()}
+    found = {} if has_towers else _own_weights(module, storage)
     for name, child in module._modules.items():
         if child is not None and (not has_towers or name in (*TEXT_MODELS, "lm_head")):
             is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
@@ -81,6 +82,15 @@ def weights_of(module: Any, storage: Storage) -> dict[str, Weight]:
         active = [] if module.disable_adapters else module.active_adapters
         copied = active and all(name in module.modules_to_save for name in active)
         return under(f"modules_to_save.{active[0]}." if copied else "original_module.", found)
+    return found
+
+
+def _own_weights(module: nn.Module, storage: Storage) -> dict[str, Weight]:
+    """Some models keep learnt state in buffers, such as the bias that balances a router."""
+    found = {name: Weight(stored) for name, stored in storage.of(module).items()}
+    for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+        if name not in module._non_persistent_buffers_set:
+            found[name] = Weight(storage.stored(buffer, buffer.device), is_buffer=True)
     return found
 
 

@@ -11,7 +11,7 @@ from ...weights.arithmetic import alignment_of
 from ...weights.coverage import require_covered
 from ...weights.lora import scaled_factors
 from ...weights.manifest import Manifest, Shard
-from ...weights.names import text_name, unwrapped
+from ...weights.names import text_name
 from ...weights.settings import Settings
 from .configs import requiring_same_maths, settings_of
 from .layers import Weight, under, weights_of
@@ -30,13 +30,15 @@ class ModuleWeights:
         self, module: nn.Module, manifest: Manifest, settings: Settings | None = None, partial: bool = False
     ) -> None:
         """`settings` are the engine's, which the policy's config must agree with."""
-        storage = Storage(module)
-        weights = weights_of(module, storage)
+        weights = weights_of(module, Storage(module))
         path, parts = _find_policy(weights, manifest), set(map(_part, (*manifest.shapes, *manifest.tied)))
         # A value head may have been added beside the model's own parts.
         named = {text_name(name): weight for name, weight in under(path, weights).items()}
-        self._weights = {name: weight for name, weight in named.items() if _part(name) in parts}
-        self._weights |= _learnt_buffers(module, path, storage, manifest)
+        self._weights = {
+            name: weight
+            for name, weight in named.items()
+            if (name in manifest.shapes if weight.is_buffer else _part(name) in parts)
+        }
         with requiring_same_maths(settings_of(module, path, parts), settings):
             for name, weight in list(self._weights.items()):
                 blank = torch.empty(weight.base.shape, dtype=weight.base.local.dtype, device="meta")
@@ -103,13 +105,6 @@ def _find_policy(weights: dict[str, Weight], manifest: Manifest) -> str:
     if "score" in present and not parts <= present:
         raise BadWeightError("the module has a `score` head and no language head; pass the policy, not the critic")
     return best
-
-
-def _learnt_buffers(module: nn.Module, path: str, storage: Storage, manifest: Manifest) -> dict[str, Weight]:
-    """Some models keep learnt state in buffers, such as the bias that balances a router."""
-    path, buffers = unwrapped(path), {unwrapped(name): x for name, x in module.named_buffers(remove_duplicate=False)}
-    state = {text_name(name.removeprefix(path)): x for name, x in buffers.items() if name.startswith(path)}
-    return {name: Weight(storage.stored(x, x.device)) for name, x in state.items() if name in manifest.shapes}
 
 
 def _part(name: str) -> str:
