@@ -203,6 +203,8 @@ class ModelInfo(NamedTuple):
     """The hub name or the folder that it was started with."""
     arithmetic: Arithmetic | None = None
     """None for a model that transformers' modules run."""
+    placeholder_ids: tuple[int, ...] = ()
+    """Those that stand for images, video and audio."""
 
 
 class Status(NamedTuple):

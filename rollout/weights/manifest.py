@@ -95,6 +95,8 @@ class Manifest:
                 ", which transformers splits or rearranges as it loads it; load the model in transformers, and give "
                 "it to update_weights of an engine with loader='empty', or save it with save_original_format=False"
             )
+        if re.search(r"_proj_(blocks|scales)$", unknown):
+            return ", which is in MXFP4; load the model with Mxfp4Config(dequantize=True), and send those weights"
         if _SCORING_HEAD.search(unknown):
             return (
                 ", which is the head of a reward model, a critic or a classifier; the engine runs only causal "

@@ -1,7 +1,8 @@
 """Chat messages whose content is a list of parts. Text is taken, and images, video and audio are refused."""
 
 import re
-from collections.abc import Iterable, Mapping
+from array import array
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,25 @@ from ...errors import InvalidRequestError
 _MEDIA = re.compile(r"(input_)?(image|video|audio)(_\w+)?")
 _TEXT_ONLY = "the engine takes text only, also with a multimodal model; leave it out, or generate with transformers"
 _MARK = "zqxj"
+_MOST_IN_A_ROW = 3
 
 
 def refuse_multi_modal_data(prompt: Any) -> None:
-    """That is how vLLM's prompts carry media."""
-    if isinstance(prompt, Mapping) and prompt.get("multi_modal_data"):
-        raise InvalidRequestError(f"multi_modal_data holds images, video or audio, but {_TEXT_ONLY}")
+    """That is how vLLM's prompts and the outputs of transformers' processors carry media."""
+    if isinstance(prompt, Mapping):
+        for name in ("multi_modal_data", "pixel_values", "pixel_values_videos", "input_features"):
+            if (media := prompt.get(name)) is not None and (not isinstance(media, Sized) or len(media)):
+                raise InvalidRequestError(f"{name} holds images, video or audio, but {_TEXT_ONLY}")
+
+
+def refuse_placeholders(tokens: array, placeholder_ids: tuple[int, ...]) -> None:
+    """A processor puts a long run of them where an image is. A few may have been sampled, and are read as text."""
+    if placeholder_ids:
+        at = np.flatnonzero(np.isin(np.frombuffer(tokens, np.int32), placeholder_ids))
+        if len(starts := at[:-_MOST_IN_A_ROW][at[_MOST_IN_A_ROW:] - at[:-_MOST_IN_A_ROW] == _MOST_IN_A_ROW]):
+            raise InvalidRequestError(
+                f"its tokens from position {starts[0]} on stand for an image, a video or audio, but {_TEXT_ONLY}"
+            )
 
 
 def refuse_media(messages: Iterable[Any]) -> None:

@@ -20,6 +20,7 @@ from ..outputs import Completion, RequestOutput
 from ..params import MAX_TOP_LOGPROBS, SamplingParams, check_names, check_temperature
 from ..protocol import ModelInfo, Sample, Start
 from .constraints import ConstraintChecker
+from .content_parts import refuse_placeholders
 from .output_processor import OutputProcessor
 from .prompts import Encoder, TooLongError, as_batch, is_sequence, iterate
 from .seeds import SeedSequence, stable_hash
@@ -125,9 +126,11 @@ class InputProcessor:
 
     def _encode(self, prompt: Any, template_kwargs: Any = None) -> array:
         try:
-            return self._encoder.encode(prompt, template_kwargs)
+            tokens = self._encoder.encode(prompt, template_kwargs)
         except TooLongError as error:
             raise InvalidRequestError(f"{error}, and the limit is {self._limit}") from None
+        refuse_placeholders(tokens, self._model.placeholder_ids)
+        return tokens
 
     def _require_room(self, length: int) -> None:
         if length >= self._model.max_model_len:

@@ -162,6 +162,8 @@ class ModelRunner:
 
     def _hidden(self, shape: Shape, cache_only: bool) -> torch.Tensor:
         tokens, batch = self._planner.batch(shape, self._partials, positions := self._draft_rows.positions(shape))
+        for given, read in self._model.read_as:
+            tokens = tokens.masked_fill(tokens == given, read)
         hidden = self._model.forward(tokens, self._cache, batch, cache_only)
         self._drafter.follow(shape, self._planner.slots[: shape.decoding], hidden, positions)
         return hidden

@@ -9,6 +9,7 @@ from typing import Any
 
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ...common import validate
 from ...errors import ConfigError
@@ -29,7 +30,9 @@ def load_config(checkpoint: Checkpoint, given: Any) -> PreTrainedConfig:
         return given
     values = given_values(given)
     _check_token_ids(values, f"the config {given!r}" if isinstance(given, str) else "the config option")
-    if not (isinstance(given, str) or "model_type" in values):
+    if not isinstance(given, str) and values.keys() == {"model_type"}:
+        values = (checkpoint.json("config.json") or {}) | values
+    elif not (isinstance(given, str) or "model_type" in values):
         stored = _stored(checkpoint)
         _check_token_ids(stored, f"config.json of {checkpoint.name!r}")
         values = _overridden(_build(stored), stored, values) if values else stored
@@ -101,7 +104,10 @@ def _require_known_type(values: dict[str, Any]) -> None:
     if kind in CONFIG_MAPPING:
         return
     if values.get("auto_map"):
-        raise ConfigError(f"model_type {kind!r} is not supported: {NEEDS_REMOTE_CODE}")
+        classes = values.get("architectures")
+        twin = next((name for name, each in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if [each] == classes), None)
+        hint = f". If transformers' own class computes the same, pass config={{'model_type': {twin!r}}}"
+        raise ConfigError(f"model_type {kind!r} is not supported: {NEEDS_REMOTE_CODE}{hint if twin else ''}")
     if "model_type" not in values:
         raise ConfigError("the model's config has no model_type")
     raise ConfigError(

@@ -10,7 +10,16 @@ from ...errors import ConfigError
 from ..options import Options
 from .checkpoint import Checkpoint, encoding_of, read_json
 from .config import load_config
-from .tokenizer_files import REMEDY, SETTINGS, TEMPLATES, VOCABULARIES, check_encodings, check_files, files_in_use
+from .tokenizer_files import (
+    REMEDY,
+    SETTINGS,
+    TEMPLATES,
+    VOCABULARIES,
+    check_encodings,
+    check_files,
+    files_in_use,
+    processor_template,
+)
 
 
 def load_tokenizer(checkpoint: Checkpoint, options: Options) -> PreTrainedTokenizerBase | None:
@@ -31,7 +40,7 @@ def load_tokenizer(checkpoint: Checkpoint, options: Options) -> PreTrainedTokeni
     try:
         _require_tokenizer_class(settings.get("tokenizer_class") or config.get("tokenizer_class"))
         place, extra = _past_the_config(home) if path and encoding_of(path) != "utf-8" else (home.name, {})
-        return AutoTokenizer.from_pretrained(
+        tokenizer = AutoTokenizer.from_pretrained(
             place, revision=home.revision, trust_remote_code=options.trust_remote_code, **extra
         )
     except Exception as error:
@@ -41,6 +50,8 @@ def load_tokenizer(checkpoint: Checkpoint, options: Options) -> PreTrainedTokeni
             f"cannot load the tokenizer of {home.name!r} from {files}: {type(error).__name__}: {error!s:.1000}; "
             f"if a file is at fault, {REMEDY}"
         ) from error
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(home)
+    return tokenizer
 
 
 def _require_tokenizer_class(name: object) -> None:

@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from ...errors import ConfigError
 from .checkpoint import Checkpoint, encoding_of, read_json, require_content
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.json")
 """transformers reads the first that it finds."""
 SETTINGS = "tokenizer_config.json"
 REMEDY = "correct it, download it again, or pass another tokenizer with the `tokenizer` option"
@@ -42,9 +42,14 @@ def check_encodings(home: Checkpoint) -> None:
             _check(path, _require_utf8)
 
 
-def _check(path: Path, check: Callable[[Path], Any]) -> None:
+def processor_template(home: Checkpoint) -> str | None:
+    """Older multimodal checkpoints have their chat template only in this file of their processor."""
+    return _check(path, _template_in_json) if (path := home.file("chat_template.json")) else None
+
+
+def _check(path: Path, check: Callable[[Path], Any]) -> Any:
     try:
-        check(path)
+        return check(path)
     except ConfigError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exceptions
@@ -127,6 +132,13 @@ def _template(path: Path) -> None:
     _compile(path.read_text("utf-8"))
 
 
+def _template_in_json(path: Path) -> str:
+    if not isinstance(template := read_json(path).get("chat_template"), str):
+        raise ValueError("it has no chat_template")
+    _compile(template)
+    return template
+
+
 def _compile(template: str) -> None:
     try:
         render_jinja_template([], chat_template=template)
@@ -137,6 +149,7 @@ def _compile(template: str) -> None:
 _CHECKS: Mapping[str, Callable[[Path], Any]] = {
     "tokenizer.json": _whole_tokenizer,
     "tokenizer.model": require_content,  # it has several formats, which transformers tries in turn
+    "tekken.json": read_json,
     "vocab.json": _ids,
     "merges.txt": _merges,
     SETTINGS: _settings,

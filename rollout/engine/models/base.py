@@ -55,6 +55,8 @@ class Model(ABC):
     """If it can have several ranks: all that decides its maths, which they must agree on."""
     capturable = True
     """Whether a CUDA graph can hold a decode step. `attach` may decide it."""
+    read_as: tuple[tuple[int, int], ...] = ()
+    """Pairs of a token and the one that `forward` must get in its place."""
 
     @abstractmethod
     def attach(self, weights: dict[str, Any], max_length: int) -> None:

@@ -23,6 +23,8 @@ class TextSide(NamedTuple):
     """The text model's config, or the wrapper's if the text model cannot do without it."""
     ignored: tuple[str, ...]
     """Patterns for the names of the other weights."""
+    read_as: tuple[tuple[int, int], ...] = ()
+    """Pairs of a token and the one that the wrapper embeds in its place."""
 
     @property
     def needs_wrapper(self) -> bool:
@@ -46,8 +48,8 @@ def text_side(config: Any, asked: str | Describe) -> TextSide:
     if causal_model and causal_model == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.model_type):
         return TextSide(text, mtp_layers)
     is_native = callable(asked) or (asked == "auto" and find_family(text.model_type) is not None)
-    towers, needs_wrapper = _import_backend("multimodal").examine(config, is_native)
-    return TextSide(config if needs_wrapper and not callable(asked) else text, (*mtp_layers, *towers))
+    towers, needs_wrapper, read_as = _import_backend("multimodal").examine(config, is_native)
+    return TextSide(config if needs_wrapper and not callable(asked) else text, (*mtp_layers, *towers), read_as)
 
 
 def _mtp_layers(config: Any) -> tuple[str, ...]:

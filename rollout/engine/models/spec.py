@@ -40,9 +40,11 @@ class ModelSpec:
     @classmethod
     def of(cls, config: Any, family: Family) -> "ModelSpec":
         if setting := unsupported_setting(config, family):
+            recurrent = any(_per_layer("linear_attention", family.linear_attention, config.num_hidden_layers))
+            remedy = "change the setting with the config option" if recurrent else "try family='transformers'"
             raise ConfigError(
                 f"the model's config has {setting}, which its native family lacks; if the family option is set, check "
-                "it, and otherwise try family='transformers'"
+                f"it, and otherwise {remedy}"
             )
         layers, limit = config.num_hidden_layers, context_limit(config)
         windows = [w if w is None else _integer("window", w, 1) for w in _per_layer("window", family.window, layers)]

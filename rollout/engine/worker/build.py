@@ -31,6 +31,7 @@ from ..loading.loaders import LoadContext, load_weights
 from ..loading.tokenizer import load_tokenizer
 from ..models.base import Model
 from ..models.decoder import Decoder
+from ..models.placeholders import placeholder_ids
 from ..models.registry import choose_model, resolve_family, text_config_of, text_side
 from ..options import DTYPES, Options
 from ..protocol import ModelInfo
@@ -74,6 +75,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[RankWeights, M
     text = text_side(config, family)
     model = choose_model(text.config, family, dtype, device, tp_group, options.quantization == "fp8")
     model.layout = model.layout._replace(ignored=(*model.layout.ignored, *text.ignored))
+    model.read_as = text.read_as
     vocab_size = model.dimensions.vocab_size
     tokenizer = load_tokenizer(checkpoint, options)
     eos_ids = eos_token_ids(checkpoint, options.config, tokenizer, vocab_size)
@@ -116,6 +118,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[RankWeights, M
         seed=options.seed,
         route_shape=route_shape,
         name=options.model,
+        placeholder_ids=tuple(placeholder_ids(config)),
         arithmetic=arithmetic if isinstance(model, Decoder) else None,
     )
     return weights, runner, info

@@ -59,8 +59,11 @@ def test_images_beside_the_content_are_refused(engine):
         engine.generate([[message | {"images": ["a.png"]}]], fixed(1))
 
 
-def test_vllm_s_multi_modal_data_is_refused(engine):
-    prompt = {"prompt": "<image>", "multi_modal_data": {"image": object()}}
+@pytest.mark.parametrize(
+    ("name", "media"), [("multi_modal_data", {"image": object()}), ("pixel_values", np.ones((2, 3)))]
+)
+def test_the_media_of_vllm_s_prompts_and_of_a_processor_s_output_are_refused(engine, name, media):
+    prompt = {"prompt": "<image>", name: media}
     for prompts in (prompt, [prompt]):
-        with pytest.raises(InvalidRequestError, match="multi_modal_data .* text only"):
+        with pytest.raises(InvalidRequestError, match=f"{name} .* text only"):
             engine.generate(prompts, fixed(1))

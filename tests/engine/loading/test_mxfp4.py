@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from rollout import ConfigError, Engine, LoadError
+from rollout import ConfigError, Engine, LoadError, WeightSyncError
 from rollout.engine.loading.formats.entries import Entry
 from rollout.engine.loading.formats.mxfp4 import widened
 
@@ -73,6 +73,8 @@ def test_a_trainer_that_widened_the_same_checkpoint_updates_it_and_its_adapter_l
         outputs = engine.generate(PROMPTS, fixed(4))
         engine.update_weights(model)
         assert_matches_oracle(model, outputs + engine.generate(PROMPTS, fixed(4)))
+        with pytest.raises(WeightSyncError, match=r"_blocks', which is in MXFP4; .*dequantize=True"):
+            engine.update_weights(packed[1])
 
 
 @pytest.mark.parametrize(

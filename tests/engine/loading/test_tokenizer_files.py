@@ -1,10 +1,12 @@
 """A malformed tokenizer file is named, and none runs code unasked."""
 
+import base64
 import json
 import shutil
 
 import pytest
 from tokenizers import ByteLevelBPETokenizer
+from transformers import MistralConfig
 
 from rollout import ConfigError, Engine
 
@@ -128,3 +130,26 @@ def test_a_tokenizer_s_code_runs_only_when_it_is_trusted(home, monkeypatch):
         start(home, config=known)
     assert not (home / "ran").exists()
     assert type(start(home, config=known, trust_remote_code=True)).__name__ == "Own"
+
+
+def test_mistral_s_tekken_file_is_a_vocabulary(home):
+    for name in ("vocab.json", "merges.txt", "tokenizer_config.json"):
+        (home / name).unlink()
+    MistralConfig(vocab_size=320, hidden_size=64, intermediate_size=8, num_hidden_layers=1).save_pretrained(home)
+    sizes = {"num_vocab_tokens": 256, "default_vocab_size": 259, "default_num_special_tokens": 3}
+    tekken = {
+        "config": {"pattern": r"\S+|\s+", "version": "v7"} | sizes,
+        "vocab": [{"rank": i, "token_bytes": base64.b64encode(bytes([i])).decode()} for i in range(256)],
+        "special_tokens": [{"rank": i, "token_str": text} for i, text in enumerate(["<unk>", "<s>", "</s>"])],
+    }
+    (home / "tekken.json").write_text(json.dumps(tekken))
+    assert start(home).encode("hi", add_special_tokens=False) == [3 + byte for byte in b"hi"]
+
+
+def test_a_processor_s_chat_template_serves_a_tokenizer_that_has_none(home):
+    (home / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}!"}))
+    assert start(home).apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "a!"
+    (home / "chat_template.json").write_text(json.dumps({"chat_template": "{{"}))
+    assert_named(home, "chat_template.json")
+    (home / "chat_template.jinja").write_text("own")
+    assert start(home).chat_template == "own"

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollout import Engine, LoadError
+from rollout import ConfigError, Engine, LoadError
 from rollout.kernels.kv_layout import KVSpec
 
 from ...marks import slow_except
@@ -163,3 +163,23 @@ def test_lora_on_experts_that_are_held_inputs_first_is_merged_live_and_saved(sav
         outputs = engine.generate(PROMPTS, fixed(4))
         engine.update_weights(model)
         assert_matches_oracle(model, outputs + engine.generate(PROMPTS, fixed(4)))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"target_modules": "all-linear"}, {"target_modules": ["o_proj"], "modules_to_save": ["mlp.gate"]}]
+)
+def test_a_router_s_bias_is_found_behind_peft_s_wrappers(saved, settings):
+    model = lora(lora_alpha=1, **settings)(tiny("glm4_moe_lite", seed=1)).eval()
+    with Engine(saved("glm4_moe_lite")[1], **SMALL) as engine:
+        engine.update_weights(model)
+        assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))
+
+
+def test_a_known_architecture_under_another_name_runs_with_the_override_that_its_refusal_gives(saved, tmp_path):
+    model = saved("deepseek_v3")[0]
+    remote = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration.Config"}}
+    write_checkpoint(tmp_path, model.config.to_dict() | remote, model.state_dict())
+    with pytest.raises(ConfigError, match="pass config={'model_type': 'deepseek_v3'}"):
+        Engine(tmp_path, **SMALL)
+    with Engine(tmp_path, config={"model_type": "deepseek_v3"}, **SMALL) as engine:
+        assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, LlavaConfig, LlavaForConditionalGeneration
 from transformers import AutoModelForMultimodalLM as AutoWrapper
 
-from rollout import ConfigError, Engine, LoadError, RolloutPool, SamplingParams, WeightSyncError
+from rollout import ConfigError, Engine, InvalidRequestError, LoadError, RolloutPool, SamplingParams, WeightSyncError
 from rollout.engine.models.decoder import Decoder
 
 from ...marks import slow_except
@@ -243,3 +243,15 @@ def test_experts_that_a_checkpoint_holds_transposed_load(saved, tmp_path, device
     state = {name: x.mT if ".experts." in name else x for name, x in model.state_dict().items()}
     with Engine(write_checkpoint(tmp_path, model.config, state), device=device, **SMALL) as engine:
         assert_runs(engine, model)
+
+
+@pytest.mark.parametrize("kind", slow_except(["gemma4", "gemma3", "qwen3_5", "mistral3"], "gemma4"))
+def test_a_few_placeholders_are_read_as_the_wrapper_reads_them_and_an_image_s_are_refused(tmp_path, kind):
+    config = wrapper_config(kind)
+    config.image_token_id = 99
+    (model := random_wrapper(config)).save_pretrained(tmp_path)
+    with Engine(tmp_path, **SMALL) as engine:
+        assert_matches_oracle(model, engine.generate([[5, 99, 99, 99, 9, 99]], fixed(4)))
+        for call in (engine.generate, engine.score):
+            with pytest.raises(InvalidRequestError, match=r"from position 3 on stand for an image.* text only"):
+                call([[5, 99, 6, 99, 99, 99, 99, 9]])

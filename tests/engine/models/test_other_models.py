@@ -19,6 +19,7 @@ from ...models import (
     random_model,
     random_prompts,
     saving,
+    tiny_model,
     tokens_of,
 )
 from ..test_being_a_guest import assert_leaves_the_process_as_found
@@ -250,6 +251,9 @@ def test_a_model_that_mixes_tokens_outside_attention_is_found_out(tmp_path):
 def test_a_native_family_s_recurrent_layers_are_refused_only_in_transformers_modules(tmp_path):
     with pytest.raises(ConfigError, match="recurrent layers .*; leave out family='transformers'"):
         Engine(tmp_path, device="cpu", config={"model_type": "qwen3_5"}, family="transformers")
+    config = tiny_model("qwen3_5", hidden_act="gelu").config
+    with pytest.raises(ConfigError, match=r"hidden_act='gelu'.* change the setting"):
+        Engine(tmp_path, device="cpu", config=config)
 
 
 @pytest.mark.slow
