@@ -166,7 +166,7 @@ def _attend(
             key_scale = tl.load(key_scales + places, mask=stored, other=0.0)
             value_scale = tl.load(value_scales + places, mask=stored, other=0.0)
 
-        scores = times_keys(query, key, key_scale) * SCALE
+        scores = times_keys(query, key, key_scale, query[0].dtype) * SCALE
         if CAP != 0:
             scores = CAP - 2 * CAP / (tl.exp(scores * (2 / CAP)) + 1)
         if WINDOW:

@@ -40,9 +40,8 @@ def joined(parts):
 
 
 @jit
-def times_keys(query, keys, scales):
+def times_keys(query, keys, scales, dtype: tl.constexpr):
     """`query` is in parts."""
-    dtype: tl.constexpr = query[0].dtype
     if scales is None:
         return tl.dot(query[0], keys.T, input_precision="ieee")
     elif dtype == tl.bfloat16:
