@@ -24,8 +24,10 @@ def create_app(model: str, *, api_key: str | None = None, trusted_network: bool 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         with rollout.RolloutPool(model, **options) as app.state.pool:
-            app.mount("/", rollout.server.create_app(app.state.pool, api_key=api_key, trusted_network=trusted_network))
-            yield
+            routes = rollout.server.create_app(app.state.pool, api_key=api_key, trusted_network=trusted_network)
+            app.mount("/", routes)
+            async with rollout.server.lifespan(routes):  # FastAPI does not run that of a mounted app
+                yield
 
     return FastAPI(lifespan=lifespan, openapi_url=None)
 

@@ -20,11 +20,11 @@ _WITHOUT_EFFECT = {
     "--enforce-eager": 0,
     "--distributed-executor-backend": 1,
     "--max-logprobs": 1,
-    "--reasoning-parser": 1,
-    "--tool-call-parser": 1,
     "--uvicorn-log-level": 1,
 }
 """Flags of vLLM that ask for what is always on here, or change no result, and how many values each takes."""
+_TOOL_PARSERS = {"hermes": "hermes", "llama3_json": "llama3_json", "qwen3_coder": "qwen3_xml", "qwen3_xml": "qwen3_xml"}
+"""vLLM's names, each with its `response_template`."""
 
 
 def _seconds(text: str) -> float:
@@ -53,6 +53,12 @@ def _nccl_config(text: str) -> None:
         raise argparse.ArgumentTypeError(f"""can only be '{{"backend": "nccl"}}', but is {text!r}""")
 
 
+def _tool_parser(name: str) -> str:
+    if name not in _TOOL_PARSERS:
+        raise argparse.ArgumentTypeError(f"must be one of {', '.join(_TOOL_PARSERS)}, but is {name!r}")
+    return _TOOL_PARSERS[name]
+
+
 def _add_doctor_flags(doctor: argparse.ArgumentParser) -> None:
     doctor.add_argument(
         "--address", help="the cluster, as host:port or ray://host:port (default: RAY_ADDRESS, else a local Ray)"
@@ -72,7 +78,7 @@ def _add_doctor_flags(doctor: argparse.ArgumentParser) -> None:
 def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
     """Each is stored under the name of its Python option, and only if it is given."""
     serve.add_argument("model", metavar="MODEL", help="a hub name or a folder")
-    add = serve.add_argument_group("the server").add_argument
+    add = (server := serve.add_argument_group("the server")).add_argument
     add("--host", default="127.0.0.1", help="any but loopback needs --api-key or --trusted-network")
     add("--port", type=int, default=8000, help="0 is any free one (default: 8000)")
     add("--api-key", metavar="KEY", help="default: ROLLOUT_API_KEY, else VLLM_API_KEY")
@@ -83,7 +89,10 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
     add("--return-sampling-mask", action="store_true", help="answer with the ids that top_k and top_p have kept")
     add("--enable-return-routed-experts", action="store_true", help="answer with the experts of each token")
     add("--routed-experts-format", choices=["vllm", "verifiers"], help="whose form they have (default: vllm)")
+    add("--reasoning-parser", choices=["deepseek_r1", "qwen3"], help="read <think> even if the chat template lacks it")
+    add = server.add_mutually_exclusive_group().add_argument
     add("--response-template", type=lambda name: None if name == "none" else name, help="how tool calls are parsed")
+    add("--tool-call-parser", dest="response_template", type=_tool_parser, metavar="NAME", help="the same, as in vLLM")
 
     add = serve.add_argument_group("control").add_argument
     add("--no-control", dest="control", action="store_false", default=True, help="no pause, sleep or update routes")

@@ -18,6 +18,7 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 256
 MAX_ALLOWED_TOKEN_IDS = 1 << 20
 MIN_TEMPERATURE = 1e-20
+_LOWEST_FLOAT32 = -3.4028234663852886e38
 
 _HINTS = {
     "logprobs": "a completion always has them, as one float per token; top_logprobs=k adds the likeliest tokens",
@@ -177,5 +178,6 @@ def _check_bias(bias: Any) -> dict[int, float] | None:
     for key in _entries("logit_bias", bias, MAX_BIASED_IDS):
         # JSON turns keys into strings.
         token = _integer("a key of logit_bias", int(key) if isinstance(key, str) and key.isdecimal() else key, 0)
-        checked[token] = _real(f"logit_bias[{token}]", bias[key], -math.inf, 1e9)
+        value = _real(f"logit_bias[{token}]", bias[key], -math.inf, 1e9)
+        checked[token] = value if value >= _LOWEST_FLOAT32 else -math.inf
     return checked or None

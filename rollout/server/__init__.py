@@ -11,5 +11,6 @@ except ImportError as error:
 
 from .app import create_app
 from .background import Server, serve
+from .shutdown import lifespan
 
-__all__ = ["Server", "create_app", "serve"]
+__all__ = ["Server", "create_app", "lifespan", "serve"]

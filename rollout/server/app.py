@@ -11,6 +11,7 @@ from .errors import add_error_handlers
 from .guard import Guard
 from .options import ServerOptions
 from .routes import chat, completions, generate, info
+from .shutdown import lifespan
 from .state import ServerState
 
 
@@ -23,7 +24,9 @@ def create_app(
         raise ConfigError(f"engine must be an Engine or a RolloutPool, but is a {type(engine).__name__}")
     # FastAPI would report each request to the OpenTelemetry providers of the process, which are the trainer's.
     quiet: Any = dict.fromkeys(("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False)
-    app = FastAPI(title="rollout", docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=quiet)
+    app = FastAPI(
+        title="rollout", docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=quiet, lifespan=lifespan
+    )
     app.state.server = ServerState(engine, parsed)
     app.add_middleware(Guard, options=parsed)
     add_error_handlers(app)

@@ -9,6 +9,10 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from .gate import SPARE
+
+HEADER_SECONDS = 30
+"""How long a new connection may stay silent. A busy client's event loop can take seconds from connecting to sending."""
 _RETRY_SECONDS = 0.02
 
 
@@ -45,8 +49,20 @@ class _Protocol(H11Protocol):
         super().__init__(*args, **kwargs)
         self.access_log = False
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._silence = self.loop.call_later(HEADER_SECONDS, transport.close)
+        if len(self.connections) > most_connections() * 15 // 16:
+            self.app_state = self.app_state | {SPARE: True}
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._silence.cancel()
+        super().connection_lost(exc)
+
     def handle_events(self) -> None:
         """When room is short, an answer ends its connection. Idle ones would keep the waiting ones out."""
         super().handle_events()
+        if self.cycle:
+            self._silence.cancel()
         if self.cycle and not self.cycle.response_started and len(self.connections) > most_connections() // 2:
             self.cycle.keep_alive = False

@@ -3,11 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ..engine.client.future import RequestFuture
 from ..errors import InvalidRequestError, NotReadyError
 from .errors import ApiError
+
+SPARE = "rollout_spare_connection"
+"""A key of a request's ASGI `state`: its connection is one of the last that the process has room for."""
 
 
 class Started(NamedTuple):
@@ -33,6 +37,9 @@ class Gate:
         """Those of all requests that have been admitted and not yet answered."""
         self.held_requests = 0
         """How many wait for the gate to open."""
+        self.is_updating: Callable[[], bool] = lambda: False
+        """Whether a weight update is open that only a control call can finish."""
+        self._tokenising = ThreadPoolExecutor(thread_name_prefix="rollout-tokenise")
         self._limit, self._shut_down = max_queued_samples, False
         self._open = asyncio.Event()
         self._open.set()
@@ -68,13 +75,17 @@ class Gate:
     async def shut_down(self) -> None:
         """Refuse the requests that are held and all later ones, and abort the others."""
         self._shut_down = True
+        self._tokenising.shutdown(wait=False)
         self.open()
         await self.close()
         self.abort_all()
 
     @contextlib.contextmanager
-    def admit(self, samples: int) -> Iterator[None]:
+    def admit(self, samples: int, on_spare_connection: bool) -> Iterator[None]:
         """Take room in the queue for the length of the block."""
+        if on_spare_connection and (self.is_closed or self.is_updating()):  # it would keep out the call it waits for
+            message = "generation is paused, and the last connections are kept for control calls; try again later"
+            raise ApiError(429, message, headers={"Retry-After": "1"})
         if samples > self._limit:
             raise InvalidRequestError(f"this asks for {samples} samples, and max_queued_samples is {self._limit}")
         if self.queued_samples + samples > self._limit:
@@ -86,6 +97,11 @@ class Gate:
         finally:
             self.queued_samples -= samples
 
+    async def prepare(self, work: Callable[[], None], tokenises: bool) -> None:
+        """Call `work` in a thread. Texts wait for the tokenizer's lock, so they must not take the others' threads."""
+        self._require_running()
+        await asyncio.get_running_loop().run_in_executor(self._tokenising if tokenises else None, work)
+
     async def start(self, submit: Callable[[], Started]) -> Started:
         """Once the gate is open, call `submit` in a thread. If the caller is cancelled, so is what it starts."""
         self.held_requests += 1
@@ -94,8 +110,7 @@ class Gate:
                 await self._open.wait()
         finally:
             self.held_requests -= 1
-        if self._shut_down:
-            raise NotReadyError("the server is shutting down")
+        self._require_running()
         self._starting.add(starting := asyncio.get_running_loop().run_in_executor(None, submit))
         starting.add_done_callback(self._track)
         try:
@@ -103,6 +118,10 @@ class Gate:
         except asyncio.CancelledError:
             starting.add_done_callback(lambda _: _started(starting).cancel())
             raise
+
+    def _require_running(self) -> None:
+        if self._shut_down:
+            raise NotReadyError("the server is shutting down")
 
     def _track(self, starting: asyncio.Future) -> None:
         self._starting.discard(starting)

@@ -14,9 +14,13 @@ from .errors import ApiError, error_response
 from .options import ServerOptions
 
 MAX_NESTING = 64
+MAX_CONTAINERS, MAX_KEYS = 1 << 18, 1 << 19
+"""JSON is parsed in the event loop. Lists, objects and keys take far more time and memory than their few bytes."""
 _SMALL_BODY_BYTES = 1 << 18
-"""Measuring the nesting of a larger body would hold the event loop up."""
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+"""Measuring the structure of a larger body would hold the event loop up."""
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+"""What each bracket adds to the depth, as a signed byte."""
 _PORT = re.compile(r":\d*$")
 
 
@@ -30,6 +34,8 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
+        if request.method == "GET" and scope["path"].removeprefix(scope.get("root_path", "")) == "/health":
+            return await self._app(scope, receive, send)  # anyone may ask, so no body is waited for
         try:
             self._check_caller(request)
             unread = [await self._read_body(request)]
@@ -44,9 +50,6 @@ class Guard:
         await self._app(scope, replay, send)
 
     def _check_caller(self, request: Request) -> None:
-        scope = request.scope
-        if request.method == "GET" and scope["path"].removeprefix(scope.get("root_path", "")) == "/health":
-            return
         if self._options.api_key:
             return _check_key(request.headers, self._options.api_key)
         _refuse_web_pages(request.headers)
@@ -67,9 +70,9 @@ class Guard:
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(415, "the body must be JSON, sent with Content-Type: application/json")
         if len(whole) <= _SMALL_BODY_BYTES:
-            check_nesting(whole)
+            check_structure(whole)
         else:
-            await asyncio.to_thread(check_nesting, whole)
+            await asyncio.to_thread(check_structure, whole)
         return whole
 
 
@@ -111,13 +114,18 @@ def _check_size(size: int, limit: int) -> None:
         raise ApiError(413, f"the body has more than max_body_bytes={limit} bytes")
 
 
-def check_nesting(body: bytes) -> None:
+def check_structure(body: bytes) -> None:
     """It reads the bytes, because a parser would have to recurse as deep as they go."""
     if b"\0" in body[:4]:
         raise ApiError(400, "the body must be JSON in UTF-8")
-    marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    structure = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    if len(structure) <= MAX_NESTING:  # as in most requests of token ids
+        return
+    marks = np.frombuffer(structure, np.uint8)
     quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    opens = (brackets == ord("[")) | (brackets == ord("{"))
-    if np.cumsum(opens.view(np.int8) * 2 - 1, dtype=np.int32).max(initial=0) > MAX_NESTING:
+    outside = marks[~(np.logical_xor.accumulate(quotes) | quotes)].tobytes()
+    steps = np.frombuffer((brackets := outside.translate(_STEPS, b":"))[: 2 * MAX_CONTAINERS + 1], np.int8)
+    if np.cumsum(steps, dtype=np.int32).max(initial=0) > MAX_NESTING:
         raise ApiError(400, f"the body nests more than {MAX_NESTING} levels deep")
+    if len(brackets) > 2 * MAX_CONTAINERS or len(outside) - len(brackets) > MAX_KEYS:
+        raise ApiError(400, f"the body has more than {MAX_CONTAINERS} lists and objects, or more than {MAX_KEYS} keys")

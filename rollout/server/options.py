@@ -9,6 +9,8 @@ from ..engine.limits import MAX_QUEUED_SAMPLES
 from ..errors import ConfigError
 from .control.options import ControlOptions
 
+_REASONING_PARSERS = ("deepseek_r1", "qwen3")
+"""vLLM's names for reasoning between <think> and </think>."""
 _HINTS = {"served_model_name": "it is called 'model_name' here"}
 
 
@@ -22,6 +24,7 @@ class ServerOptions(ControlOptions):
     max_body_bytes: int = 32 << 20
     max_queued_samples: int = 1 << 16
     response_template: str | Mapping[str, Any] | None = "auto"
+    reasoning_parser: str | None = None
     return_sampling_mask: bool = False
     enable_return_routed_experts: bool = False
     routed_experts_format: str = "vllm"
@@ -41,5 +44,11 @@ class ServerOptions(ControlOptions):
         for flag in ("trusted_network", "return_sampling_mask", "enable_return_routed_experts"):
             validate.boolean(ConfigError, flag, getattr(self, flag))
         validate.known(ConfigError, "routed_experts_format", [self.routed_experts_format], ["vllm", "verifiers"])
+        if self.reasoning_parser is not None:
+            validate.known(ConfigError, "reasoning_parser", [self.reasoning_parser], _REASONING_PARSERS)
+            if isinstance(self.response_template, Mapping):
+                raise ConfigError(
+                    "a response_template that is a dict says how reasoning is read; omit reasoning_parser"
+                )
         validate.integer(ConfigError, "max_body_bytes", self.max_body_bytes, 1, 2**40)
         validate.integer(ConfigError, "max_queued_samples", self.max_queued_samples, 1, MAX_QUEUED_SAMPLES)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from array import array
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,8 @@ MAX_COUNTED_TOKENS = 1 << 20
 class PromptEncoder:
     def __init__(self, model: ModelInfo) -> None:
         self._limit, self._template = model.max_model_len, template_source(model.tokenizer)
+        self.shows_tools = bool(re.search(r"\btools\b", self._template))
+        """Whether the chat template reads a request's tools."""
         self._vocab_size, self._names = model.vocab_size, SpecialNames(model.tokenizer)
         self._plain = self._encoders(model.tokenizer)
 
@@ -39,6 +42,10 @@ class PromptEncoder:
         encoders = self._plain if hidden == given else self._for_hidden_names
         with self._naming_the_context():
             return encoders[overlong].encode(*hidden)
+
+    def last_turn(self, ids: array) -> array:
+        """What follows the last special token."""
+        return ids[next((at + 1 for at in reversed(range(len(ids))) if ids[at] in self._names.ids), 0) :]
 
     def truncate(self, ids: array, request: OpenAIRequest, max_tokens: int | None) -> array:
         """-1 keeps as many as leave room for the completion."""

@@ -3,7 +3,7 @@
 import functools
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from ..common import validate
 from ..engine.params import MAX_N, MAX_TOP_LOGPROBS, SamplingParams
@@ -14,7 +14,7 @@ Items = Annotated[list[Item], Field(fail_fast=True)]
 TopK = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS, strict=False)]  # some clients send true
 Count = Annotated[int, Field(ge=0, le=2**63 - 1)]
 
-_MAX_MESSAGES = 1 << 16
+_MAX_MESSAGES = _MAX_PROMPTS = 1 << 16
 """They are checked in the event loop, which a body full of short ones would hold up for seconds."""
 _UNSUPPORTED = {
     "best_of": 1,
@@ -170,6 +170,13 @@ class CompletionRequest(OpenAIRequest):
     logprobs: TopK | None = None
     echo: bool = False
     add_special_tokens: bool = True
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _bound_the_prompts(cls, given: Any) -> Any:
+        if isinstance(given, list) and len(given) > _MAX_PROMPTS and not isinstance(given[0], int):
+            raise ValueError(f"there are {len(given)} prompts, and the limit is {_MAX_PROMPTS}")
+        return given
 
 
 class Message(BaseModel):

@@ -14,7 +14,7 @@ from ..engine.client.stream_buffer import StreamBuffer
 from ..engine.protocol import Sample
 from ..errors import RolloutError
 from .errors import error_body
-from .gate import Started
+from .gate import SPARE, Started
 from .generation import Generation
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -30,7 +30,7 @@ class GenerationResponse(Response):
         self._generation = generation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._generation.state.gate.admit(self._generation.samples):
+        with self._generation.state.gate.admit(self._generation.samples, SPARE in scope.get("state", ())):
             answering = asyncio.create_task(self._answer(scope, receive, send))
             watching = asyncio.create_task(until_disconnect(receive))
             try:
@@ -44,7 +44,7 @@ class GenerationResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
-        await asyncio.to_thread(generation.prepare)
+        await generation.state.gate.prepare(generation.prepare, generation.tokenises)
         started = await generation.state.gate.start(generation.submit)
         try:
             if started.scoring:
@@ -54,6 +54,8 @@ class GenerationResponse(Response):
             samples = [sample for future in started.generating for sample in await future]
             body = await asyncio.to_thread(self._whole, samples or self._empty_samples())
             await Response(body, media_type="application/json")(scope, receive, send)
+        except RolloutError as error:
+            raise generation.attribute(error) from None
         finally:
             started.cancel()
 
@@ -78,7 +80,7 @@ class GenerationResponse(Response):
                 async for chunk in chunks:
                     await send_event(chunk)
             except RolloutError as error:
-                await send_event(error_body(error))
+                await send_event(error_body(self._generation.attribute(error)))
         await send_event(b"[DONE]", more=False)
 
     async def _chunks(self, started: Started) -> AsyncGenerator[bytes, None]:

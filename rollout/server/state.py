@@ -25,7 +25,9 @@ class ServerState:
             raise ConfigError("enable_return_routed_experts needs a model with experts, of a native family")
         self.encoder = PromptEncoder(self.model)
         self.vocabulary = Vocabulary(self.model.tokenizer)
-        self.chat_format = choose_format(self.model.tokenizer, options.response_template)
+        self.chat_format = choose_format(
+            self.model.tokenizer, options.response_template, bool(options.reasoning_parser)
+        )
         self.cache_salts = CacheSalts(engine._connection())
         self.gate = Gate(options.max_queued_samples)
 

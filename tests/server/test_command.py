@@ -12,7 +12,7 @@ import ray
 import requests
 import torch
 
-from rollout.__main__ import main
+from rollout.__main__ import _parse, main
 from rollout.common.deadline import in_thread
 from rollout.server.command import run
 
@@ -21,7 +21,7 @@ from ..clusters import wait_until_nothing_is_held
 from ..fp8 import BOTH, with_fp8
 from ..manual.pages import code_of
 from ..models import oracle_logprobs
-from ..processes import LOOPBACK, addresses, family, python, wait_until_gone
+from ..processes import LOOPBACK, addresses, family, free_port, python, wait_until_gone
 from ..waiting import wait_for
 from .control.policies import policy, weights_of
 from .control.trainers import GlooTrainer, call, get, metric
@@ -125,6 +125,9 @@ def test_each_replica_reserves_its_gpus_until_the_end(cluster, folder):
         "--quantization awq",
         "--kv-cache-dtype fp8_e5m2",
         "--enable-lora",
+        "--tool-call-parser mistral",
+        "--tool-call-parser hermes --response-template none",
+        "--reasoning-parser granite",
         "--no-enable-prefix-caching",
     ],
 )
@@ -133,6 +136,30 @@ def test_a_flag_that_cannot_be_honoured_is_a_usage_error(flags, monkeypatch, cap
     with pytest.raises(SystemExit) as exited:
         main()
     assert exited.value.code == 2 and flags.split()[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_vllm_s_parsers_become_the_server_s_options():
+    flags = _parse(["serve", "model", "--tool-call-parser", "qwen3_coder", "--reasoning-parser", "qwen3"])
+    assert (flags["response_template"], flags["reasoning_parser"]) == ("qwen3_xml", "qwen3")
+
+
+@pytest.mark.slow
+def test_sigterm_ends_the_requests_of_an_app_that_mounts_the_routes():
+    url = f"http://127.0.0.1:{(port := free_port())}"
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with python("examples/serve.py", "--tiny", "--port", port, HF_HUB_OFFLINE="1") as process:
+        wait_for(lambda: process.poll() is not None or listens())
+        body = {"prompt": PROMPT, "n": 10_000, "max_tokens": None, "ignore_eos": True}
+        running = in_thread(call, url, "/v1/completions", body)
+        wait_for(lambda: metric(url, "vllm:num_requests_running"))
+        members = family(process.pid)
+        process.terminate()
+        assert running.result()["choices"][-1]["finish_reason"] == "abort"
+        wait_until_gone(*(member.pid for member in members))
 
 
 def test_mistakes_show_before_the_model_is_loaded(capsys):

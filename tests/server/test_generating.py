@@ -322,4 +322,35 @@ def test_another_model_or_route_is_not_found(client):
 def test_a_failure_in_the_middle_of_a_stream_is_its_last_event(engine, client):
     allowed = [*engine.tokenizer.convert_tokens_to_ids(["x"]), EOS]
     chunks = client.events(COMPLETE, saying("xxxy") | {"allowed_token_ids": allowed})
-    assert chunks[0]["choices"][0]["text"].startswith("x") and chunks[-1]["error"]["code"] == 500
+    assert chunks[0]["choices"][0]["text"].startswith("x") and chunks[-1]["error"]["code"] == 400
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"allowed_token_ids": [EOS], "min_tokens": 1}, "allowed_token_ids and min_tokens left no token"),
+        ({"structured_outputs": {"choice": ["a"]}, "bad_words": ["a"]}, "the format and bad_words left no token"),
+        ({"allowed_token_ids": [5], "logit_bias": {"5": -1e308}}, "allowed_token_ids and logit_bias left no token"),
+    ],
+)
+def test_fields_that_leave_no_token_are_the_client_s_mistake(client, fields, cause, stream):
+    assert cause in client.refusal(COMPLETE, {"prompt": [5], "stream": stream} | fields)
+
+
+def test_a_grammar_with_a_dead_end_is_the_client_s_mistake(client):
+    grammar = {"grammar": 'start: "x" loop\nloop: loop "a"'}
+    assert "no token can continue" in client.refusal(COMPLETE, {"prompt": [5], "structured_outputs": grammar})
+
+
+def test_logits_that_overflow_are_the_server_s_fault(tmp_path):
+    model = tiny_model()
+    model.model.norm.weight.data.fill_(3e38)
+    model.save_pretrained(tmp_path)
+    with (
+        rollout.Engine(tmp_path, device="cpu", max_model_len=32) as engine,
+        serve(engine) as server,
+        Client(server.url) as client,
+    ):
+        for fields in ({}, {"allowed_token_ids": [5]}, {"min_tokens": 1, "logit_bias": {"5": -1e308}}):
+            assert "NaN" in client.refusal(COMPLETE, {"prompt": [5]} | fields, 500)

@@ -1,6 +1,7 @@
 """Who may call the server, what it refuses, and how requests and the server itself end."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import resource
@@ -19,11 +20,12 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import rollout
 from rollout import ConfigError
 from rollout.engine.client.prompts import Encoder
-from rollout.server import create_app, serve
+from rollout.server import connections, create_app, serve
 
 from ..processes import run_python
 from ..waiting import wait_for
 from .client import Client, answer_of, events_of
+from .policy import QUESTION
 
 COMPLETE = "/v1/completions"
 SHORT = {"prompt": [5], "max_tokens": 1}
@@ -119,6 +121,30 @@ def test_deep_nesting_is_refused_but_brackets_in_text_are_not(client):
     assert client.ask(COMPLETE, SHORT | {"prompt": '\\"' + "[" * 100, "user": json.loads("[" * 63 + "]" * 63)})
 
 
+def test_a_body_of_very_many_small_parts_is_refused_before_it_is_parsed(client):
+    assert "262144 lists and objects" in client.refusal(COMPLETE, b'{"user": [' + b"[]," * 2**18)
+    assert "524288 keys" in client.refusal(COMPLETE, b'{"user": {' + b'"":0,' * 2**19)
+    assert client.ask(COMPLETE, SHORT | {"user": "[]:" * 2**20})
+    for prompt in ([5], "a"):
+        assert "65537 prompts, and the limit is 65536" in client.refusal(COMPLETE, {"prompt": [prompt] * 65_537})
+    calls = [{"function": {"name": "f", "arguments": '{"a": [' + "[]," * 2**17 + "0]}"}}] * 2
+    assert "lists and objects" in client.refusal(
+        "/tokenize", {"messages": [{"role": "assistant", "tool_calls": calls}]}
+    )
+
+
+def test_connections_that_send_no_request_do_not_keep_others_out(engine, monkeypatch):
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 0.5, raising=False)
+    monkeypatch.setattr(connections, "most_connections", lambda: 3)
+    with serve(engine, api_key="secret") as server, contextlib.ExitStack() as stack:
+        address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+        silent, slow, bodiless = (stack.enter_context(socket.create_connection(address, 30)) for _ in range(3))
+        slow.sendall(b"GET /health HTTP/1.1\r\n")
+        bodiless.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nContent-Length: 5\r\n\r\n")
+        assert (silent.recv(1), slow.recv(1), bodiless.recv(12)) == (b"", b"", b"HTTP/1.1 200")
+        assert stack.enter_context(Client(server.url)).ask("/health") is None
+
+
 def test_the_limits_on_the_body_and_the_queue(engine):
     with serve(engine, max_body_bytes=1000, max_queued_samples=200) as server, Client(server.url) as client:
         assert "max_body_bytes=1000" in client.refusal(COMPLETE, {"prompt": "x" * 5_000_000}, 413)
@@ -169,6 +195,25 @@ def test_other_requests_are_answered_while_one_is_tokenised(client, monkeypatch,
         assert began.wait(120) and client.ask(COMPLETE, SHORT)["choices"]
         may_end.set()
         assert answer_of(connection)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"), [(COMPLETE, {"prompt": "x"}), ("/v1/chat/completions", {"messages": QUESTION})]
+)
+def test_token_ids_do_not_queue_behind_texts(engine, path, body):
+    """More texts than asyncio's executor ever has threads wait for the tokenizer."""
+    state = (app := create_app(engine)).state.server
+
+    async def talk(client):
+        with state.encoder._plain[False]._lock:
+            texts = [asyncio.create_task(client.post(path, json=body | {"max_tokens": 1})) for _ in range(33)]
+            while state.gate.queued_samples < len(texts):
+                await asyncio.sleep(0.001)
+            ids = {"token_ids": [5], "sampling_params": {"max_tokens": 1}}
+            first = await asyncio.wait_for(client.post("/inference/v1/generate", json=ids), 30)
+        return {answer.status_code for answer in (first, *await asyncio.gather(*texts))}
+
+    assert in_app(app, talk) == {200}
 
 
 def test_a_closed_gate_holds_new_requests_and_spares_the_trainer_s_own(engine):

@@ -36,8 +36,10 @@ TOOL_FIELDS: dict[str, dict[str, Any]] = {
     "llama3_json": {"open_pattern": r"\A\s*(?:<\|python_tag\|>\s*)?(?=\{)", "content": "json", "transform": _CALL},
 }
 """By the names of vLLM's tool parsers."""
+XML_TAGS = r"<parameter=|</parameter>|</function>\s*</tool_call>"
+"""A value in `qwen3_xml` cannot hold these, as the format has no escapes."""
 _REASONING_FIELD = {"open_pattern": rf"\A\s*{THINK}\n?", "close_pattern": rf"\n?{END_THINK}\n{{0,2}}"}
-_ANSWER_START = rf"\A.*?(?={THINK}\s*\Z|\Z)"
+_ANSWER_START = rf"\A(?>.*?(?={THINK}\s*\Z|\Z))"
 """The answer begins at the prompt's end, or at a <think> that the chat template has put there."""
 
 
@@ -76,17 +78,19 @@ def builtin_template(tool_style: str | None, thinks: bool) -> dict[str, Any] | N
     return {"start_anchor_pattern": _ANSWER_START, "fields": fields | {"content": {}}} if fields else None
 
 
-def choose_format(tokenizer: Any, option: str | Mapping[str, Any] | None) -> ChatFormat:
+def choose_format(tokenizer: Any, option: str | Mapping[str, Any] | None, thinks: bool = False) -> ChatFormat:
+    """With `thinks`, reasoning is read even if the chat template does not show it."""
     if not isinstance(option, Mapping | None):
         validate.known(ConfigError, "response_template", [option], ["auto", *TOOL_FIELDS])
-    if option is None or tokenizer is None:
+    if (option is None and not thinks) or tokenizer is None:
         return ChatFormat()
     source, added = template_source(tokenizer), tokenizer.get_added_vocab()
     style = _tool_style(source) if option == "auto" else option if isinstance(option, str) else None
-    custom = option if isinstance(option, Mapping) else None if style else getattr(tokenizer, "response_template", None)
+    own = None if style or thinks else getattr(tokenizer, "response_template", None)
+    custom = option if isinstance(option, Mapping) else own
     if custom is None:
         markers = {added[text] for text in (THINK, END_THINK, CALL, END_CALL) if text in added}
-        return ChatFormat(style, THINK in source or END_THINK in source, None, added, frozenset(markers))
+        return ChatFormat(style, thinks or THINK in source or END_THINK in source, None, added, frozenset(markers))
     try:
         with contextlib.suppress(InvalidRequestError):  # only chat needs the parser
             chat_parsing().ResponseParser(dict(custom), prefix="")

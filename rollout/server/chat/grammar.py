@@ -3,16 +3,32 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from ...engine.grammar import import_llguidance
-from .formats import CALL, END_CALL, END_THINK, THINK, ChatFormat
-from .schemas import properties_of
+from ...errors import InvalidRequestError
+from .formats import CALL, END_CALL, END_THINK, THINK, XML_TAGS, ChatFormat
+from .schemas import COMBINERS, properties_of, resolved
 
 _AS_TEMPLATES_WRITE_IT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _VALUE_END = "\n</parameter>\n"
 _PYTHON_TAG = "<|python_tag|>"
 _ANY = "/(?s:.*)/"
+_NOT_IN_XML = {
+    *(*COMBINERS, "not", "if", "$dynamicRef", "minProperties", "maxProperties", "patternProperties", "propertyNames"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
+"""Only a value that is written as JSON can be held to these."""
+_READ_AS = {
+    **dict.fromkeys(("integer", "number"), r"[-+]?\.?\d[\d_.]*([eE][-+]?[\d_]+)?"),
+    "boolean": "(?i:true|false|0|1)",
+    "array": r"\[.*",
+    "object": r"\{.*",
+}
+"""The first lines by which the parser takes a text for each type, if the argument may have it.
+
+A string may not begin so, since llguidance's lexer would stay with the string and never try the other type.
+"""
 
 
 def answer_grammar(
@@ -49,7 +65,7 @@ def answer_grammar(
 
 def _text_up_to(model: ChatFormat, marker: str, rule: str) -> Iterator[str]:
     """A rule that ends with the marker, and a terminal for the text before it. That may not spell the marker out."""
-    yield f"{rule.upper()}: {_without(marker)}"
+    yield f"{rule.upper()}: {_any_but(f'(?s:.*){re.escape(marker)}(?s:.*)')}"
     if marker in model.added_tokens:
         yield f"{rule}: {rule.upper()} {_marker(model, marker)}"
     else:
@@ -59,7 +75,8 @@ def _text_up_to(model: ChatFormat, marker: str, rule: str) -> Iterator[str]:
 def _call(model: ChatFormat, name: str, schema: dict[str, Any], rules: list[str]) -> str:
     """What follows the marker that opens a call. The terminals that it needs are added to `rules`."""
     if model.tool_style == "qwen3_xml":
-        inside = [json.dumps(f"\n<function={name}>\n"), *_parameters(schema, rules), json.dumps("</function>\n")]
+        parameters = _parameters(name, schema, rules)
+        inside = [json.dumps(f"\n<function={name}>\n"), *parameters, json.dumps("</function>\n")]
     elif model.tool_style == "hermes":
         inside = [json.dumps(f'\n{{"name": "{name}", "arguments": '), _json({"type": "object"} | schema), '"}\\n"']
     else:
@@ -67,28 +84,45 @@ def _call(model: ChatFormat, name: str, schema: dict[str, Any], rules: list[str]
     return " ".join([*inside, _marker(model, END_CALL)])
 
 
-def _parameters(schema: dict[str, Any], rules: list[str]) -> Iterator[str]:
+def _parameters(function: str, schema: dict[str, Any], rules: list[str]) -> Iterator[str]:
     """In this format a string stands as it is, and any other value as JSON."""
-    required = schema["required"] if isinstance(schema.get("required"), list) else []
-    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-    for name, wanted in properties_of(schema).items():
+
+    def refuse(what: str) -> NoReturn:
+        raise InvalidRequestError(
+            f"a call of {function!r} cannot be held to its schema in this model's format, because of {what:.200}; "
+            "simplify the schema, or leave the call to tool_choice 'auto' without strict"
+        )
+
+    root, properties = resolved(schema), properties_of(schema)
+    required = root["required"] if isinstance(root.get("required"), list) else []
+    if keys := root.keys() & {*_NOT_IN_XML, "enum", "const"}:
+        refuse(f"{min(keys)!r} at its root")
+    if unknown := [name for name in required if not isinstance(name, str) or name not in properties]:
+        refuse(f"{unknown[0]!r}, which is required and not among its properties")
+    for name, options in properties.items():
+        if not options or not re.fullmatch(r"[^<>\n]+", name):
+            refuse(f"the name or the type of {name!r}")
+        others = sorted({_READ_AS[option["type"]] for option in options if option["type"] in _READ_AS})
+        misread = "|".join([f"(?s:.*)({XML_TAGS})(?s:.*)", *(rf"\s*({other})[^\S\n]*(\n(?s:.*))?" for other in others)])
         values = []
-        for option in wanted.get("anyOf") or [wanted]:
-            choices = [option["const"]] if "const" in option else option.get("enum")
-            if isinstance(choices, list) and choices:
-                texts = [choice if isinstance(choice, str) else json.dumps(choice) for choice in choices]
-                values += [json.dumps(text + _VALUE_END) for text in texts]
-            elif "string" in str(option.get("type", "string")):
-                values.append(terminal := f"STRING_{len(rules)}")
-                rules.append(f"{terminal}: ({' & '.join(_string_bounds(option))}) {json.dumps(_VALUE_END)}")
-            else:
-                values.append(f"{_json(option | definitions)} {json.dumps(_VALUE_END)}")
+        for option in options:
+            if option["type"] != "string":
+                values.append(f"{_json_within(schema, option)} {json.dumps(_VALUE_END)}")
+                continue
+            if keys := option.keys() & _NOT_IN_XML:
+                refuse(f"{min(keys)!r} in {name!r}")
+            if texts := [text for text in option.get("enum", ()) if re.fullmatch(misread, text)]:
+                refuse(f"the value {texts[0]!r} of {name!r}, which would be read as another")
+            bounds = [*_string_bounds(option), *([] if "enum" in option else [_any_but(misread)])]
+            values.append(terminal := f"STRING_{len(rules)}")
+            rules.append(f"{terminal}: ({' & '.join(bounds)}) {json.dumps(_VALUE_END)}")
         opening = json.dumps(f"<parameter={name}>\n")
         yield f"({opening} ({' | '.join(values)})){'' if name in required else '?'}"
 
 
 def _string_bounds(schema: dict[str, Any]) -> Iterator[str]:
-    yield _without("</parameter>", "</function>")
+    if "enum" in schema:
+        yield f"({' | '.join(map(json.dumps, schema['enum']))})"
     least, most = (schema[key] if type(schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
     if least or most != "":
         yield f"/(?s:.{{{least or 0},{most}}})/"
@@ -98,10 +132,16 @@ def _string_bounds(schema: dict[str, Any]) -> Iterator[str]:
         yield f"({'' if begins else _ANY} /(?:{inner})/ {'' if ends else _ANY})"
 
 
-def _without(*texts: str) -> str:
-    """Any text that holds none of these."""
-    either = "|".join(re.escape(text).replace("/", r"\/") for text in texts)
-    return f"{_ANY} & ~/(?s:.*)({either})(?s:.*)/"
+def _any_but(pattern: str) -> str:
+    return _ANY + " & ~/" + pattern.replace("/", r"\/") + "/"
+
+
+def _json_within(root: dict[str, Any], part: dict[str, Any]) -> str:
+    """The part becomes a schema of its own, so it takes along the root that its references point into."""
+    if '"$ref": "#' not in (alone := _json(part)):
+        return alone
+    moved = _json(part | {"$defs": {"root": {key: value for key, value in root.items() if key != "$id"}}})
+    return moved.replace('"$ref": "#', '"$ref": "#/$defs/root')
 
 
 def _json(schema: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...engine.client.content_parts import refuse_media
 from ...errors import InvalidRequestError
-from ..guard import check_nesting
+from ..guard import check_structure
 from ..protocol import Conversation, Message
 
 _RESERVED = {
@@ -25,6 +25,9 @@ def template_source(tokenizer: Any) -> str:
 
 def template_messages(chat: Conversation, template: str) -> list[dict[str, Any]]:
     refuse_media(dict(message) for message in chat.messages)
+    functions = [call.get("function") for message in chat.messages for call in message.tool_calls or ()]
+    arguments = [function.get("arguments") for function in functions if isinstance(function, dict)]
+    check_structure("".join(text for text in arguments if isinstance(text, str)).encode(errors="replace"))
     return [_for_template(message, "developer" in template) for message in chat.messages]
 
 
@@ -82,8 +85,6 @@ def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(function := call.get("function"), dict):
         raise InvalidRequestError("a tool call in the messages needs a function, with its name and arguments")
     arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        check_nesting(arguments.encode(errors="replace"))
     try:
         parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
     except ValueError as error:

@@ -6,10 +6,15 @@ import uuid
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from .formats import TOOL_FIELDS, chat_parsing
-from .schemas import properties_of
+from .formats import CALL, TOOL_FIELDS, XML_TAGS, chat_parsing
+from .schemas import TYPES, properties_of
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_XML = TOOL_FIELDS["qwen3_xml"]
+_WHOLE_XML_CALL = re.compile(
+    rf"{_XML['open_pattern']}(?:\s*<parameter=[^<>\n]+>(?:(?!{XML_TAGS}).)*</parameter>)*\s*{_XML['close_pattern']}",
+    re.DOTALL,
+)
 
 
 class Parsed(NamedTuple):
@@ -26,7 +31,7 @@ class MessageParser:
     """
 
     def __init__(self, template: dict[str, Any] | None, prefix: str, functions: dict[str, dict[str, Any]]) -> None:
-        self._template, self._functions = template, functions
+        self._template, self._functions, self._has_content = template, functions, False
         regions = template and _splitting(template, bool(functions))
         self._splitter = chat_parsing().ResponseParser(regions, prefix=prefix) if regions else None
 
@@ -41,29 +46,41 @@ class MessageParser:
         reasoning = "".join(chunk["text"] for chunk in chunks if chunk["field"] in _REASONING_FIELDS)
         content = "".join(chunk["text"] for chunk in chunks if chunk["field"] == "content")
         rest, calls = self._parse_calls("".join(held)) if held else ("", [])
-        return Parsed(reasoning, content + rest, calls)
+        self._has_content |= bool(content)
+        return Parsed(reasoning, content + ("\n" if self._has_content and rest and calls else "") + rest, calls)
 
     def _parse_calls(self, text: str) -> tuple[str, list[dict[str, Any]]]:
         """The content among the calls, and the calls."""
         assert self._template
         fields = self._template["fields"]
         all_content = {"content": fields["content"] | {"repeats": True, "join": "\n"}} if "content" in fields else {}
-        typed = [{"name": name, "parameters": {"properties": properties_of(s)}} for name, s in self._functions.items()]
+        typed = [{"name": name, "parameters": _types(schema)} for name, schema in self._functions.items()]
         template = self._template | {"fields": fields | all_content}
         try:
             message = chat_parsing().parse_response(text, template, prefix="", tools=typed)
             calls = [_on_the_wire(call["function"], self._functions) for call in _flat(message["tool_calls"])]
         except (ValueError, KeyError, TypeError, RecursionError):
             return text, []
-        if _is_cut_off(text, len(calls), fields["tool_calls"]):
+        if _is_malformed(text, len(calls), fields["tool_calls"]):
             return text, []
         return (message.get("content") or "").strip(), calls
 
 
-def _is_cut_off(text: str, calls: int, field: dict[str, Any]) -> bool:
-    """Half of a call in JSON does not parse, but half of one in Qwen's XML does."""
-    end = TOOL_FIELDS["qwen3_xml"]["close_pattern"]
-    return field.get("close_pattern") == end and len(re.findall(end, text)) < calls
+def _types(schema: dict[str, Any]) -> dict[str, Any]:
+    """The part of a function's schema by which the parser turns text into values."""
+    properties = {}
+    for name, options in properties_of(schema).items():
+        kinds = {option["type"] for option in options} | {"null" for option in options if option.get("nullable")}
+        properties[name] = {"type": [kind for kind in TYPES if kind in kinds]}
+    return {"properties": properties}
+
+
+def _is_malformed(text: str, calls: int, field: dict[str, Any]) -> bool:
+    """Bad JSON does not parse, but in Qwen's XML the parser skips whatever is not a whole parameter."""
+    if field.get("close_pattern") != _XML["close_pattern"]:
+        return False
+    rest, whole = _WHOLE_XML_CALL.subn("", text)
+    return whole != calls or CALL in rest
 
 
 def _splitting(template: dict[str, Any], with_tools: bool) -> dict[str, Any]:
@@ -93,7 +110,8 @@ def _on_the_wire(function: Any, known: Collection[str]) -> dict[str, Any]:
     if not isinstance(function, dict):
         raise TypeError("a call is an object")
     name = function["name"]
-    arguments = function.get("arguments", function.get("parameters", {} if name in known else None))
+    is_bare = name in known and len(function) == 1
+    arguments = function.get("arguments", function.get("parameters", {} if is_bare else None))
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not (isinstance(name, str) and name and isinstance(arguments, dict)):
         raise TypeError("a call has a name and an object of arguments")

@@ -5,22 +5,28 @@ that removes the gap leaves the name to be encoded like the text around it.
 """
 
 import copy
+import re
 from typing import Any
 
 from tokenizers import AddedToken, normalizers
 
 from ...errors import InvalidRequestError
 from .formats import MARKERS
+from .messages import template_source
 
 _GAP = "\ufdd0\ufdef"
 """Unicode keeps these two for a program's internal use."""
+_MARKUP = re.compile(r"[^\w\s]")
+"""Some tokenizers add words and runs of white space, which a template holds by chance."""
 
 
 class SpecialNames:
+    """An added token that the chat template names counts as special, since some models' role tokens are not marked."""
+
     def __init__(self, tokenizer: Any) -> None:
-        added = [] if tokenizer is None else tokenizer.added_tokens_decoder.values()
-        self._tokenizer = tokenizer
-        self._tokens = [token for token in added if token.special and token.content not in MARKERS]
+        added, template = {} if tokenizer is None else tokenizer.added_tokens_decoder, template_source(tokenizer)
+        self.ids = frozenset(number for number, token in added.items() if _is_special(token, template))
+        self._tokenizer, self._tokens = tokenizer, [added[number] for number in sorted(self.ids)]
         self._names = [token.content for token in self._tokens if len(token.content) > 1]
         self._initials = {name[0] for name in self._names}
         self._beginnings = {name[:length] for name in self._names for length in range(1, len(name))}
@@ -52,3 +58,8 @@ class SpecialNames:
             [AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False) for token in late]
         )
         return tokenizer
+
+
+def _is_special(token: AddedToken, template: str) -> bool:
+    name = token.content
+    return name not in MARKERS and (token.special or (name in template and bool(_MARKUP.search(name))))

@@ -38,10 +38,15 @@ class Controller:
         self._trainer: TrainerConnection | None = None
         self._newest: TrainerConnection | None = None
         """The last trainer that has asked to connect."""
+        state.gate.is_updating = self._is_updating
 
     @property
     def is_paused(self) -> bool:
         return self._gate.is_closed
+
+    @property
+    def keeps_requests(self) -> bool:
+        return self._frozen
 
     @property
     def trainer(self) -> TrainerConnection:
@@ -89,7 +94,7 @@ class Controller:
 
     def require_no_update(self) -> None:
         """The call would wait for that update, whose trainer may be waiting for the call."""
-        if self._trainer and self._trainer.is_updating:
+        if self._is_updating():
             raise ApiError(409, "a weight update is open; call /finish_weight_update first")
 
     async def close(self) -> None:
@@ -97,6 +102,9 @@ class Controller:
         await self.disconnect("the server is shutting down")
         with contextlib.suppress(RolloutError):  # the engine has ended
             await self.resume()
+
+    def _is_updating(self) -> bool:
+        return bool(self._trainer and self._trainer.is_updating)
 
     async def _freeze(self, frozen: bool) -> None:
         if frozen or self._frozen:

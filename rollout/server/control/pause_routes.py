@@ -9,6 +9,9 @@ from fastapi import APIRouter, Query
 from ...errors import RolloutError
 from ..errors import ApiError
 from .controller import Control, Controller, PauseMode, off_loop
+from .schemas import ResetRequest
+
+_Tags = Annotated[list[Literal["weights", "kv_cache", "scheduling"]] | None, Query()]
 
 router = APIRouter()
 
@@ -34,9 +37,13 @@ async def is_paused(control: Control) -> dict[str, bool]:
 
 @router.post("/sleep")
 async def sleep(
-    control: Control, level: Annotated[int, Query(ge=0, le=2)] = 1, mode: PauseMode = "abort"
+    control: Control, level: Annotated[int, Query(ge=0, le=2)] = 1, mode: PauseMode | None = None, tags: _Tags = None
 ) -> dict[str, str]:
-    """Level 0 only pauses, level 1 moves the weights to host memory, and level 2 drops them."""
+    """Level 0 only pauses, level 1 moves the weights to host memory, and level 2 drops them.
+
+    SkyRL may send `tags`, which have no effect here or in vLLM.
+    """
+    mode = mode or ("keep" if control.keeps_requests else "abort")
     if level:
         await _change(control, partial(control.engine.sleep, level == 1, running=mode))
     else:
@@ -46,17 +53,16 @@ async def sleep(
 
 
 @router.post("/wake_up")
-async def wake_up(
-    control: Control, tags: Annotated[list[Literal["weights", "kv_cache", "scheduling"]] | None, Query()] = None
-) -> dict[str, str]:
+async def wake_up(control: Control, tags: _Tags = None) -> dict[str, str]:
     """The tag `weights` needs no action: an update takes their memory itself, and `kv_cache` wakes everything."""
     asleep = await _is_asleep(control)
     if asleep and tags and "kv_cache" not in tags:
         return {"status": "asleep"}
     if asleep:
         await _change(control, control.engine.wake_up)
-    await control.resume()
-    return {"status": "awake"}
+    if not tags or {"kv_cache", "scheduling"} & set(tags):
+        await control.resume()
+    return {"status": "asleep" if control.pause_is_sleep else "awake"}
 
 
 @router.get("/is_sleeping")
@@ -65,8 +71,14 @@ async def is_sleeping(control: Control) -> dict[str, bool]:
 
 
 @router.post("/reset_prefix_cache")
-async def reset_prefix_cache(control: Control, reset_running_requests: bool = False) -> dict[str, bool]:
-    await off_loop(control.session.clear_cache, reset_running_requests)
+async def reset_prefix_cache(
+    control: Control,
+    body: ResetRequest | None = None,
+    reset_running_requests: bool = False,
+    reset_external: bool = False,
+) -> dict[str, bool]:
+    """There is no external cache. SkyRL sends `reset_running_requests` in the body."""
+    await off_loop(control.session.clear_cache, reset_running_requests or bool(body and body.reset_running_requests))
     return {"success": True}
 
 

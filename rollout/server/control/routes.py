@@ -1,10 +1,8 @@
 """Adds this package's routes to an app."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from fastapi import Depends, FastAPI, Request
 
-from fastapi import APIRouter, FastAPI
-
+from ...errors import InvalidRequestError
 from ..state import ServerState
 from . import info_routes, pause_routes, weight_routes
 from .controller import Controller
@@ -15,14 +13,17 @@ def add_control_routes(app: FastAPI, state: ServerState) -> None:
     app.include_router(info_routes.router)
     if not state.options.control:
         return
-    app.state.controller = controller = Controller(state)
+    app.state.controller = Controller(state)
+    for routes in (pause_routes, weight_routes):
+        app.include_router(routes.router, dependencies=[Depends(_refuse_what_is_not_read)])
 
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        yield
-        await controller.close()
 
-    router = APIRouter(lifespan=lifespan)
-    router.include_router(pause_routes.router)
-    router.include_router(weight_routes.router)
-    app.include_router(router)
+async def _refuse_what_is_not_read(request: Request) -> None:
+    """Otherwise a misplaced `mode` would mean its default, which aborts every request."""
+    route = request.scope["route"]
+    names = [field.alias for field in route.dependant.query_params]
+    takes = f"its query takes {', '.join(names) or 'nothing'}"
+    if unknown := [name for name in request.query_params if name not in names]:
+        raise InvalidRequestError(f"{route.path} has no query parameter {unknown[0]!r:.80}; {takes}")
+    if route.body_field is None and (await request.body()).strip() not in (b"", b"{}", b"null"):
+        raise InvalidRequestError(f"{route.path} reads no body; {takes}")

@@ -1,4 +1,4 @@
-"""The bodies of the requests that update weights."""
+"""The bodies of the control routes' requests."""
 
 import base64
 import math
@@ -107,3 +107,7 @@ class FinishRequest(_Body):
 
 class CheckpointRequest(FinishRequest):
     model_path: str = Field(min_length=1, max_length=4096)
+
+
+class ResetRequest(_Body):
+    reset_running_requests: bool = False

@@ -1,6 +1,7 @@
 """`/v1/chat/completions`, with tools and reasoning."""
 
 import functools
+from array import array
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -9,7 +10,8 @@ from ...engine.detokenizer import SampleText
 from ...engine.protocol import Sample
 from ...errors import InvalidRequestError
 from .. import logprobs
-from ..chat.formats import chat_parsing
+from ..chat.formats import END_THINK, THINK, chat_parsing
+from ..chat.messages import functions_of
 from ..chat.parser import MessageParser
 from ..chat.plan import plan_answer
 from ..generation import Generation
@@ -29,7 +31,7 @@ async def chat(request: ChatRequest, state: State) -> Response:
 
 
 class ChatGeneration(Generation):
-    id_prefix = "chatcmpl-"
+    id_prefix, tokenises = "chatcmpl-", True
 
     def __init__(self, state: ServerState, request: ChatRequest) -> None:
         super().__init__(state, request, request)
@@ -46,8 +48,9 @@ class ChatGeneration(Generation):
         ids = encoder.encode_chat(request, overlong=request.truncate_prompt_tokens is not None)
         prompt = encoder.truncate(ids, request, max_tokens)
         encoder.require_room(prompt, max_tokens or 1)
-        prefix = self.state.vocabulary.decode(prompt[-_PREFIX_TOKENS:])
+        prefix = self._prefix(prompt)
         self._answer = answer = plan_answer(request, self.state.chat_format, prefix)
+        self._require_tools_in(prompt)
         if answer.template:
             chat_parsing()  # fails now, and not after generating
         self._new_parser = functools.partial(MessageParser, answer.template, prefix, answer.functions)
@@ -76,6 +79,27 @@ class ChatGeneration(Generation):
             "prompt_token_ids": self.prompts[0].tolist() if first and self._request.return_token_ids else None,
             "prompt_logprobs": self.prompt_logprobs(0) if first else None,
         }
+
+    def _prefix(self, prompt: array) -> str:
+        """What the grammar and the parser take to come before the answer."""
+        request, decode = self._request, self.state.vocabulary.decode
+        if not request.chat_template_kwargs.get("continue_final_message", request.continue_final_message):
+            return decode(prompt[-_PREFIX_TOKENS:])
+        turn = decode(self.state.encoder.last_turn(prompt))
+        is_thinking = self.state.chat_format.thinks and turn.rfind(THINK) > turn.rfind(END_THINK)
+        return f"{THINK}\n" if is_thinking else decode(prompt)
+
+    def _require_tools_in(self, prompt: array) -> None:
+        """A named function leaves the model no choice, so it need not be shown, just as a `response_format` is not."""
+        request = self._request
+        if self.state.encoder.shows_tools or not request.tools or isinstance(request.tool_choice, NamedToolChoice):
+            return
+        text = self.state.vocabulary.decode(prompt)
+        if unseen := next((name for name in functions_of(request.tools) if name not in text), None):
+            raise InvalidRequestError(
+                f"this model's chat template leaves tools out, so it would not see {unseen!r}; describe the tools in "
+                "a message, or name one function in tool_choice"
+            )
 
     def _message(self, index: int, part: Sample) -> dict[str, Any]:
         """Or its next delta."""

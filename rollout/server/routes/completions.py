@@ -38,7 +38,7 @@ class TextGeneration(Generation):
         prompt: Any = request.prompt
         self._given = prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
         super().__init__(state, request, request, len(self._given))
-        self._request = request
+        self._request, self.tokenises = request, isinstance(self._given[0], str)
         self._choices: dict[int, _Choice] = {}
 
     def prepare(self) -> None:
