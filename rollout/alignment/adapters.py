@@ -11,24 +11,17 @@ from ..errors import ConfigError, InvalidRequestError
 from ..weights import peft_layers
 from . import leaves
 from .leaves import Adapter
-from .wrappers import inside, place_of_head
+from .wrappers import inside
 
 _MERGING = (leaves.linear, leaves.embedding, leaves.experts)
 
 
-class AdapterWatch:
-    """Runs before each forward pass, since PEFT may add layers and adapters after `align`."""
-
-    def __init__(self, causal_lm: Any, body: nn.Module) -> None:
-        """The head is looked up among the submodules, where it stays while `token_logprobs` stands in for it."""
-        self._body, (self._owner, self._head) = body, place_of_head(causal_lm)
-
-    @torch.compiler.disable
-    def __call__(self, *_: Any) -> None:
-        for layer in _tuner_layers([self._body, self._owner._modules[self._head]]):
-            _check(layer)
-            if "forward" not in vars(layer):
-                layer.forward = partial(lora, layer)
+def take_over_adapters(modules: list[nn.Module]) -> None:
+    """Give PEFT's layers in these modules our forward pass, and refuse the active adapters that it cannot merge."""
+    for layer in _tuner_layers(modules):
+        _check(layer)
+        if "forward" not in vars(layer):
+            layer.forward = partial(lora, layer)
 
 
 def _tuner_layers(modules: list[Any]) -> Iterator[Any]:

@@ -6,12 +6,12 @@ from ..engine.client.engine_client import EngineClient
 from ..engine.models.family import family_names, find_family
 from ..engine.models.spec import ModelSpec, unsupported_setting
 from ..errors import ConfigError
-from ..weights.arithmetic import Alignment, Arithmetic, alignment_of
-from .adapters import AdapterWatch
+from ..weights.arithmetic import Alignment, Arithmetic
 from .body import Body
 from .packing import Packer
 from .parts import Parts
-from .wrappers import inside, is_aligned, language_model
+from .watch import Watch
+from .wrappers import inside, language_model
 
 _NOISE = ("attention_dropout", "router_jitter_noise")
 
@@ -25,28 +25,27 @@ def align(model: Wrapped, *, like: EngineClient | None = None) -> Wrapped:
     number formats and tensor-parallel size from `like`, an `Engine` or a pool. Without that, it computes as an engine
     on one GPU without FP8 does, in the dtype of autocast or else of its weights.
     """
-    causal_lm, arithmetic = language_model(model), _arithmetic_of(like)
+    align_with(model, _arithmetic_of(like))
+    return model
+
+
+def align_with(model: Any, arithmetic: Arithmetic) -> None:
+    causal_lm = language_model(model)
     body = inside(causal_lm.get_decoder())[0]
     try:
         spec = _spec(getattr(body, "config", causal_lm.config))
         spec.dimensions(arithmetic.tensor_parallel_size)
+        causal_lm.use_kernels = False  # or else `train` and `eval` would put transformers' choice of kernels back
         replacements = list(Parts(spec, arithmetic, body).replacements(causal_lm.get_output_embeddings()))
     except ConfigError as error:
         raise ConfigError(f"cannot align {type(causal_lm).__name__}: {error}") from None
     for module, forward in replacements:
         module.forward = forward
-    watch = AdapterWatch(causal_lm, body)
+    watch = Watch(causal_lm, body)
     body.forward = Body(body, Packer(body.config, spec, arithmetic), Alignment(arithmetic), watch)
     outer = inside(causal_lm.base_model)[0]
-    if outer is not body and not any(isinstance(hook, AdapterWatch) for hook in outer._forward_pre_hooks.values()):
+    if outer is not body and not any(isinstance(hook, Watch) for hook in outer._forward_pre_hooks.values()):
         outer.register_forward_pre_hook(watch)  # a multimodal wrapper embeds the tokens before it calls the body
-    return model
-
-
-def check_head(causal_lm: Any) -> None:
-    """`resize_token_embeddings` makes a new head, which would silently round in its own way."""
-    if not all(map(is_aligned, inside(causal_lm.get_output_embeddings()))) and alignment_of(causal_lm):
-        raise ConfigError(f"the head of {type(causal_lm).__name__} has been replaced since align; call align again")
 
 
 def _arithmetic_of(like: EngineClient | None) -> Arithmetic:

@@ -2,15 +2,16 @@
 
 import dataclasses
 import logging
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from ..errors import InvalidRequestError
 from ..weights.arithmetic import Alignment
-from .adapters import AdapterWatch
 from .leaves import in_compute_dtype
 from .packing import Packer
+from .watch import Watch
 
 _CACHE_NAMES = ("cache", "past_key_values")
 """transformers has renamed it."""
@@ -21,7 +22,7 @@ class NoCache:
 
 
 class Body:
-    def __init__(self, module: Any, packer: Packer, alignment: Alignment, watch: AdapterWatch) -> None:
+    def __init__(self, module: Any, packer: Packer, alignment: Alignment, watch: Watch) -> None:
         self._module, self._packer, self.alignment, self._watch = module, packer, alignment, watch
         self._has_warned = False
 
@@ -39,6 +40,9 @@ class Body:
 
         inputs: Any = embeddings if input_ids is None else input_ids
         packing = self._packer(inputs, attention_mask, position_ids)
+        bounds = named.get("cu_seq_lens_q")
+        if bounds is not None and not {*bounds.tolist()} <= {0, *accumulate(packing.lengths)}:
+            raise InvalidRequestError("cu_seq_lens_q starts a sequence where position_ids do not return to 0")
         x = packing.pack(inputs) if input_ids is None else module.embed_tokens(packing.pack(inputs))
         self.alignment.check_pass((x := in_compute_dtype(x, self.alignment.arithmetic.dtype)).dtype)
         overrides = {"inputs_embeds": x, "use_cache": False, "return_dict": True, "packing": packing}

@@ -13,7 +13,8 @@ _WRAPPED = (*TORCH_WRAPPERS, "base_layer", "original_module")
 def inside(module: Any) -> list[Any]:
     """The module itself, or what torch or PEFT has wrapped. PEFT may hold copies of it too."""
     children = module._modules
-    inner = [*(children[name] for name in _WRAPPED if name in children), *children.get("modules_to_save", {}).values()]
+    inner = [children[name] for name in _WRAPPED if children.get(name) is not None]
+    inner += children.get("modules_to_save", {}).values()
     return [found for child in inner for found in inside(child)] if inner else [module]
 
 

@@ -17,6 +17,7 @@ from rollout import ConfigError, Engine, InvalidRequestError, align, to_tensors,
 from ..manual.pages import code_of
 from ..marks import slow_except
 from ..models import FAMILIES, fixed, tiny_model
+from ..trainers.adapters import lora
 from .batches import (
     assert_close,
     assert_like_stock,
@@ -124,7 +125,25 @@ def test_a_new_head_needs_align_again():
     model.resize_token_embeddings(328, mean_resizing=False)
     with pytest.raises(ConfigError, match="call align again"):
         token_logprobs(model, ids, None)
+    with pytest.raises(ConfigError, match="call align again"):
+        model(ids)
     assert_close(token_logprobs(align(model), ids, None)[0], plain_logprobs(model, ids.tolist()))
+
+
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "qwen2", "qwen3"))
+def test_a_model_from_disk_stays_aligned_in_both_modes(checkpoint, family):
+    built, folder = checkpoint(family)
+    loaded, ids = AutoModelForCausalLM.from_pretrained(folder), torch.tensor(sequences(40))
+    loaded, built = (align(model).bfloat16() for model in (loaded, copy.deepcopy(built).cpu()))
+    for training in (True, False):
+        assert torch.equal(token_logprobs(loaded.train(training), ids), token_logprobs(built, ids))
+
+
+def test_a_forward_pass_that_is_replaced_later_is_refused():
+    model = align(tiny_model())
+    patched(model.model.norm)
+    with pytest.raises(ConfigError, match="Qwen2RMSNorm has been replaced since align"):
+        model(torch.tensor([[5, 6]]))
 
 
 @pytest.mark.parametrize("kind", ["RMSNorm", "Attention", "MLP"])
@@ -243,6 +262,7 @@ REFUSED = {
     "a Identity, not a Linear": altered("model.layers.1.mlp.up_proj", nn.Identity),
     "its model.norm is a LayerNorm": altered("model.norm", lambda _: nn.LayerNorm(96)),
     "its Qwen2MLP has been replaced": altered("model.layers.1.mlp", patched),
+    "lm_head is a TrainableTokensWrapper": lambda: lora(trainable_token_indices=[5])(tiny_model()),
 }
 
 
@@ -265,6 +285,7 @@ def test_an_unsupported_model_is_refused_by_name_and_left_alone(message):
         ({"output_attentions": True}, "output_attentions"),
         ({"is_causal": False}, "is_causal"),
         ({"cu_seq_lens_q": torch.tensor([0, 1, 3])}, "position_ids, which are missing"),
+        ({"cu_seq_lens_q": torch.tensor([0, 1, 3]), "position_ids": torch.tensor([[0, 1, 2]])}, "do not return to 0"),
     ],
 )
 def test_a_call_that_the_engine_has_no_match_for_is_refused(arguments, message):

@@ -68,6 +68,10 @@ def test_under_peft(settings, lengths):
     assert_matches(lora(task_type="CAUSAL_LM", **settings)(tiny_model("llama")), sequences(*lengths))
 
 
+def test_a_tied_head_with_trainable_tokens():
+    assert_matches(lora(trainable_token_indices=[5, 6])(tiny_model("qwen2")), sequences(20))
+
+
 def test_the_full_logits_are_never_held():
     model, ids = tiny_model(vocab_size=50_000, hidden_size=8), torch.tensor(sequences(*[64] * 16))
     with Allocations() as allocations:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from transformers import AutoModelForCausalLM
 
 from rollout import ConfigError, InvalidRequestError, align, token_logprobs
 from rollout.integrations.trl import attach
@@ -83,6 +84,41 @@ def test_with_an_engine_in_fp8_trl_logs_a_gap_only_for_a_stock_model(tmp_path):
             attach(trainer, engine)
             trainer.train()
     assert min(gaps(stock)) > 1e-2 and max(gaps(aligned)) <= (0 if ON_GPU else 1e-4)
+
+
+def test_the_reference_model_is_aligned_too_so_the_kl_starts_at_0(tmp_path):
+    policy("qwen3").save_pretrained(tmp_path)
+    with RecordingEngine(tmp_path, dtype="bfloat16" if ON_GPU else "float32", **BOTH) as engine:
+        model = AutoModelForCausalLM.from_pretrained(tmp_path)
+        trainer = new_trainer(engine, tmp_path, model=model, oracle=False, beta=0.1, max_steps=1, **DEVICE)
+        align(trainer.model, like=engine)
+        attach(trainer, engine)
+        trainer.train()
+    assert trainer.state.log_history[0]["kl"] <= 1e-8 and max(gaps(trainer)) <= (0 if ON_GPU else 1e-4)
+
+
+def test_a_reference_model_that_cannot_be_aligned_is_named_once(caplog):
+    trainer = SimpleNamespace(model=align(policy("qwen3")), ref_model=tiny_model(hidden_act="gelu"), temperature=1.0)
+    for _ in range(2):
+        use_aligned_heads(trainer)
+    assert caplog.text.count("the KL term includes") == 1 and "hidden_act" in caplog.text
+
+
+def test_a_second_trainer_of_one_model_gets_the_head_too(engine, tmp_path):
+    model, ids = align(policy("qwen3_5_moe")), torch.tensor(sequences(9, vocab=len(TOKENS)))
+    for temperature in (0.7, 1.3):
+        use_aligned_heads(new_trainer(engine, tmp_path, model=model, temperature=temperature))
+        found = model(input_ids=ids, labels=ids, fused_lm_head=True)
+        assert isinstance(found, HeadOutput)
+        assert torch.equal(found.log_probs, token_logprobs(model, ids, temperature=temperature))
+
+
+def test_neftune_is_refused(engine, tmp_path):
+    model = align(policy("qwen3_5_moe"), like=engine)
+    trainer = new_trainer(engine, tmp_path, model=model, oracle=False, neftune_noise_alpha=5, **DEVICE)
+    attach(trainer, engine)
+    with pytest.raises(ConfigError, match="neftune_noise_alpha=5"):
+        trainer.train()
 
 
 def scores_under_fsdp2():

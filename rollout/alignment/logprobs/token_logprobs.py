@@ -12,7 +12,6 @@ from torch.nn import functional
 
 from ...engine.params import check_temperature
 from ...errors import ConfigError, InvalidRequestError
-from ..align import check_head
 from ..ops import Logprob
 from ..packing import real_tokens
 from ..wrappers import language_model
@@ -39,7 +38,6 @@ def token_logprobs(
     real = real_tokens(attention_mask, input_ids.shape)
     ids, mask = _right_padded(input_ids, real, causal_lm.config.get_text_config().vocab_size)
     with _LogprobPass(causal_lm, ids, mask, temperature, return_aux_loss).installed() as inner:
-        check_head(causal_lm)
         returned = _logits_of(output := model(input_ids=ids, attention_mask=mask))
     # The gradient must pass through the wrappers' hooks, but FSDP may have rounded the values on the way out.
     if inner.logprobs is None or not _equal_but_for_rounding(returned, inner.logprobs):

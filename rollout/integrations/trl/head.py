@@ -1,19 +1,21 @@
 """For an aligned model, the head that takes the place of TRL's fused one, which rounds in its own way."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 import torch
 from torch.nn import functional
 from transformers.utils import ModelOutput
 
-from ...alignment.align import check_head
+from ...alignment.align import align_with
 from ...alignment.logprobs.chunks import reduce_logits, scattered
 from ...alignment.logprobs.head import without_head
 from ...alignment.ops import Entropy, Logprob
 from ...alignment.wrappers import language_model
+from ...errors import ConfigError
 from ...weights.arithmetic import alignment_of
 
 _IGNORED = -100
@@ -37,15 +39,26 @@ class HeadOutput(ModelOutput):
 
 
 def use_aligned_heads(trainer: Any) -> None:
-    """For the policy and the reference model, as far as they are aligned by now. It may be called again."""
-    for model in (trainer.model, getattr(trainer, "ref_model", None)):
-        if (
-            model is not None
-            and alignment_of(model)
-            and "_has_aligned_head" not in vars(inner := language_model(model))
-        ):
-            inner.forward = update_wrapper(partial(_forward, inner, inner.forward, trainer.temperature), inner.forward)
-            inner._has_aligned_head = True
+    """For the policy and the reference model, as far as they are aligned by now. It may be called again.
+
+    An aligned policy's reference is aligned too, or else the KL between equal weights would not be 0.
+    """
+    reference = getattr(trainer, "ref_model", None)
+    if reference is not None and (alignment := alignment_of(trainer.model)) and not alignment_of(reference):
+        try:
+            align_with(reference, alignment.arithmetic)
+        except ConfigError as error:
+            _warn_once(f"the KL term includes the difference in rounding from the reference model: {error}")
+    for model in (trainer.model, reference):
+        if model is not None and alignment_of(model):
+            inner = language_model(model)
+            if getattr(stock := inner.forward, "func", None) is not _forward:  # each new trainer adds TRL's on top
+                inner.forward = update_wrapper(partial(_forward, inner, stock, trainer.temperature), stock)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("rollout").warning(message)
 
 
 @torch.compiler.disable
@@ -54,7 +67,6 @@ def _forward(
 ) -> Any:
     if not fused_lm_head:
         return stock(*arguments, **named)
-    check_head(causal_lm)
     labels, kept_ids = named.pop("labels")[:, 1:], named.pop("support_ids", None)
     settings = {"use_cache": False, "return_dict": True}
     output, deferred = without_head(causal_lm, partial(stock, *arguments, **named | settings))
