@@ -66,7 +66,9 @@ class HostCache:
             for rows, parked in runs:
                 parked.copy_(gathered[rows], non_blocking=True)
 
-        self._parking.append(_Parking(frozenset(pages), gathered, self._stream.beside(to_host)))
+        wait = self._stream.beside(to_host)
+        if not gathered.is_cpu:  # there the copy is done, and would count against the host's memory twice
+            self._parking.append(_Parking(frozenset(pages), gathered, wait))
 
     def _load(self, index: torch.Tensor, pages: list[int]) -> None:
         for parking in self._parking:

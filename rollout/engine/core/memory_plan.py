@@ -108,7 +108,7 @@ def plan_memory(
             "raise kv_cache_bytes or gpu_memory_utilization, or lower max_model_len"
         )
     parked = _host_cache_bytes(pages * page if device.type == "cuda" else 0, options, host_bytes) // page
-    host_pages = HostPages(parked, min(parked, _HOST_CACHE_ON_TRIAL // page))
+    host_pages = HostPages(parked, parked if options.host_cache_bytes else min(parked, _HOST_CACHE_ON_TRIAL // page))
     return limits._replace(pages=pages, max_length=longest, host_pages=host_pages)
 
 

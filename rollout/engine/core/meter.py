@@ -13,7 +13,9 @@ logger = logging.getLogger(__name__)
 RECENT_SECONDS = 10.0
 _EFFICIENT_ROWS = 256
 """With more rows than this, a step takes about as much longer as it does more work."""
-LEAST_LOSS_SECONDS, _LEAST_LOSS_SHARE = 0.5, 0.25
+LEAST_LOSS_SECONDS = 0.5
+_LEAST_SHARE_OF_LIFETIME, _LEAST_SHARE_OF_RECENT = 0.25, 0.5
+"""Samples grow during training, so a cache may become too small after hours of good service."""
 _LEAST_TOKENS = 512
 """A shorter run says little about the cache, and much about the machine's other load."""
 
@@ -23,8 +25,10 @@ class Meter:
         self._scheduler, self._tracker, self._warns = scheduler, tracker, warns
         self._busy_seconds = self._queue_seconds = self._lost_seconds = 0.0
         self._recomputed = self._tokens = self._waiting = 0
+        self._prefilled = deque([0], maxlen=2)
+        """The total after each of the last rounds. A round's time may go into the step of the round before."""
         self._clock = time.monotonic()
-        self._history = deque([self._totals()])
+        self._history = deque([self._snapshot()])
 
     def tick(self, busy_seconds: float) -> None:
         """After each round of the loop, of which so much went into steps."""
@@ -34,20 +38,12 @@ class Meter:
         self._busy_seconds += busy_seconds
         self._lost_seconds += busy_seconds * self._lost_share()
         if self._busy_seconds - self._history[-1]["busy_seconds"] > RECENT_SECONDS / 20:
-            self._history.append(self._totals())
+            self._history.append(self._snapshot())
             while self._busy_seconds - self._history[0]["busy_seconds"] > RECENT_SECONDS and len(self._history) > 2:
                 self._history.popleft()
-        is_costly = self._lost_seconds > max(LEAST_LOSS_SECONDS, _LEAST_LOSS_SHARE * self._busy_seconds)
-        if self._warns and is_costly and self._tokens >= _LEAST_TOKENS:
-            self._warns = False
-            logger.warning(
-                "the KV cache is too small, which has cost about %.0f%% of the time so far: sequences wait for room "
-                "(preemptions: %d, tokens computed again: %d). Raise gpu_memory_utilization or "
-                "kv_cache_bytes, and for episodes of several turns host_cache_bytes, or use more GPUs",
-                100 * self._lost_seconds / self._busy_seconds,
-                scheduler.preemptions,
-                scheduler.recomputed_tokens,
-            )
+        lost, busy, earlier = self._lost_seconds, self._busy_seconds, self._history[0]
+        self._warn_if_costly(lost, busy, _LEAST_SHARE_OF_LIFETIME)
+        self._warn_if_costly(lost - earlier["lost_seconds"], busy - earlier["busy_seconds"], _LEAST_SHARE_OF_RECENT)
 
     def stats(self) -> dict[str, float]:
         scheduler, totals, earlier = self._scheduler, self._totals(), self._history[0]
@@ -67,6 +63,22 @@ class Meter:
             "kv_lost_seconds": self._lost_seconds,
         }
 
+    def _warn_if_costly(self, lost: float, busy: float, least_share: float) -> None:
+        if self._warns and lost > max(LEAST_LOSS_SECONDS, least_share * busy) and self._tokens >= _LEAST_TOKENS:
+            self._warns = False
+            logger.warning(
+                "the KV cache is too small, which has cost about %.0f%% of the last %.1f s of work: sequences wait for "
+                "room (preemptions: %d, tokens computed again: %d). Raise gpu_memory_utilization or "
+                "kv_cache_bytes, and for episodes of several turns host_cache_bytes, or use more GPUs",
+                100 * lost / busy,
+                busy,
+                self._scheduler.preemptions,
+                self._scheduler.recomputed_tokens,
+            )
+
+    def _snapshot(self) -> dict[str, float]:
+        return self._totals() | {"lost_seconds": self._lost_seconds}
+
     def _totals(self) -> dict[str, float]:
         return {
             "generated_tokens": self._tracker.generated_tokens,
@@ -83,5 +95,7 @@ class Meter:
         scheduler, tokens = self._scheduler, self._scheduler.prefilled_tokens + self._tracker.generated_tokens
         repeated = (scheduler.recomputed_tokens - self._recomputed) / max(tokens - self._tokens, 1)
         self._recomputed, self._tokens = scheduler.recomputed_tokens, tokens
+        rows = len(scheduler.running) + scheduler.prefilled_tokens - self._prefilled[0]
+        self._prefilled.append(scheduler.prefilled_tokens)
         wanted = min(len(scheduler.running) + len(scheduler.waiting), scheduler.limits.slots, _EFFICIENT_ROWS)
-        return max(repeated, 1 - len(scheduler.running) / wanted if scheduler.lacks_room and wanted else 0)
+        return max(repeated, 1 - rows / wanted if scheduler.lacks_room and wanted else 0)

@@ -115,6 +115,18 @@ def test_work_without_episodes_parks_little_and_sleep_gives_it_back(model, folde
         assert tokens_of(engine.generate(prompts, fixed(20))) == tokens_of(outputs)
 
 
+def test_a_host_cache_that_is_asked_for_is_used_at_once_and_bounds_the_memory(model, folder, monkeypatch):
+    monkeypatch.setattr("rollout.engine.core.memory_plan._HOST_CACHE_ON_TRIAL", cache_bytes(model.config, 160))
+    sizes = {"kv_cache_bytes": cache_bytes(model.config, 320), "host_cache_bytes": cache_bytes(model.config, 800)}
+    with Engine(folder, device="cpu", **sizes) as engine:
+        engine.generate(random_prompts(*[100] * 20), fixed(20))
+        core = engine._parts[0].core
+        host = core.runner.host_cache
+        held = [*(slab.result() for slab in host._slabs), *(each.gathered for each in host._parking)]
+        assert core.scheduler.cache.host.parked_pages == 50
+        assert sum(tensor.nbytes for tensor in held) == sizes["host_cache_bytes"]
+
+
 def test_a_host_cache_beyond_the_machine_is_refused(folder):
     with pytest.raises(PlacementError, match="GiB of host memory for host_cache_bytes"):
         Engine(folder, device="cpu", host_cache_bytes=1 << 60)
@@ -162,6 +174,20 @@ def test_a_cache_that_costs_time_shows_in_the_statistics_and_is_named_once(model
     assert {bool(stats[name]) for name in ("preemptions", "recomputed_tokens", "kv_lost_seconds")} == {small}
     assert stats["prefill_tokens"] - stats["recomputed_tokens"] == 16 * 29
     assert alone["generated_tokens"] == 16 * 60 and (stats["mean_queue_seconds"] > 0) == small
+
+
+def test_a_cache_that_becomes_too_small_late_in_a_run_is_named(model, folder, caplog, monkeypatch):
+    monkeypatch.setattr("rollout.engine.core.meter.LEAST_LOSS_SECONDS", 0)
+    with Engine(folder, device="cpu", kv_cache_bytes=cache_bytes(model.config, 320), max_model_len=320) as engine:
+        engine._parts[0].core._meter.tick(3600)
+        engine.generate(random_prompts(*[30] * 16), fixed(60))
+    assert caplog.text.count("KV cache is too small") == 1
+
+
+def test_waiting_for_room_costs_nothing_while_prefill_fills_the_steps(model, folder):
+    with Engine(folder, device="cpu", kv_cache_bytes=cache_bytes(model.config, 320), max_model_len=320) as engine:
+        engine.score(random_prompts(*[200] * 16))
+        assert engine.stats()["kv_lost_seconds"] == 0
 
 
 def test_recent_rates_forget_what_lifetime_ones_keep(engine, monkeypatch):
