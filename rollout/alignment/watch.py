@@ -18,7 +18,8 @@ class Watch:
 
     @torch.compiler.disable
     def __call__(self, *_: Any) -> None:
-        take_over_adapters([self._body, head := self._owner._modules[self._head]])
+        head: Any = self._owner._modules[self._head]
+        take_over_adapters([self._body, head])
         if not all(map(is_aligned, inside(head))):
             raise ConfigError("the head of this model has been replaced since align; call align again")
         for module in self._aligned:
