@@ -6,10 +6,11 @@ import re
 from dataclasses import replace
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from rollout import Engine, RolloutError, SamplingParams
+from rollout.engine.bad_words import bad_word_ids
 
 from ...byte_tokenizer import byte_tokenizer
 from ...marks import slow_except
@@ -280,6 +281,19 @@ def sentencepiece_like():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
     return PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+
+
+def test_a_bad_word_has_both_spellings_where_the_tokenizer_puts_a_space_first():
+    def spellings(tokenizer, *words):
+        return [" ".join(tokenizer.convert_ids_to_tokens(ids)) for ids in bad_word_ids(tokenizer, VOCAB, words)]
+
+    by_normalizer, by_metaspace, byte_level = sentencepiece_like(), sentencepiece_like(), byte_tokenizer()
+    by_metaspace.backend_tokenizer.normalizer = None
+    by_metaspace.backend_tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    byte_level.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    for tokenizer in (by_normalizer, by_metaspace):
+        assert spellings(tokenizer, "a", "\n", " ") == ["a", "▁a", "<0x0A>", "▁ <0x0A>", "▁"]
+    assert spellings(byte_level, "no") == ["no", "Ġno"]
 
 
 @pytest.mark.parametrize("kind", slow_except(["byte fallback", "real"], "byte fallback"))
