@@ -89,7 +89,7 @@ class RolloutActor:
         self, prompts: Any, params: Any = None, *, chat_template_kwargs: Any = None, progress: bool = False
     ) -> list[RequestOutput]:
         engine = await self._own_engine()
-        start = partial(engine._start_prompts, as_batch(prompts), params, chat_template_kwargs)
+        start = partial(engine._start_prompts, as_batch(prompts), params, chat_template_kwargs, engine._aborts)
         return await _run(start, "prompt", engine._connection().dispatcher.counts if progress else None)
 
     async def abort_all(self) -> None:

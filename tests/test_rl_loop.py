@@ -12,6 +12,7 @@ import torch
 
 from rollout import Engine, InvalidRequestError, RolloutError, RolloutPool, to_tensors
 from rollout.engine.client import progress_bar
+from rollout.engine.client.prompts import Encoder
 
 from .models import (
     assert_matches_oracle,
@@ -378,6 +379,23 @@ def test_abort_all_ends_running_and_queued_requests_and_spares_scoring(front, mo
     assert {output.outputs[-1].finish_reason for output in (running.result(), stream.result())} == {"abort"}
     assert (len(scoring.result()), later.result().outputs[0].finish_reason) == (len(PROMPT) - 1, "length")
     assert is_idle(front)
+
+
+def test_abort_all_reaches_a_call_that_is_still_checking_its_input(front, monkeypatch):
+    def encode_slowly(*args):
+        front.abort_all()
+        return encode(*args)
+
+    encode, params = Encoder.encode, fixed(1, n=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(Encoder, "encode", encode_slowly)
+        outputs = [*front.generate([PROMPT, OTHER], params), front.submit(PROMPT, params).result()]
+        outputs += [front.stream(PROMPT, params).result(), front.resume(outputs[0]).result()]
+        assert len(front.score([PROMPT])[0]) == len(PROMPT) - 1
+    assert {(sample.finish_reason, *sample.token_ids) for output in outputs for sample in output.outputs} == {
+        ("abort",)
+    }
+    assert front.resume(outputs[0]).result().outputs[0].finish_reason == "length"
 
 
 def test_an_update_that_aborts_does_not_cut_a_score_short(front):

@@ -46,10 +46,10 @@ class Engine(EngineClient):
             raise NotReadyError("the engine has been closed")
         return parts[1]
 
-    def _start(self, jobs: list[Job]) -> list[RequestFuture]:
+    def _start(self, jobs: list[Job], aborts: int | None = None) -> list[RequestFuture]:
         if parts := self._parts:
             parts[0].stream.give_way()
-        return super()._start(jobs)
+        return super()._start(jobs, aborts)
 
     def close(self) -> None:
         with deferring_interrupts():

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError, wait
 from dataclasses import dataclass
 from functools import partial
@@ -48,14 +48,15 @@ class Dispatcher:
         """The random keys of the seeded requests under way, until a repeat has been warned of."""
         replicas.start(self)
 
-    def dispatch(self, jobs: list[Job], owner: Any) -> list[RequestFuture]:
-        """Queue all jobs, or none."""
+    def dispatch(self, jobs: list[Job], owner: Any, is_aborted: Callable[[], bool]) -> list[RequestFuture]:
+        """Queue all jobs, or none. `is_aborted` is asked under the lock, so that no `abort_all` can slip between."""
         with self._lock:
             clients = self._replicas.reachable()
             require_queue_room(self.queued_samples + sum(len(job.starts) for job in jobs))
             first = self._next_number
             try:
-                futures = [self._add(job, owner) for job in jobs]
+                aborted = is_aborted()
+                futures = [self._add(job, owner, aborted) for job in jobs]
                 # With none known to serve, the replicas decide: an update may be about to end.
                 serving = [client for client in clients if client.status.state.serving]
                 self._send(list(range(first, self._next_number)), serving or clients)
@@ -116,13 +117,13 @@ class Dispatcher:
                 self.on_failure(client)  # another thread may have failed it, and not have got this far
         self._replicas.flush(Deadline(ANSWER_SECONDS))
 
-    def _add(self, job: Job, owner: Any) -> RequestFuture:
+    def _add(self, job: Job, owner: Any, aborted: bool) -> RequestFuture:
         if not job.starts:
             future: RequestFuture = RequestFuture()
             future.set_result(job.finish([]))
             return future
         number, self._next_number = self._next_number, self._next_number + 1
-        pending = _Pending(job, RequestFuture(partial(self._abort, (number,)), owner, len(job.starts)))
+        pending = _Pending(job, RequestFuture(partial(self._abort, (number,)), owner, len(job.starts)), aborted=aborted)
         self.queued_samples += len(job.starts)
         self._pending[number] = pending
         self._warn_if_repeated(job)

@@ -33,6 +33,9 @@ TIMEOUT = 600.0
 class EngineClient:
     """All methods are safe to call from any thread."""
 
+    _aborts = 0
+    """Counts the calls of `abort_all`. A request notes it first, since checking its input can take long."""
+
     def _open_connection(self) -> ClientSession:
         """Raises `NotReadyError` once closed."""
         raise NotImplementedError
@@ -64,15 +67,16 @@ class EngineClient:
 
         `params` is one for all prompts, or a list with one each. All are checked before any runs.
         """
+        aborts = self._aborts
         (dispatcher := self._connection().dispatcher).refuse_to_block_a_collector()
-        started = self._start_prompts(as_batch(prompts), params, chat_template_kwargs)
+        started = self._start_prompts(as_batch(prompts), params, chat_template_kwargs, aborts)
         return gather(started, "prompt", dispatcher.counts if progress else None)
 
     def submit(
         self, prompt: Any, params: Params | None = None, *, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> RequestFuture[RequestOutput]:
         """Start one prompt. The future gives its `RequestOutput`; it can be awaited, aborted or cancelled."""
-        return self._start_prompts([prompt], [params], chat_template_kwargs)[0]
+        return self._start_prompts([prompt], [params], chat_template_kwargs, self._aborts)[0]
 
     def stream(
         self, prompt: Any, params: Params | None = None, *, chat_template_kwargs: Mapping[str, Any] | None = None
@@ -81,20 +85,22 @@ class EngineClient:
 
         Closing the stream aborts the request. Its `result()` is the `RequestOutput`.
         """
-        session = self._connection()
+        aborts, session = self._aborts, self._connection()
         inputs, dispatcher = session.inputs, session.dispatcher
         (job,) = inputs.for_prompts([prompt], [params], chat_template_kwargs, dispatcher.queued_samples)
         buffer, texts = StreamBuffer(len(job.starts)), inputs.outputs.delta_texts(job.prompt, job.params)
-        (future,) = self._start([job._replace(stream=buffer)])
+        (future,) = self._start([job._replace(stream=buffer)], aborts)
         return RequestStream(future, buffer, texts, dispatcher.refuse_to_block_a_collector)
 
     def abort_all(self) -> None:
         """Abort every request that this handle has under way, as `abort` on each future would. Scoring goes on."""
+        self._aborts += 1
         self._connection().dispatcher.abort_all()
 
     def resume(self, output: RequestOutput) -> RequestFuture[RequestOutput]:
         """Like `submit`, continuing the aborted samples of an output from any engine with this model."""
-        return self._start([self._connection().inputs.for_resuming(output)])[0]
+        aborts = self._aborts
+        return self._start([self._connection().inputs.for_resuming(output)], aborts)[0]
 
     def score(self, sequences: Any, *, temperature: float = 1.0) -> list[list[float]]:
         """For each sequence, the logprob of every token but the first."""
@@ -209,10 +215,10 @@ class EngineClient:
     def max_model_len(self) -> int:
         return self._connection().model.max_model_len
 
-    def _start_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any) -> list[RequestFuture]:
+    def _start_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any, aborts: int) -> list[RequestFuture]:
         session = self._connection()
         queued = session.dispatcher.queued_samples
-        return self._start(session.inputs.for_prompts(prompts, params, template_kwargs, queued))
+        return self._start(session.inputs.for_prompts(prompts, params, template_kwargs, queued), aborts)
 
     def _start_scoring(self, sequences: Any, temperature: float) -> list[RequestFuture]:
         session = self._connection()
@@ -223,10 +229,11 @@ class EngineClient:
         inputs, queued = session.inputs, session.dispatcher.queued_samples
         return self._start(inputs.for_scoring(sequences, temperature, queued, inputs.check_k(k)))
 
-    def _start(self, jobs: list[Job]) -> list[RequestFuture]:
+    def _start(self, jobs: list[Job], aborts: int | None = None) -> list[RequestFuture]:
+        """With `aborts`, the jobs are aborted at once if `abort_all` has been called since `_aborts` was that."""
         session = self._connection()
         session.require_one_version()
-        return session.dispatcher.dispatch(jobs, self)
+        return session.dispatcher.dispatch(jobs, self, lambda: aborts not in (None, self._aborts))
 
 
 def _check_running(running: Any) -> None:
