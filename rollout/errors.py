@@ -1,8 +1,13 @@
 """The errors that `rollout` raises. Each keeps its type across Ray."""
 
+from typing import Any
+
 
 class RolloutError(Exception):
     """The base of every error of this package."""
+
+    outputs: list[Any] | None = None
+    """If some prompts of a batch failed by themselves: a result for each prompt, with `None` for those."""
 
 
 class InvalidRequestError(RolloutError, ValueError):

@@ -130,6 +130,12 @@ def has_mask(params: SamplingParams) -> bool:
     return bool(params.allowed_token_ids or params.structured_outputs)
 
 
+def banned_by_bias(params: SamplingParams) -> set[int]:
+    """A finite bias bans its token too, if it overflows once it is divided by the temperature."""
+    lowest = _LOWEST_FLOAT32 * (params.temperature or 1)
+    return {token for token, bias in (params.logit_bias or {}).items() if bias < lowest}
+
+
 def check_temperature(value: Any) -> float:
     temperature = _real("temperature", value, 0, 1e6)
     if 0 < temperature < MIN_TEMPERATURE:

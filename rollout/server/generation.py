@@ -15,7 +15,7 @@ from ..engine.client.stream_buffer import StreamBuffer
 from ..engine.limits import CandidateBudget
 from ..engine.params import SamplingParams, has_mask, truncates
 from ..engine.protocol import Sample
-from ..errors import InvalidRequestError, RolloutError
+from ..errors import InvalidRequestError
 from . import logprobs
 from .gate import Started
 from .logprobs import PromptScores
@@ -25,8 +25,6 @@ from .state import ServerState
 MAX_PROMPT_ENTRIES = 1 << 28
 """Bounds what an answer says about its prompts, which it may repeat for each choice."""
 _ENTRIES_PER_LOGPROB = 16
-_BANNING_BIAS = -1e30
-"""JSON has no infinity, and a bias below this may overflow to it."""
 
 
 class Generation:
@@ -91,25 +89,6 @@ class Generation:
         self.state.cache_salts.apply(self._cache_salt)
         futures = self.state.engine._start([*self.jobs, *self._score_jobs])
         return Started(futures[: len(self.jobs)], futures[len(self.jobs) :])
-
-    def attribute(self, error: RolloutError) -> RolloutError:
-        """A sample's failure, as the client's mistake if it is one.
-
-        The engine reports NaN and a lack of tokens alike. It takes a mask and a second rule to leave no token.
-        """
-        params, cause = self.params, str(error)
-        rules = {
-            "allowed_token_ids": params.allowed_token_ids,
-            "the format": params.structured_outputs,
-            "bad_words": params.bad_words,
-            "logit_bias": (banned := sum(bias < _BANNING_BIAS for bias in (params.logit_bias or {}).values())),
-            "min_tokens": params.allowed_token_ids and params.min_tokens,  # it yields to a format that has ended
-        }
-        given = [name for name, rule in rules.items() if rule]
-        may_exclude_all = (has_mask(params) and len(given) > 1) or banned == self.state.model.vocab_size
-        if may_exclude_all and cause.endswith("every token was excluded"):
-            return InvalidRequestError(f"{' and '.join(given)} left no token to sample")
-        return InvalidRequestError(cause) if cause.startswith("structured_outputs failed") else error
 
     def set_scores(self, results: list[Any]) -> None:
         """`results` are those of the scoring futures."""

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..engine.client.stream_buffer import StreamBuffer
 from ..engine.protocol import Sample
-from ..errors import RolloutError
+from ..errors import InvalidRequestError, RolloutError
 from .errors import error_body
 from .gate import SPARE, Started
 from .generation import Generation
@@ -55,7 +55,7 @@ class GenerationResponse(Response):
             body = await asyncio.to_thread(self._whole, samples or self._empty_samples())
             await Response(body, media_type="application/json")(scope, receive, send)
         except RolloutError as error:
-            raise generation.attribute(error) from None
+            raise _attribute(error) from None
         finally:
             started.cancel()
 
@@ -80,7 +80,7 @@ class GenerationResponse(Response):
                 async for chunk in chunks:
                     await send_event(chunk)
             except RolloutError as error:
-                await send_event(error_body(self._generation.attribute(error)))
+                await send_event(error_body(_attribute(error)))
         await send_event(b"[DONE]", more=False)
 
     async def _chunks(self, started: Started) -> AsyncGenerator[bytes, None]:
@@ -135,3 +135,9 @@ def _end_with(future: Future[Any], buffer: StreamBuffer) -> None:
 async def until_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+def _attribute(error: RolloutError) -> RolloutError:
+    """A sample's failure is the client's mistake if the engine names the request's constraints as its cause."""
+    is_dead_end = str(error).startswith(("structured_outputs failed", "every token was excluded"))
+    return InvalidRequestError(str(error)) if is_dead_end else error

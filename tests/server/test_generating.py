@@ -329,9 +329,9 @@ def test_a_failure_in_the_middle_of_a_stream_is_its_last_event(engine, client):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"allowed_token_ids": [EOS], "min_tokens": 1}, "allowed_token_ids and min_tokens left no token"),
-        ({"structured_outputs": {"choice": ["a"]}, "bad_words": ["a"]}, "the format and bad_words left no token"),
-        ({"allowed_token_ids": [5], "logit_bias": {"5": -1e308}}, "allowed_token_ids and logit_bias left no token"),
+        ({"allowed_token_ids": [EOS], "min_tokens": 1}, "allowed_token_ids is excluded by min_tokens"),
+        ({"structured_outputs": {"choice": ["a"]}, "bad_words": ["a"]}, "by structured_outputs and bad_words"),
+        ({"allowed_token_ids": [5], "logit_bias": {"5": -1e308}}, "allowed_token_ids is excluded by logit_bias"),
     ],
 )
 def test_fields_that_leave_no_token_are_the_client_s_mistake(client, fields, cause, stream):

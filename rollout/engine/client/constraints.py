@@ -3,13 +3,14 @@
 import functools
 import subprocess
 import sys
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
 from ...errors import InvalidRequestError
 from ..bad_words import bad_word_ids
 from ..grammar import Grammars, import_llguidance, to_lark
-from ..params import SamplingParams
+from ..params import SamplingParams, banned_by_bias
 from ..protocol import ModelInfo
 
 COMPILE_SECONDS = 5
@@ -35,18 +36,24 @@ class ConstraintChecker:
         self._check_grammar = functools.lru_cache(1024)(self._compile)
 
     def check(self, params: SamplingParams) -> None:
-        allowed = params.allowed_token_ids
-        banned = self._check_bad_words(params.bad_words) if params.bad_words else frozenset()
+        allowed, stops = params.allowed_token_ids, set(params.stop_token_ids)
+        bans: dict[str, Set[int]] = {
+            "bad_words": self._check_bad_words(params.bad_words) if params.bad_words else frozenset(),
+            "logit_bias": banned_by_bias(params),
+        }
+        if params.min_tokens and not params.structured_outputs:  # it yields to a grammar that has ended
+            bans["min_tokens"] = stops.union(() if params.ignore_eos else self._model.eos_ids)
+        banned = set[int]().union(*bans.values())
         if allowed and banned.issuperset(allowed):
-            raise InvalidRequestError("bad_words bans every token of allowed_token_ids")
+            names = [name for name, ids in bans.items() if not ids.isdisjoint(allowed)]
+            raise InvalidRequestError(f"every token of allowed_token_ids is excluded by {' and '.join(names)}")
         if params.structured_outputs:
             self._check_grammar(*next(iter(params.structured_outputs.items())))
-            ends = set(params.stop_token_ids)
-            ends.update(() if params.ignore_eos and ends else self._model.eos_ids)
-            if not any(token not in banned and (not allowed or token in allowed) for token in ends):
+            ends = stops.union(() if params.ignore_eos and stops else self._model.eos_ids)
+            if not any(not allowed or token in allowed for token in ends - banned):
                 raise InvalidRequestError(
                     "structured_outputs needs a token to end the text with: an EOS id or one of stop_token_ids, "
-                    "which allowed_token_ids and bad_words must allow"
+                    "which allowed_token_ids, bad_words and logit_bias must allow"
                 )
 
     def _banned_tokens(self, words: tuple[str, ...]) -> frozenset[int]:

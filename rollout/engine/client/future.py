@@ -65,7 +65,8 @@ def gather(
 ) -> list[Any]:
     """The futures' results. If one fails, or the wait is interrupted, the others are cancelled.
 
-    With `counts`, which says how far requests have got, it shows a progress bar.
+    But a plain `RolloutError` concerns only its own request. It is raised once the others have ended, with their
+    results. With `counts`, which says how far requests have got, it shows a progress bar.
     """
     ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
     bar = None
@@ -76,11 +77,13 @@ def gather(
                 Future.add_done_callback(future, ended.put)  # not in the caller's event loop, which this blocks
         for _ in started:
             done = _refresh_until_next(ended, bar) if bar else ended.get()
-            if isinstance(error := done.exception(), RolloutError):
+            if type(error := done.exception()) is RolloutError:
+                continue
+            if isinstance(error, RolloutError):
                 raise type(error)(f"{kind} {started.index(done)}: {error}") from error.__cause__
             if bar:
                 bar.answered(done)
-        return [future.result() for future in started]
+        return _results(started, kind)
     except BaseException:
         with deferring_interrupts():
             for future in started:
@@ -89,6 +92,16 @@ def gather(
     finally:
         if bar:
             bar.close()
+
+
+def _results(ended: list[RequestFuture], kind: str) -> list[Any]:
+    results = [None if type(future.exception()) is RolloutError else future.result() for future in ended]
+    for index, future in enumerate(ended):
+        if cause := future.exception():
+            error = RolloutError(f"{kind} {index}: {cause}")
+            error.outputs = results
+            raise error from cause.__cause__
+    return results
 
 
 def _refresh_until_next(ended: queue.SimpleQueue[Any], bar: ProgressBar) -> Any:

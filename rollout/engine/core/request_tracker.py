@@ -10,6 +10,7 @@ from ...errors import NotReadyError, RolloutError
 from ...kernels.slots import FAILED
 from .. import limits
 from ..detokenizer import Detokenizer, TextStream
+from ..params import banned_by_bias
 from ..protocol import Counts, ModelInfo, Outcome, Progress, Report, Request, Sample, cost
 from .extra_outputs import ExtraOutput
 from .model_runner import DecodeOutput
@@ -49,7 +50,7 @@ class TrackedRequest:
 
 class RequestTracker:
     def __init__(self, scheduler: Scheduler, model: ModelInfo) -> None:
-        self._scheduler, self._eos_ids = scheduler, model.eos_ids
+        self._scheduler, self._eos_ids, self._vocab_size = scheduler, model.eos_ids, model.vocab_size
         self._detokenizer = None if model.tokenizer is None else Detokenizer(model.tokenizer)
         self.open: dict[tuple[str, int], TrackedRequest] = {}
         self.loads: dict[str, int] = {}
@@ -169,8 +170,7 @@ class RequestTracker:
             self._scheduler.recorded(seq, unused)
 
             if failed and stop_string is None:
-                cause = f"{_NOT_FINITE} at position {len(sequence.tokens) - 1}, or every token was excluded"
-                self.end(request.id, RolloutError(seq.failure or cause))
+                self.end(request.id, RolloutError(seq.failure or self._why_no_token(sequence)))
             elif tokens[count - 1] in sequence.stop_ids:
                 seq.computed = len(sequence.tokens) - 1  # the device has stopped there too
                 self._finish(sequence, "stop", tokens[count - 1])
@@ -178,6 +178,27 @@ class RequestTracker:
                 self._finish(sequence, "stop", stop_string)
             elif len(sequence.tokens) == request.max_length:
                 self._finish(sequence, "length")
+
+    def _why_no_token(self, sequence: Sequence) -> str:
+        """The sampler reports NaN and a lack of tokens alike, so this asks whether the settings could leave none.
+
+        The caller has checked that `logit_bias` and `min_tokens` leave some of `allowed_token_ids`.
+        """
+        params, where = sequence.request.params, f"at position {len(sequence.tokens) - 1}"
+        biased = banned_by_bias(params)
+        held_back = sequence.stop_ids if params.min_tokens and not params.structured_outputs else ()
+        rules = {
+            "structured_outputs": params.structured_outputs,
+            "allowed_token_ids": params.allowed_token_ids,
+            "bad_words": params.bad_words,
+            "logit_bias": biased,
+            "min_tokens": held_back,
+        }
+        names = [name for name, rule in rules.items() if rule]
+        conflict = len(names) > 1 if params.structured_outputs else params.allowed_token_ids and params.bad_words
+        if conflict or len(biased) + len(held_back) + 2 * len(params.bad_words) >= self._vocab_size:
+            return f"every token was excluded by {' and '.join(names)} {where}, or {_NOT_FINITE}"
+        return f"{_NOT_FINITE} {where}"
 
     def _record_extra(self, sequence: Sequence, extra: ExtraOutput, count: int) -> None:
         sample, top, kept = sequence.sample, extra.top[:count], extra.kept[:count]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import select
 import socket
 import sys
@@ -84,7 +85,12 @@ def test_a_bad_grammar_is_named_before_anything_runs(engine):
 
 def test_settings_that_leave_no_token_are_refused(engine):
     assert_refused(engine, "has 17 tokens, and the limit is 16", bad_words=["z" * 17])
-    assert_refused(engine, "bans every token", bad_words=["<eos>"], allowed_token_ids=[EOS])
+    assert_refused(engine, "allowed_token_ids is excluded by bad_words$", bad_words=["<eos>"], allowed_token_ids=[EOS])
+    assert_refused(engine, "excluded by min_tokens$", allowed_token_ids=[EOS], min_tokens=1, bad_words=["a"])
+    assert_refused(engine, "excluded by logit_bias$", allowed_token_ids=[5], logit_bias={5: -1e38}, temperature=0.1)
+    both = {"logit_bias": {5: -math.inf}, "stop_token_ids": [6], "min_tokens": 1}
+    assert_refused(engine, "excluded by logit_bias and min_tokens$", allowed_token_ids=[5, 6], **both)
+    assert_refused(engine, "a token to end the text.*logit_bias", {"regex": "a"}, logit_bias={EOS: -math.inf})
     assert_refused(engine, "a token to end the text", {"regex": "a"}, allowed_token_ids=[5, 6])
     assert_refused(engine, "a token to end the text", {"regex": "a"}, bad_words=["<eos>"])
 

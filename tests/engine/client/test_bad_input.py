@@ -204,7 +204,7 @@ def test_nan_logits_fail_that_request_alone(checkpoint, device, several_steps):
             torch.cuda.synchronize()
         params = fixed(20, logit_bias={7: -math.inf})
         bad, good = engine.submit([5, 7, *range(10, 40)], params), engine.submit([5, 6], params)
-        with pytest.raises(RolloutError, match="NaN or infinite logits at position 31"):
+        with pytest.raises(RolloutError, match="^the model gave NaN or infinite logits at position 31$"):
             bad.result()
         with pytest.raises(RolloutError, match="sequence 0: .*NaN or infinite logits"):
             engine.score([[5, 7, 9]])

@@ -249,6 +249,14 @@ def test_a_grammar_that_fails_takes_only_its_own_request(engine, device):
     assert engine.stats()["running_sequences"] == 0
 
 
+def test_a_dead_end_leaves_the_results_of_the_other_prompts_in_its_error(engine):
+    dead_end = structured("choice", ["cat", "dog"], bad_words=["dog"], n=8, temperature=100.0)
+    with pytest.raises(RolloutError, match="prompt 1: .* excluded by structured_outputs and bad_words") as caught:
+        engine.generate([PROMPT] * 4, [fixed(20), dead_end, fixed(2), dead_end], progress=True)
+    outputs = pickle.loads(pickle.dumps(caught.value)).outputs
+    assert [output and len(output.outputs[0].token_ids) for output in outputs] == [20, None, 2, None]
+
+
 @pytest.mark.parametrize("family", slow_except(list(FAMILIES), "qwen3_5_moe"))
 def test_every_family_follows_a_schema(checkpoint, family, device):
     model, folder = checkpoint(family)

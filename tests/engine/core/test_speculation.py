@@ -165,6 +165,6 @@ def test_a_failure_comes_where_plain_decoding_has_it(drafted, device):
     _, folder, _ = drafted("qwen2", "ngram")
     params = fixed(30, structured_outputs={"regex": r"\${6}a"}, allowed_token_ids=[2, *FEW], ignore_eos=False)
     with Engine(folder, device=device, speculation="ngram", **LIMITS) as engine:
-        with pytest.raises(RolloutError, match="at position 45, or every token was excluded"):
+        with pytest.raises(RolloutError, match="excluded by structured_outputs and allowed_token_ids at position 45"):
             engine.generate(PROMPTS[:1], params)
         assert engine.stats()["accepted_draft_tokens"]
