@@ -31,7 +31,7 @@ threading.Thread(target=lambda: LLMatcher.validate_grammar(grammar_from("grammar
 
 class ConstraintChecker:
     def __init__(self, model: ModelInfo) -> None:
-        self._model, self._grammars = model, Grammars(model.tokenizer, model.vocab_size)
+        self._model, self._grammars = model, Grammars(model.tokenizer, model.vocab_size, model.eos_ids)
         self._check_bad_words = functools.lru_cache(64)(self._banned_tokens)
         self._check_grammar = functools.lru_cache(1024)(self._compile)
 

@@ -52,7 +52,7 @@ class _Parse:
 class Constraints:
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer, self.vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
-        self._grammars = Grammars(tokenizer, vocab_size)
+        self._grammars = Grammars(tokenizer, vocab_size, eos_ids)
         self._parses: dict[int, _Parse] = {}
         """By slot."""
         self._numbers = itertools.count()
@@ -75,7 +75,7 @@ class Constraints:
         for seq in seqs:
             if (parse := self._parses.get(seq.slot)) is None or parse.seq is not seq:
                 self._start_parse(seq)
-        return cdiv(self._grammars.vocabulary.vocab_size, MASK_BITS) if self._parses else self.words
+        return cdiv(self._grammars.width, MASK_BITS) if self._parses else self.words
 
     def fill_masks(self, seqs: list[RunningSequence], drafts: np.ndarray, out: np.ndarray) -> None:
         """Write to `out[n]` the masks of the sequences' tokens after `n` drafts.
@@ -103,7 +103,7 @@ class Constraints:
         if parses:
             matchers = [(parse.matcher, row) for row, parse in parses]
             import_llguidance().numpy.fill_next_token_bitmask_par(self._executor, matchers, out)
-            word, bit = divmod(self._grammars.vocabulary.eos_token, MASK_BITS)
+            word, bit = divmod(self._grammars.end, MASK_BITS)
             complete = (out[:, word] >> bit & 1).tolist()
             out.view(np.uint32)[:, word] &= ~np.uint32(1 << bit)
             for row, parse in parses:

@@ -149,5 +149,5 @@ def _json(schema: dict[str, Any]) -> str:
 
 
 def _marker(model: ChatFormat, text: str) -> str:
-    """llguidance lets an added token be drawn only where the grammar names it."""
+    """A Lark grammar lets such an added token be drawn only where it names it."""
     return f"<[{model.added_tokens[text]}]>" if text in model.added_tokens else json.dumps(text)

@@ -161,6 +161,23 @@ def test_a_grammar_works_with_the_other_settings(engine):
     assert all(sorted(text) == list("abcd") for text, _ in texts("[a-d]{4}", presence_penalty=99))
 
 
+def test_an_added_token_is_text_except_in_lark_which_names_it(folder, device):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<think>", "<é é>", "<stop>"])
+    think, accented, stop = tokenizer.convert_tokens_to_ids(["<think>", "<é é>", "<stop>"])
+    cases = [
+        ("regex", "<think>a<é é>", [think, *ids_of("a"), accented]),
+        ("json", {"const": "<think>"}, [*ids_of('"'), think, *ids_of('"')]),
+        ("grammar", 'root ::= "<think>"', [think]),
+        ("grammar", 'start: "<think>" <think>', [*ids_of("<think>"), think]),
+        ("choice", ["<stop>"], ids_of("<stop>")),  # an EOS id would end the text early
+    ]
+    eager = {"logit_bias": dict.fromkeys((think, accented, stop), 99)}
+    with start(folder, device, tokenizer=tokenizer, config={"eos_token_id": stop}) as engine:
+        outputs = engine.generate([PROMPT] * len(cases), [structured(*case[:2], **eager) for case in cases])
+    assert tokens_of(outputs) == [[[*ids, stop]] for _, _, ids in cases]
+
+
 def test_any_eos_id_ends_a_complete_text(folder, device):
     with start(folder, device, config={"eos_token_id": [1, VOCAB - 1]}) as engine:
         samples = samples_of(engine, structured("regex", "a", n=16, temperature=100.0))
