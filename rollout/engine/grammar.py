@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tokenizers import Tokenizer, pre_tokenizers
 
 from ..errors import InvalidRequestError
+from .schema_numbers import mend_schemas
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -39,7 +40,7 @@ def to_lark(kind: str, source: Any) -> str:
     """An entry of `structured_outputs` as a grammar in llguidance's dialect of Lark."""
     llguidance = import_llguidance()
     if kind == "json":
-        return f"{_OPTIONS}start: %json {source}"
+        return mend_schemas(f"{_OPTIONS}start: %json {source}")
     if kind == "regex":
         if (len(source) - len(source.rstrip("\\"))) % 2:  # llguidance would drop it
             raise InvalidRequestError("structured_outputs['regex'] ends in a backslash that escapes nothing")
@@ -47,11 +48,12 @@ def to_lark(kind: str, source: Any) -> str:
     if kind == "choice":
         return f"{_OPTIONS}start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, source))}"
     try:
-        return f"{llguidance.gbnf_to_lark.any_to_lark(source)}\n{_OPTIONS}"
+        lark = llguidance.gbnf_to_lark.any_to_lark(source)
     except Exception as error:  # its parser raises plain exceptions
         raise InvalidRequestError(
             f"structured_outputs['grammar'] has no Lark rule 'start', and is not valid GBNF: {error!s:.300}"
         ) from None
+    return f"{mend_schemas(lark)}\n{_OPTIONS}"
 
 
 def error_of(matcher: "LLMatcher") -> str:
