@@ -35,11 +35,14 @@ for name in sys.argv[1:]:
 absent = ["accelerate", "deepspeed", "fastapi", "llguidance", "peft", "pytest", "tests", "trl"]
 print(*filter(importlib.util.find_spec, absent))
 """
+ONLY_INSIDE_VERL = {
+    f"rollout.integrations.verl.{name}" for name in ("plugin", "replica", "sampling", "server", "server_adapter")
+}
 
 
-def test_every_module_but_the_server_imports_with_no_extras(installed, tmp_path):
+def test_every_module_but_the_server_and_verl_s_plugin_imports_with_no_extras(installed, tmp_path):
     modules = [name.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for name in SOURCES]
-    modules = [name for name in modules if not name.startswith("rollout.server")]
+    modules = [name for name in modules if not name.startswith("rollout.server") and name not in ONLY_INSIDE_VERL]
     assert installed.run("python", "-c", IMPORT, *modules, cwd=tmp_path).split() == []
 
 
