@@ -1,5 +1,6 @@
 """TRL's trainers with an aligned model, whose head takes the place of TRL's."""
 
+import copy
 from types import SimpleNamespace
 
 import pytest
@@ -111,6 +112,22 @@ def test_a_second_trainer_of_one_model_gets_the_head_too(engine, tmp_path):
         found = model(input_ids=ids, labels=ids, fused_lm_head=True)
         assert isinstance(found, HeadOutput)
         assert torch.equal(found.log_probs, token_logprobs(model, ids, temperature=temperature))
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_a_copy_of_a_trained_policy_uses_its_own_weights(engine, tmp_path, with_lora):
+    extras = {"peft_config": lora_config(target_modules=["o_proj"])} if with_lora else {}
+    settings = DEVICE | {"max_steps": 1, "temperature": 0.7}
+    trainer = new_trainer(engine, tmp_path, model=policy("qwen3_5_moe"), oracle=False, extras=extras, **settings)
+    model = align(trainer.model, like=engine)
+    attach(trainer, engine)
+    trainer.train()
+    ids = torch.tensor(sequences(9, vocab=len(TOKENS)), device=model.device)
+    copied, expected = copy.deepcopy(model), token_logprobs(model, ids, temperature=0.7)
+    for parameter in model.parameters():
+        parameter.detach().zero_()
+    assert torch.equal(copied(input_ids=ids, labels=ids, fused_lm_head=True).log_probs, expected)
+    assert torch.equal(token_logprobs(copied, ids, temperature=0.7), expected)
 
 
 def test_neftune_is_refused(engine, tmp_path):

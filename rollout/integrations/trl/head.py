@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 import torch
@@ -52,8 +54,22 @@ def use_aligned_heads(trainer: Any) -> None:
     for model in (trainer.model, reference):
         if model is not None and alignment_of(model):
             inner = language_model(model)
-            if getattr(stock := inner.forward, "func", None) is not _forward:  # each new trainer adds TRL's on top
-                inner.forward = update_wrapper(partial(_forward, inner, stock, trainer.temperature), stock)
+            if not isinstance(inner.forward, _BoundForward):  # each new trainer adds TRL's on top
+                inner.forward = _BoundForward.around(inner.forward, inner, trainer.temperature)
+
+
+class _BoundForward(partial):
+    """`_forward`, for one model."""
+
+    @classmethod
+    def around(cls, stock: Callable, causal_lm: Any, temperature: float) -> Callable:
+        return update_wrapper(cls(_forward, causal_lm, stock, temperature), stock)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable:
+        """TRL's forward pass holds the original model in a closure, so a copy gets that of its class instead."""
+        original, _, temperature = self.args
+        copy = deepcopy(original, memo)
+        return self.around(MethodType(type(copy).forward, copy), copy, temperature)
 
 
 @cache
