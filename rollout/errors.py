@@ -7,7 +7,10 @@ class RolloutError(Exception):
     """The base of every error of this package."""
 
     outputs: list[Any] | None = None
-    """If some prompts of a batch failed by themselves: a result for each prompt, with `None` for those."""
+    """If only samples have failed: each prompt's output, in which those have `finish_reason="error"`.
+
+    For scoring, it has each sequence's result, with `None` for those that failed.
+    """
 
 
 class InvalidRequestError(RolloutError, ValueError):

@@ -68,6 +68,8 @@ class Sample:
     routed_tokens: int = 0
     finish_reason: str = ""
     stop_reason: int | str | None = None
+    error: RolloutError | None = None
+    """Why it has failed, if it has. The request's other samples go on."""
 
     def since(self, tokens: int, routed_tokens: int) -> "Sample":
         """The part after so many tokens, and after the routes of so many. Its `candidate_bytes` is left at 0."""
@@ -82,6 +84,7 @@ class Sample:
             routed_tokens=self.routed_tokens,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
+            error=self.error,
         )
 
     def extend(self, part: "Sample") -> None:
@@ -95,7 +98,7 @@ class Sample:
         if (new := part.routed_tokens - self.routed_tokens) > 0:
             self.routes += part.routes[-new * self._route_width() :] if self.routes else part.routes
             self.routed_tokens = part.routed_tokens
-        self.finish_reason, self.stop_reason = part.finish_reason, part.stop_reason
+        self.finish_reason, self.stop_reason, self.error = part.finish_reason, part.stop_reason, part.error
 
     def _route_width(self) -> int:
         return len(self.routes) // (self.routed_tokens or 1)

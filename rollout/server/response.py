@@ -120,7 +120,10 @@ class GenerationResponse(Response):
             future = started.generating[number := await news.get()]
             ended = future.done()
             while unread := buffers[number].take():
-                yield number * generation.sampling.n + unread[0], unread[1]
+                index, part = unread
+                if part.error:
+                    raise part.error
+                yield number * generation.sampling.n + index, part
             if ended:
                 future.result()
                 unfinished -= 1

@@ -338,6 +338,13 @@ def test_fields_that_leave_no_token_are_the_client_s_mistake(client, fields, cau
     assert cause in client.refusal(COMPLETE, {"prompt": [5], "stream": stream} | fields)
 
 
+def test_a_stream_ends_with_the_error_of_a_sample_that_fails(client):
+    fields = {"structured_outputs": {"regex": "cat{20}|dog"}, "bad_words": ["dog"], "temperature": 100, "seed": 0}
+    with client.sent(COMPLETE, {"prompt": [5], "n": 8, "max_tokens": 30, "stream": True} | fields) as connection:
+        answer = connection.getresponse().read().decode()
+    assert "every token was excluded" in answer and '"code": 400' in answer and '"finish_reason":"error"' not in answer
+
+
 def test_a_grammar_with_a_dead_end_is_the_client_s_mistake(client):
     grammar = {"grammar": 'start: "x" loop\nloop: loop "a"'}
     assert "no token can continue" in client.refusal(COMPLETE, {"prompt": [5], "structured_outputs": grammar})

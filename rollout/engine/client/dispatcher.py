@@ -222,6 +222,9 @@ def _resolve(pending: _Pending, result: list[Sample] | RolloutError) -> None:
                 stream.add(enumerate(result))
                 result = stream.samples
             value = pending.job.finish(result)
+            if failure := next((fresh_copy(sample.error) for sample in result if sample.error), None):
+                failure.outputs = [value]
+                raise failure
         except Exception as error:
             pending.future.set_exception(error)
         else:

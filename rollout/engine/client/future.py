@@ -77,12 +77,10 @@ def gather(
                 Future.add_done_callback(future, ended.put)  # not in the caller's event loop, which this blocks
         for _ in started:
             done = _refresh_until_next(ended, bar) if bar else ended.get()
-            if type(error := done.exception()) is RolloutError:
-                continue
-            if isinstance(error, RolloutError):
+            if isinstance(error := done.exception(), RolloutError) and type(error) is not RolloutError:
                 raise type(error)(f"{kind} {started.index(done)}: {error}") from error.__cause__
-            if bar:
-                bar.answered(done)
+            if (result := _result_so_far(done)) is not None and bar:
+                bar.answered(done, result)
         return _results(started, kind)
     except BaseException:
         with deferring_interrupts():
@@ -95,13 +93,19 @@ def gather(
 
 
 def _results(ended: list[RequestFuture], kind: str) -> list[Any]:
-    results = [None if type(future.exception()) is RolloutError else future.result() for future in ended]
+    results = list(map(_result_so_far, ended))
     for index, future in enumerate(ended):
         if cause := future.exception():
             error = RolloutError(f"{kind} {index}: {cause}")
             error.outputs = results
             raise error from cause.__cause__
     return results
+
+
+def _result_so_far(future: RequestFuture) -> Any:
+    if not isinstance(error := future.exception(), RolloutError):
+        return future.result()
+    return error.outputs[0] if error.outputs else None
 
 
 def _refresh_until_next(ended: queue.SimpleQueue[Any], bar: ProgressBar) -> Any:

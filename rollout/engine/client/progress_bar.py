@@ -22,8 +22,8 @@ class ProgressBar:
         self._samples = self._tokens = 0
         self._started = self._refreshed = time.perf_counter()
 
-    def answered(self, future: Future[RequestOutput]) -> None:
-        samples = future.result().outputs
+    def answered(self, future: Future, output: RequestOutput) -> None:
+        samples = output.outputs
         self._count(future, Counts(len(samples), sum(len(sample.token_ids) for sample in samples)))
         del self._unanswered[future]
 

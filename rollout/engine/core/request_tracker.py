@@ -170,7 +170,8 @@ class RequestTracker:
             self._scheduler.recorded(seq, unused)
 
             if failed and stop_string is None:
-                self.end(request.id, RolloutError(seq.failure or self._why_no_token(sequence)))
+                sample.error = RolloutError(seq.failure or self._why_no_token(sequence))
+                self._finish(sequence, "error")
             elif tokens[count - 1] in sequence.stop_ids:
                 seq.computed = len(sequence.tokens) - 1  # the device has stopped there too
                 self._finish(sequence, "stop", tokens[count - 1])

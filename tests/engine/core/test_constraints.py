@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
-from rollout import Engine, RolloutError, SamplingParams
+from rollout import Engine, RolloutError, SamplingParams, to_tensors
 from rollout.engine.bad_words import bad_word_ids
 
 from ...byte_tokenizer import byte_tokenizer
@@ -266,12 +266,29 @@ def test_a_grammar_that_fails_takes_only_its_own_request(engine, device):
     assert engine.stats()["running_sequences"] == 0
 
 
-def test_a_dead_end_leaves_the_results_of_the_other_prompts_in_its_error(engine):
-    dead_end = structured("choice", ["cat", "dog"], bad_words=["dog"], n=8, temperature=100.0)
+DEAD_END = structured("regex", "cat{20}|dog", bad_words=["dog"], n=8, temperature=100.0)
+ENDINGS = {("ca" + "t" * 20, "stop"), ("do", "error")}
+
+
+def test_a_dead_end_leaves_all_other_samples_in_its_error(engine):
     with pytest.raises(RolloutError, match="prompt 1: .* excluded by structured_outputs and bad_words") as caught:
-        engine.generate([PROMPT] * 4, [fixed(20), dead_end, fixed(2), dead_end], progress=True)
+        engine.generate([PROMPT] * 4, [fixed(20), DEAD_END, fixed(2), DEAD_END], progress=True)
     outputs = pickle.loads(pickle.dumps(caught.value)).outputs
-    assert [output and len(output.outputs[0].token_ids) for output in outputs] == [20, None, 2, None]
+    assert [len(output.outputs[0].token_ids) for output in outputs[::2]] == [20, 2]
+    for output in outputs[1::2]:
+        assert {(sample.text, sample.finish_reason) for sample in output.outputs} == ENDINGS
+        assert engine.resume(output).result() == output
+    assert len(to_tensors(outputs)["input_ids"]) == 18
+
+
+def test_a_stream_gives_all_samples_before_the_error_of_one(engine):
+    deltas = []
+    with pytest.raises(RolloutError, match="every token was excluded") as caught:
+        for delta in engine.stream(PROMPT, DEAD_END):
+            deltas.append(delta)
+    (output,) = caught.value.outputs
+    assert {(sample.text, sample.finish_reason) for sample in output.outputs} == ENDINGS
+    assert_add_up(deltas, output)
 
 
 @pytest.mark.parametrize("family", slow_except(list(FAMILIES), "qwen3_5_moe"))
