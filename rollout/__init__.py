@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import ConfigError as ConfigError
+from .errors import DeadEndError as DeadEndError
 from .errors import InvalidRequestError as InvalidRequestError
 from .errors import LoadError as LoadError
 from .errors import NotReadyError as NotReadyError

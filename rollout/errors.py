@@ -17,6 +17,10 @@ class InvalidRequestError(RolloutError, ValueError):
     """A prompt or a sampling parameter cannot be served."""
 
 
+class DeadEndError(RolloutError):
+    """A request's own constraints have left one of its samples no token to go on with."""
+
+
 class ConfigError(RolloutError, ValueError):
     """An option, or the model's configuration, cannot be served."""
 

@@ -9,9 +9,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ..errors import ConfigError, InvalidRequestError, NotReadyError, RolloutError, WorkerDiedError
+from ..errors import ConfigError, DeadEndError, InvalidRequestError, NotReadyError, RolloutError, WorkerDiedError
 
-_STATUSES = {InvalidRequestError: 400, ConfigError: 400, NotReadyError: 503, WorkerDiedError: 503}
+_STATUSES = {InvalidRequestError: 400, ConfigError: 400, DeadEndError: 400, NotReadyError: 503, WorkerDiedError: 503}
 _MAX_MESSAGE_LENGTH = 2000
 _MAX_PROBLEMS = 4
 

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..engine.client.stream_buffer import StreamBuffer
 from ..engine.protocol import Sample
-from ..errors import InvalidRequestError, RolloutError
+from ..errors import RolloutError
 from .errors import error_body
 from .gate import SPARE, Started
 from .generation import Generation
@@ -54,8 +54,6 @@ class GenerationResponse(Response):
             samples = [sample for future in started.generating for sample in await future]
             body = await asyncio.to_thread(self._whole, samples or self._empty_samples())
             await Response(body, media_type="application/json")(scope, receive, send)
-        except RolloutError as error:
-            raise _attribute(error) from None
         finally:
             started.cancel()
 
@@ -80,7 +78,7 @@ class GenerationResponse(Response):
                 async for chunk in chunks:
                     await send_event(chunk)
             except RolloutError as error:
-                await send_event(error_body(_attribute(error)))
+                await send_event(error_body(error))
         await send_event(b"[DONE]", more=False)
 
     async def _chunks(self, started: Started) -> AsyncGenerator[bytes, None]:
@@ -138,9 +136,3 @@ def _end_with(future: Future[Any], buffer: StreamBuffer) -> None:
 async def until_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _attribute(error: RolloutError) -> RolloutError:
-    """A sample's failure is the client's mistake if the engine names the request's constraints as its cause."""
-    is_dead_end = str(error).startswith(("structured_outputs failed", "every token was excluded"))
-    return InvalidRequestError(str(error)) if is_dead_end else error

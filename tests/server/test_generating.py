@@ -10,6 +10,7 @@ import pytest
 import rollout
 from rollout.server import serve
 
+from ..byte_tokenizer import byte_tokenizer
 from ..models import EOS, fixed, oracle_logits, oracle_logprobs, random_prompts, tiny_model
 from .client import Client
 from .policy import QUESTION
@@ -355,9 +356,10 @@ def test_logits_that_overflow_are_the_server_s_fault(tmp_path):
     model.model.norm.weight.data.fill_(3e38)
     model.save_pretrained(tmp_path)
     with (
-        rollout.Engine(tmp_path, device="cpu", max_model_len=32) as engine,
+        rollout.Engine(tmp_path, device="cpu", tokenizer=byte_tokenizer(), max_model_len=32) as engine,
         serve(engine) as server,
         Client(server.url) as client,
     ):
-        for fields in ({}, {"allowed_token_ids": [5]}, {"min_tokens": 1, "logit_bias": {"5": -1e308}}):
+        may_conflict = {"allowed_token_ids": [5, 6], "bad_words": ["ab"]}
+        for fields in ({}, may_conflict, {"min_tokens": 1, "logit_bias": {"5": -1e308}}):
             assert "NaN" in client.refusal(COMPLETE, {"prompt": [5]} | fields, 500)

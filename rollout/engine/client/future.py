@@ -8,11 +8,13 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ...common.interrupts import deferring_interrupts
-from ...errors import RolloutError
+from ...errors import DeadEndError, RolloutError
 from ..protocol import Counts
 from .progress_bar import REFRESH_SECONDS, ProgressBar
 
 Result = TypeVar("Result")
+_OWN_ERRORS = (RolloutError, DeadEndError)
+"""An error of exactly these types concerns only its own request."""
 
 
 class RequestFuture(Future[Result]):
@@ -65,8 +67,8 @@ def gather(
 ) -> list[Any]:
     """The futures' results. If one fails, or the wait is interrupted, the others are cancelled.
 
-    But a plain `RolloutError` concerns only its own request. It is raised once the others have ended, with their
-    results. With `counts`, which says how far requests have got, it shows a progress bar.
+    But one of `_OWN_ERRORS` is raised once the others have ended, with all results. With `counts`, which says how far
+    requests have got, it shows a progress bar.
     """
     ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
     bar = None
@@ -77,7 +79,7 @@ def gather(
                 Future.add_done_callback(future, ended.put)  # not in the caller's event loop, which this blocks
         for _ in started:
             done = _refresh_until_next(ended, bar) if bar else ended.get()
-            if isinstance(error := done.exception(), RolloutError) and type(error) is not RolloutError:
+            if isinstance(error := done.exception(), RolloutError) and type(error) not in _OWN_ERRORS:
                 raise type(error)(f"{kind} {started.index(done)}: {error}") from error.__cause__
             if (result := _result_so_far(done)) is not None and bar:
                 bar.answered(done, result)
@@ -95,8 +97,8 @@ def gather(
 def _results(ended: list[RequestFuture], kind: str) -> list[Any]:
     results = list(map(_result_so_far, ended))
     for index, future in enumerate(ended):
-        if cause := future.exception():
-            error = RolloutError(f"{kind} {index}: {cause}")
+        if isinstance(cause := future.exception(), RolloutError):
+            error = type(cause)(f"{kind} {index}: {cause}")
             error.outputs = results
             raise error from cause.__cause__
     return results

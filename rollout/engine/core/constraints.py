@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...errors import InvalidRequestError
+from ...errors import InvalidRequestError, RolloutError
 from ...kernels.backend import cdiv
 from ...kernels.slots import BAD_WORD_TOKENS, MASK_BITS
 from ..bad_words import bad_word_ids
@@ -122,6 +122,7 @@ class Constraints:
             matcher = self._grammars.matcher(params.structured_outputs)
         except InvalidRequestError as error:  # the caller has compiled it, but this node may lack llguidance
             seq.failure = f"in the worker, {error}"
+            seq.sequence.sample.error = RolloutError(seq.failure)  # no fault of the grammar, so no dead end
             return
         allowed = self.mask_of(params.allowed_token_ids) if params.allowed_token_ids else None
         stops = self.mask_of(seq.sequence.stop_ids)

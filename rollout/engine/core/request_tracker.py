@@ -1,12 +1,13 @@
 """Owns a replica's open requests: it turns the steps' results into samples, and ends each request exactly once."""
 
+import math
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ...errors import NotReadyError, RolloutError
+from ...errors import DeadEndError, NotReadyError, RolloutError
 from ...kernels.slots import FAILED
 from .. import limits
 from ..detokenizer import Detokenizer, TextStream
@@ -14,7 +15,7 @@ from ..params import banned_by_bias
 from ..protocol import Counts, ModelInfo, Outcome, Progress, Report, Request, Sample, cost
 from .extra_outputs import ExtraOutput
 from .model_runner import DecodeOutput
-from .scheduler import Scheduler, Sequence
+from .scheduler import RunningSequence, Scheduler, Sequence
 from .scoring import PrefillOutput
 from .stop_checker import StopChecker
 
@@ -50,7 +51,7 @@ class TrackedRequest:
 
 class RequestTracker:
     def __init__(self, scheduler: Scheduler, model: ModelInfo) -> None:
-        self._scheduler, self._eos_ids, self._vocab_size = scheduler, model.eos_ids, model.vocab_size
+        self._scheduler, self._eos_ids = scheduler, model.eos_ids
         self._detokenizer = None if model.tokenizer is None else Detokenizer(model.tokenizer)
         self.open: dict[tuple[str, int], TrackedRequest] = {}
         self.loads: dict[str, int] = {}
@@ -170,7 +171,7 @@ class RequestTracker:
             self._scheduler.recorded(seq, unused)
 
             if failed and stop_string is None:
-                sample.error = RolloutError(seq.failure or self._why_no_token(sequence))
+                sample.error = sample.error or _why_no_token(seq, logprobs[count])
                 self._finish(sequence, "error")
             elif tokens[count - 1] in sequence.stop_ids:
                 seq.computed = len(sequence.tokens) - 1  # the device has stopped there too
@@ -179,27 +180,6 @@ class RequestTracker:
                 self._finish(sequence, "stop", stop_string)
             elif len(sequence.tokens) == request.max_length:
                 self._finish(sequence, "length")
-
-    def _why_no_token(self, sequence: Sequence) -> str:
-        """The sampler reports NaN and a lack of tokens alike, so this asks whether the settings could leave none.
-
-        The caller has checked that `logit_bias` and `min_tokens` leave some of `allowed_token_ids`.
-        """
-        params, where = sequence.request.params, f"at position {len(sequence.tokens) - 1}"
-        biased = banned_by_bias(params)
-        held_back = sequence.stop_ids if params.min_tokens and not params.structured_outputs else ()
-        rules = {
-            "structured_outputs": params.structured_outputs,
-            "allowed_token_ids": params.allowed_token_ids,
-            "bad_words": params.bad_words,
-            "logit_bias": biased,
-            "min_tokens": held_back,
-        }
-        names = [name for name, rule in rules.items() if rule]
-        conflict = len(names) > 1 if params.structured_outputs else params.allowed_token_ids and params.bad_words
-        if conflict or len(biased) + len(held_back) + 2 * len(params.bad_words) >= self._vocab_size:
-            return f"every token was excluded by {' and '.join(names)} {where}, or {_NOT_FINITE}"
-        return f"{_NOT_FINITE} {where}"
 
     def _record_extra(self, sequence: Sequence, extra: ExtraOutput, count: int) -> None:
         sample, top, kept = sequence.sample, extra.top[:count], extra.kept[:count]
@@ -236,3 +216,21 @@ class RequestTracker:
         (tracked := self.open[sequence.request.id]).unfinished -= 1
         if not tracked.unfinished:
             self.end(sequence.request.id)
+
+
+def _why_no_token(seq: RunningSequence, logprob: float) -> RolloutError:
+    """A failed draw has a `logprob` too. It comes from the logits as the model gave them, so it is NaN if they are."""
+    sequence = seq.sequence
+    params, where = sequence.request.params, f"at position {len(sequence.tokens) - 1}"
+    holds_back_stops = len(sequence.tokens) < len(sequence.request.prompt) + params.min_tokens
+    rules = {
+        "structured_outputs": params.structured_outputs,
+        "allowed_token_ids": params.allowed_token_ids,
+        "bad_words": params.bad_words,
+        "logit_bias": banned_by_bias(params),
+        "min_tokens": holds_back_stops and sequence.stop_ids and not params.structured_outputs,
+    }
+    names = " and ".join(name for name, rule in rules.items() if rule)
+    if math.isnan(logprob) or not names:  # with no rule, a penalty has made the logits overflow
+        return RolloutError(f"{_NOT_FINITE} {where}")
+    return DeadEndError(seq.failure or f"every token was excluded by {names} {where}")

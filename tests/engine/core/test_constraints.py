@@ -1,16 +1,19 @@
 """`allowed_token_ids`, `bad_words` and `structured_outputs`, while samples are drawn."""
 
 import json
+import math
 import pickle
 import re
 from dataclasses import replace
 
 import pytest
+import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
-from rollout import Engine, RolloutError, SamplingParams, to_tensors
+from rollout import DeadEndError, Engine, InvalidRequestError, RolloutError, SamplingParams, to_tensors
 from rollout.engine.bad_words import bad_word_ids
+from rollout.engine.grammar import Grammars
 
 from ...byte_tokenizer import byte_tokenizer
 from ...marks import slow_except
@@ -261,7 +264,7 @@ def test_a_grammar_that_fails_takes_only_its_own_request(engine, device):
     }
     assert_same(engine.generate([PROMPT], MIXED[4]), expected, device)
     for message, future in failing.items():
-        with pytest.raises(RolloutError, match=message):
+        with pytest.raises(DeadEndError, match=message):
             future.result()
     assert engine.stats()["running_sequences"] == 0
 
@@ -289,6 +292,32 @@ def test_a_stream_gives_all_samples_before_the_error_of_one(engine):
     (output,) = caught.value.outputs
     assert {(sample.text, sample.finish_reason) for sample in output.outputs} == ENDINGS
     assert_add_up(deltas, output)
+
+
+@pytest.mark.parametrize("triton", [False, True])
+def test_a_dead_end_and_nan_are_told_apart(checkpoint, request, triton):
+    device = request.getfixturevalue("triton_device").type if triton else "cpu"
+    each = [structured("regex", "ab", bad_words=["ab"], temperature=temperature) for temperature in (0, 1)]
+    with start(checkpoint("llama")[1], device) as engine:
+        engine._parts[0].weights.stored["embedding"][7] = math.nan
+        if device == "cuda":
+            torch.cuda.synchronize()
+        for params in each:
+            with pytest.raises(DeadEndError, match="excluded by structured_outputs and bad_words at position 2$"):
+                engine.generate([[5, 6]], params)
+            with pytest.raises(RolloutError, match="^prompt 0: the model gave NaN") as caught:
+                engine.generate([[5, 7]], params)
+            assert type(caught.value) is RolloutError
+
+
+def test_a_worker_without_llguidance_is_no_dead_end(engine, monkeypatch):
+    def refuse(*_):
+        raise InvalidRequestError("structured_outputs needs llguidance")
+
+    monkeypatch.setattr(Grammars, "matcher", refuse)
+    with pytest.raises(RolloutError, match="in the worker, structured_outputs needs llguidance") as caught:
+        engine.generate([PROMPT], structured("regex", "ab"))
+    assert type(caught.value) is RolloutError
 
 
 @pytest.mark.parametrize("family", slow_except(list(FAMILIES), "qwen3_5_moe"))
