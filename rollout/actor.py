@@ -89,8 +89,9 @@ class RolloutActor:
         self, prompts: Any, params: Any = None, *, chat_template_kwargs: Any = None, progress: bool = False
     ) -> list[RequestOutput]:
         engine = await self._own_engine()
-        start = partial(engine._start_prompts, as_batch(prompts), params, chat_template_kwargs, engine._aborts)
-        return await _run(start, "prompt", engine._connection().dispatcher.counts if progress else None)
+        start, batch = engine._starter(), as_batch(prompts)
+        counts = engine._connection().dispatcher.counts if progress else None
+        return await _run(lambda: start(engine._prompt_jobs(batch, params, chat_template_kwargs)), "prompt", counts)
 
     async def abort_all(self) -> None:
         """Makes the calls of `generate` that are under way on this actor return what they have."""

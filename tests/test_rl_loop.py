@@ -381,6 +381,16 @@ def test_abort_all_ends_running_and_queued_requests_and_spares_scoring(front, mo
     assert is_idle(front)
 
 
+def test_abort_all_reaches_a_call_that_is_still_connecting(front, monkeypatch):
+    def connect_slowly():
+        monkeypatch.undo()
+        front.abort_all()
+        return front._open_connection()
+
+    monkeypatch.setattr(front, "_open_connection", connect_slowly)
+    assert front.generate([PROMPT], fixed(1))[0].outputs[0].finish_reason == "abort"
+
+
 def test_abort_all_reaches_a_call_that_is_still_checking_its_input(front, monkeypatch):
     def encode_slowly(*args):
         front.abort_all()

@@ -3,6 +3,7 @@
 import atexit
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,10 +47,10 @@ class Engine(EngineClient):
             raise NotReadyError("the engine has been closed")
         return parts[1]
 
-    def _start(self, jobs: list[Job], aborts: int | None = None) -> list[RequestFuture]:
+    def _start(self, jobs: list[Job], is_aborted: Callable[[], bool] = lambda: False) -> list[RequestFuture]:
         if parts := self._parts:
             parts[0].stream.give_way()
-        return super()._start(jobs, aborts)
+        return super()._start(jobs, is_aborted)
 
     def close(self) -> None:
         with deferring_interrupts():

@@ -34,7 +34,7 @@ class EngineClient:
     """All methods are safe to call from any thread."""
 
     _aborts = 0
-    """Counts the calls of `abort_all`. A request notes it first, since checking its input can take long."""
+    """Counts the calls of `abort_all`. Only `_starter` reads it."""
 
     def _open_connection(self) -> ClientSession:
         """Raises `NotReadyError` once closed."""
@@ -67,16 +67,17 @@ class EngineClient:
 
         `params` is one for all prompts, or a list with one each. All are checked before any runs.
         """
-        aborts = self._aborts
-        (dispatcher := self._connection().dispatcher).refuse_to_block_a_collector()
-        started = self._start_prompts(as_batch(prompts), params, chat_template_kwargs, aborts)
+        start, dispatcher = self._starter(), self._connection().dispatcher
+        dispatcher.refuse_to_block_a_collector()
+        started = start(self._prompt_jobs(as_batch(prompts), params, chat_template_kwargs))
         return gather(started, "prompt", dispatcher.counts if progress else None)
 
     def submit(
         self, prompt: Any, params: Params | None = None, *, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> RequestFuture[RequestOutput]:
         """Start one prompt. The future gives its `RequestOutput`; it can be awaited, aborted or cancelled."""
-        return self._start_prompts([prompt], [params], chat_template_kwargs, self._aborts)[0]
+        start = self._starter()
+        return start(self._prompt_jobs([prompt], [params], chat_template_kwargs))[0]
 
     def stream(
         self, prompt: Any, params: Params | None = None, *, chat_template_kwargs: Mapping[str, Any] | None = None
@@ -85,12 +86,11 @@ class EngineClient:
 
         Closing the stream aborts the request. Its `result()` is the `RequestOutput`.
         """
-        aborts, session = self._aborts, self._connection()
-        inputs, dispatcher = session.inputs, session.dispatcher
-        (job,) = inputs.for_prompts([prompt], [params], chat_template_kwargs, dispatcher.queued_samples)
-        buffer, texts = StreamBuffer(len(job.starts)), inputs.outputs.delta_texts(job.prompt, job.params)
-        (future,) = self._start([job._replace(stream=buffer)], aborts)
-        return RequestStream(future, buffer, texts, dispatcher.refuse_to_block_a_collector)
+        start, session = self._starter(), self._connection()
+        (job,) = self._prompt_jobs([prompt], [params], chat_template_kwargs)
+        buffer, texts = StreamBuffer(len(job.starts)), session.inputs.outputs.delta_texts(job.prompt, job.params)
+        (future,) = start([job._replace(stream=buffer)])
+        return RequestStream(future, buffer, texts, session.dispatcher.refuse_to_block_a_collector)
 
     def abort_all(self) -> None:
         """Abort every request that this handle has under way, as `abort` on each future would. Scoring goes on."""
@@ -99,8 +99,8 @@ class EngineClient:
 
     def resume(self, output: RequestOutput) -> RequestFuture[RequestOutput]:
         """Like `submit`, continuing the aborted samples of an output from any engine with this model."""
-        aborts = self._aborts
-        return self._start([self._connection().inputs.for_resuming(output)], aborts)[0]
+        start = self._starter()
+        return start([self._connection().inputs.for_resuming(output)])[0]
 
     def score(self, sequences: Any, *, temperature: float = 1.0) -> list[list[float]]:
         """For each sequence, the logprob of every token but the first."""
@@ -215,10 +215,9 @@ class EngineClient:
     def max_model_len(self) -> int:
         return self._connection().model.max_model_len
 
-    def _start_prompts(self, prompts: list[Any], params: Any, template_kwargs: Any, aborts: int) -> list[RequestFuture]:
+    def _prompt_jobs(self, prompts: list[Any], params: Any, template_kwargs: Any) -> list[Job]:
         session = self._connection()
-        queued = session.dispatcher.queued_samples
-        return self._start(session.inputs.for_prompts(prompts, params, template_kwargs, queued), aborts)
+        return session.inputs.for_prompts(prompts, params, template_kwargs, session.dispatcher.queued_samples)
 
     def _start_scoring(self, sequences: Any, temperature: float) -> list[RequestFuture]:
         session = self._connection()
@@ -229,11 +228,15 @@ class EngineClient:
         inputs, queued = session.inputs, session.dispatcher.queued_samples
         return self._start(inputs.for_scoring(sequences, temperature, queued, inputs.check_k(k)))
 
-    def _start(self, jobs: list[Job], aborts: int | None = None) -> list[RequestFuture]:
-        """With `aborts`, the jobs are aborted at once if `abort_all` has been called since `_aborts` was that."""
+    def _starter(self) -> Callable[[list[Job]], list[RequestFuture]]:
+        """A `_start` whose jobs any `abort_all` from now on aborts. Take it first: checking the input can take long."""
+        aborts = self._aborts
+        return lambda jobs: self._start(jobs, lambda: aborts != self._aborts)
+
+    def _start(self, jobs: list[Job], is_aborted: Callable[[], bool] = lambda: False) -> list[RequestFuture]:
         session = self._connection()
         session.require_one_version()
-        return session.dispatcher.dispatch(jobs, self, lambda: aborts not in (None, self._aborts))
+        return session.dispatcher.dispatch(jobs, self, is_aborted)
 
 
 def _check_running(running: Any) -> None:
