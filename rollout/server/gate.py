@@ -37,8 +37,6 @@ class Gate:
         """Those of all requests that have been admitted and not yet answered."""
         self.held_requests = 0
         """How many wait for the gate to open."""
-        self.is_updating: Callable[[], bool] = lambda: False
-        """Whether a weight update is open that only a control call can finish."""
         self._tokenising = ThreadPoolExecutor(thread_name_prefix="rollout-tokenise")
         self._limit, self._shut_down = max_queued_samples, False
         self._open = asyncio.Event()
@@ -81,11 +79,8 @@ class Gate:
         self.abort_all()
 
     @contextlib.contextmanager
-    def admit(self, samples: int, on_spare_connection: bool) -> Iterator[None]:
+    def admit(self, samples: int) -> Iterator[None]:
         """Take room in the queue for the length of the block."""
-        if on_spare_connection and (self.is_closed or self.is_updating()):  # it would keep out the call it waits for
-            message = "generation is paused, and the last connections are kept for control calls; try again later"
-            raise ApiError(429, message, headers={"Retry-After": "1"})
         if samples > self._limit:
             raise InvalidRequestError(f"this asks for {samples} samples, and max_queued_samples is {self._limit}")
         if self.queued_samples + samples > self._limit:

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ..engine.client.stream_buffer import StreamBuffer
 from ..engine.protocol import Sample
 from ..errors import RolloutError
-from .errors import error_body
+from .errors import ApiError, error_body
 from .gate import SPARE, Started
 from .generation import Generation
 
@@ -30,7 +30,12 @@ class GenerationResponse(Response):
         self._generation = generation
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._generation.state.gate.admit(self._generation.samples, SPARE in scope.get("state", ())):
+        state = self._generation.state
+        if SPARE in scope.get("state", ()) and (state.gate.is_closed or state.is_updating):
+            # It would keep out the call that it waits for.
+            message = "generation is paused, and the last connections are kept for control calls; try again later"
+            raise ApiError(429, message, headers={"Retry-After": "1"})
+        with state.gate.admit(self._generation.samples):
             answering = asyncio.create_task(self._answer(scope, receive, send))
             watching = asyncio.create_task(until_disconnect(receive))
             try:

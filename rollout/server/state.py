@@ -9,6 +9,7 @@ from ..engine.client.engine_client import EngineClient
 from ..errors import ConfigError
 from .cache_salts import CacheSalts
 from .chat.formats import choose_format
+from .control.trainer import TrainerConnection
 from .errors import ApiError
 from .gate import Gate
 from .options import ServerOptions
@@ -30,6 +31,13 @@ class ServerState:
         )
         self.cache_salts = CacheSalts(engine._connection())
         self.gate = Gate(options.max_queued_samples)
+        self.trainer: TrainerConnection | None = None
+        """The one that is connected for weight transfers."""
+
+    @property
+    def is_updating(self) -> bool:
+        """Whether a weight update is open that only a control call can finish."""
+        return bool(self.trainer and self.trainer.is_updating)
 
     def check_model(self, name: str | None) -> None:
         """Unless the operator has named the model, any name will do."""

@@ -28,17 +28,15 @@ class Controller:
     """Its methods must be called in the server's event loop."""
 
     def __init__(self, state: ServerState) -> None:
-        self.engine, self.options, self._gate = state.engine, state.options, state.gate
+        self.engine, self.options, self._state, self._gate = state.engine, state.options, state, state.gate
         self.session = state.engine._connection()
         root = state.options.checkpoint_root
         self.checkpoint_root = None if root is None else Path(os.path.realpath(os.path.expanduser(root)))
         self.pause_is_sleep = False
         """Whether the pause was asked for as a sleep of level 0."""
         self._pausing, self._frozen = asyncio.Lock(), False
-        self._trainer: TrainerConnection | None = None
         self._newest: TrainerConnection | None = None
         """The last trainer that has asked to connect."""
-        state.gate.is_updating = self._is_updating
 
     @property
     def is_paused(self) -> bool:
@@ -50,9 +48,9 @@ class Controller:
 
     @property
     def trainer(self) -> TrainerConnection:
-        if not self._trainer:
+        if not self._state.trainer:
             raise ApiError(409, "no trainer is connected; call /init_weight_transfer_engine first")
-        return self._trainer
+        return self._state.trainer
 
     async def pause(self, mode: PauseMode, clear_cache: bool) -> None:
         async with self._pausing:
@@ -80,21 +78,21 @@ class Controller:
     async def connect(self, trainer: TrainerConnection) -> None:
         """The trainer before stays connected until the new one has been found."""
         waiting, self._newest = self._newest, trainer
-        if waiting and waiting is not self._trainer:  # it would take the new one's place in a store at the same port
+        if waiting and waiting is not self._state.trainer:  # it would take the new one's place in a store at the same port
             await off_loop(waiting.close, "another trainer has asked to connect")
         await off_loop(trainer.meet)
-        earlier, self._trainer = self._trainer, trainer
+        earlier, self._state.trainer = self._state.trainer, trainer
         if earlier:
             await off_loop(earlier.close, "another trainer has connected")
         await off_loop(trainer.join)
 
     async def disconnect(self, reason: str) -> None:
-        for trainer in filter(None, {self._trainer, self._newest}):
+        for trainer in filter(None, {self._state.trainer, self._newest}):
             await off_loop(trainer.close, reason)
 
     def require_no_update(self) -> None:
         """The call would wait for that update, whose trainer may be waiting for the call."""
-        if self._is_updating():
+        if self._state.is_updating:
             raise ApiError(409, "a weight update is open; call /finish_weight_update first")
 
     async def close(self) -> None:
@@ -102,9 +100,6 @@ class Controller:
         await self.disconnect("the server is shutting down")
         with contextlib.suppress(RolloutError):  # the engine has ended
             await self.resume()
-
-    def _is_updating(self) -> bool:
-        return bool(self._trainer and self._trainer.is_updating)
 
     async def _freeze(self, frozen: bool) -> None:
         if frozen or self._frozen:
