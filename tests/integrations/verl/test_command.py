@@ -1,0 +1,29 @@
+"""What `rollout verl` passes to verl's entry point. An empty package stands in for verl, and no Ray is started."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ...processes import ROOT
+
+OURS = "actor_rollout_ref.rollout.name=rollout trainer.logger=[console]"
+
+
+@pytest.mark.parametrize(
+    ("given", "passed"),
+    [
+        ("++trainer.logger=[file] --config-name mine", f"{OURS} ++trainer.logger=[file] --config-name mine"),
+        ("--config-name=mine data.seed=0", f"--config-name=mine {OURS} data.seed=0"),
+        ("--cfg job", f"--cfg job {OURS}"),
+    ],
+)
+def test_the_command_s_overrides_come_directly_before_the_user_s(tmp_path, given, passed):
+    """Hydra lets the last override of a key win, and refuses a flag between two overrides."""
+    (package := tmp_path / "verl" / "trainer").mkdir(parents=True)
+    (package.parent / "__init__.py").touch()
+    (package / "main_ppo.py").write_text("import sys; print(*sys.argv[1:])")
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+    command = [sys.executable, "-m", "rollout", "verl", *given.split()]
+    assert subprocess.check_output(command, cwd=tmp_path, env=variables, text=True).strip() == passed
