@@ -1,7 +1,7 @@
 """Rewrites the numbers in a JSON schema that llguidance would get wrong, or refuses them.
 
-It reads every number as a double, and its integers have 64 bits. It also lets an excluded whole bound through if the
-other bound is less than 1 away, as 0 in the range from 0 to 0.5.
+It reads every number as a double, not always the nearest one, and its integers have 64 bits. It also lets an excluded
+whole bound through if the other bound is less than 1 away, as 0 in the range from 0 to 0.5.
 """
 
 import contextlib
@@ -32,14 +32,18 @@ def mend_schemas(lark: str) -> str:
         at = found.end()
         if found[0].startswith("%json"):
             try:
-                schema, at = json.JSONDecoder().raw_decode(lark, at)
+                schema, at = json.JSONDecoder(parse_float=_parse_float).raw_decode(lark, at)
             except (ValueError, RecursionError):  # llguidance says what is wrong
                 break
             with contextlib.suppress(RecursionError):  # it refuses far less depth than this
-                if (mended := _mend(schema)) != schema:
-                    parts += [lark[copied : found.end()], json.dumps(mended)]
-                    copied = at
+                parts += [lark[copied : found.end()], json.dumps(_mend(schema))]
+                copied = at
     return "".join([*parts, lark[copied:]])
+
+
+def _parse_float(text: str) -> float:
+    """A whole number is safest when it is written as an integer."""
+    return int(number) if (number := float(text)).is_integer() and abs(number) <= _LARGEST else number
 
 
 def _mend(schema: Any) -> Any:
@@ -78,6 +82,10 @@ def _mend_bound(schema: dict[str, Any], inclusive: str, exclusive: str, sign: in
     elif excluded and 0 <= bound < 10 ** (_DIGITS - 1) and bound % 1 == 0:
         places = _DIGITS - len(str(int(bound)))
         inside = round(bound + 10**-places, places) if bound else _NEXT_TO_ZERO
+    elif _is_misread(inside := bound):
+        while _is_misread(inside):
+            inside = math.nextafter(inside, math.inf)
+        inside = _parse_float(repr(inside))
     else:
         return
     schema.pop(exclusive, None)
@@ -97,7 +105,22 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_exact(number: float) -> bool:
-    return abs(number) <= _EXACT_UP_TO or (abs(number) <= _LARGEST and _readings(float(number)) == {number})
+    if abs(number) <= _EXACT_UP_TO:
+        return not _is_misread(number)
+    return abs(number) <= _LARGEST and _readings(float(number)) == {number}
+
+
+def _is_misread(number: float) -> bool:
+    """llguidance rounds a fraction's digits to a double, and then divides that by a rounded power of ten."""
+    if number % 1 == 0 or math.isnan(number):
+        return False
+    _, digits, exponent = Decimal(repr(number)).as_tuple()
+    read, places = float("".join(map(str, digits))), -int(exponent)
+    if Decimal(number).as_tuple().exponent == -places - 1:  # halfway between two spellings, so it may take the other
+        return True
+    if places > 308:
+        read, places = read / 1e308, places - 308
+    return read / float(10**places) != abs(number)
 
 
 def _readings(whole: float) -> set[int]:
@@ -107,6 +130,6 @@ def _readings(whole: float) -> set[int]:
 
 def _refuse(key: str, number: float) -> NoReturn:
     raise InvalidRequestError(
-        f"a schema's {key!r} has the number {number!r:.60}, and llguidance would round it, since it is not within "
-        "±2**53; write such numbers as strings, or use a regex"
+        f"a schema's {key!r} has the number {number!r:.60}, and llguidance would round it, since it is too large or "
+        "has too many digits; write such numbers as strings, or use a regex"
     )

@@ -1,6 +1,9 @@
 """A finished JSON number fits its schema, also where llguidance by itself would let it stray."""
 
 import json
+import math
+import random
+from decimal import Decimal
 
 import pytest
 
@@ -56,3 +59,36 @@ def test_a_schema_is_mended_wherever_it_stands_and_nothing_else_is():
 def test_a_number_that_would_be_rounded_is_refused(schema):
     with pytest.raises(InvalidRequestError, match=f"{next(iter(schema))}' has the number .* would round it"):
         GRAMMARS.check({"json": json.dumps(schema)})
+
+
+def long_floats():
+    """Some have many digits, some a large exponent, and some are whole."""
+    draw = random.Random(0).uniform
+    return [draw(-10, 10) * 10.0**exponent for exponent in (-30, -8, -1, 0, 8, 14) for _ in range(20)] + [
+        float(int(draw(1e15, 9e15))) for _ in range(20)
+    ]
+
+
+def written_out(number):
+    return format(Decimal(repr(number)), "f").removesuffix(".0")
+
+
+@pytest.mark.parametrize(("key", "inward"), [("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1)])
+def test_a_bound_of_many_digits_holds(key, inward):
+    for bound in long_floats():
+        outside = bound if key == "exclusiveMinimum" else math.nextafter(bound, -inward * math.inf)
+        for spelling in (repr(bound), f"{bound:.25e}"):
+            source = f'{{"type": "number", "{key}": {spelling}}}'
+            assert not allows("json", source, written_out(outside)), source
+            assert allows("json", source, written_out(bound + inward * abs(bound) * 1e-12)), source
+
+
+def test_a_constant_of_many_digits_is_exact_or_refused():
+    refused = 0
+    for number in (numbers := long_floats()):
+        try:
+            assert allows("json", json.dumps({"const": number}), written_out(number))
+        except InvalidRequestError as error:
+            assert "would round it" in str(error)
+            refused += 1
+    assert refused < len(numbers) / 3
