@@ -78,7 +78,8 @@ class Controller:
     async def connect(self, trainer: TrainerConnection) -> None:
         """The trainer before stays connected until the new one has been found."""
         waiting, self._newest = self._newest, trainer
-        if waiting and waiting is not self._state.trainer:  # it would take the new one's place in a store at the same port
+        if waiting and waiting is not self._state.trainer:
+            # It would take the new one's place in a store at the same port.
             await off_loop(waiting.close, "another trainer has asked to connect")
         await off_loop(trainer.meet)
         earlier, self._state.trainer = self._state.trainer, trainer
