@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import tempfile
 
 import pytest
 import torch
@@ -75,7 +76,12 @@ def stock(request):
 
 @pytest.fixture(scope="module")
 def aligned(stock):
-    return align(copy.deepcopy(stock))
+    """One comes from `from_pretrained`, after which transformers may swap its kernels at each change of mode."""
+    if stock.config.model_type != "qwen3":
+        return align(copy.deepcopy(stock))
+    with tempfile.TemporaryDirectory() as folder:
+        stock.save_pretrained(folder)
+        return align(AutoModelForCausalLM.from_pretrained(folder, dtype=stock.dtype).to(stock.device))
 
 
 @pytest.fixture(scope="module")
@@ -114,9 +120,9 @@ def test_every_sampled_token(aligned, samples, temperature, side):
     assert_equal(aligned, samples[temperature], side)
 
 
-def test_in_any_batch_and_while_training(aligned, samples):
-    for output in samples[0.7]:
-        assert_equal(aligned.train(), [output], "both")
+def test_in_any_batch_and_after_each_change_of_mode(aligned, samples):
+    for output, training in zip(samples[0.7], (True, False, True), strict=True):
+        assert_equal(aligned.train(training), [output], "both")
 
 
 @torch.no_grad()
