@@ -11,7 +11,7 @@ from rollout import ConfigError, InvalidRequestError, align, token_logprobs
 from ..models import tiny_model
 from ..multimodal import tiny_wrapper
 from ..trainers.adapters import lora, lora_config, two_of_three_adapters
-from .batches import assert_close, assert_like_stock, padded, scored, sequences
+from .batches import assert_close, assert_like_stock, gradients_of, padded, relative_error, scored, sequences
 
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]
 CASES = {
@@ -36,9 +36,29 @@ def test_its_values_and_gradients_are_pefts(case, order):
     assert_like_stock(model, stock, sequences())
 
 
+def test_an_embedding_may_be_adapted_as_a_parameter():
+    stock = lora(target_modules=[], target_parameters=["embed_tokens.weight"])(tiny_model("llama"))
+    assert_like_stock(align(copy.deepcopy(stock)), stock, sequences(9))
+
+
 def test_with_the_triton_kernels(triton_device):
     stock = lora(r=17)(tiny_model()).to(triton_device)
     assert_like_stock(align(copy.deepcopy(stock)), stock, sequences(9))
+
+
+def test_in_bf16_each_factors_gradient_is_exact_but_for_rounding(device):
+    """One block gets the same input in both dtypes, so no error comes from other layers or from a changed route."""
+    adapt = lora(r=16, lora_alpha=8, target_modules=["gate_proj", "down_proj"], target_parameters=EXPERTS[:2])
+    stock = adapt(tiny_model("qwen3_5_moe", initializer_range=0.1)).to(device, torch.bfloat16)
+    model = align(copy.deepcopy(stock))
+    model(padded(sequences(3), device=device)[0])  # the first pass takes over PEFT's layers
+    own, wide = (each.get_submodule("model.model.layers.0.mlp") for each in (model, stock.float()))
+    x = torch.randn(500, stock.config.hidden_size, generator=torch.Generator().manual_seed(0)).to(device).bfloat16()
+    logits, chosen = (x.float() @ wide.gate.weight.T).sort(descending=True).values, stock.config.num_experts_per_tok
+    x = x[logits[:, chosen - 1] - logits[:, chosen] > 0.1][None]
+    found, exact = gradients_of(own, own(x).flatten()), gradients_of(wide, wide(x.float()).flatten())
+    errors = {name: relative_error(found[name], grad) for name, grad in exact.items()}
+    assert len(errors) == 8 and max(errors.values()) < 0.015, errors
 
 
 @pytest.mark.parametrize("case", ["several", "experts"])
