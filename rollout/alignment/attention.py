@@ -80,12 +80,15 @@ def _rotated(
     copies = max(count // tokens // kv_heads, 1)
     if copies > 1:
         qkv = [qkv[0], *(x.repeat_interleave(copies, dim=1) for x in qkv[1:])]
-    joined = torch.cat([x.reshape(count, -1, dim) for x in qkv], dim=1).flatten(1)
+    if count > tokens:
+        qkv = [x.reshape(count, -1, dim) for x in qkv]
+    joined = torch.cat(tuple(qkv), dim=1).flatten(1)
     shape = (count, tokens * kv_heads * copies // count, 1, dim)
     parts = [joined.new_empty(shape, dtype=FP8 if fp8 else joined.dtype) for _ in range(2)]
     parts += [joined.new_empty(shape[:-1], dtype=SCALE_DTYPE) for _ in range(2 * fp8)]
-    queries = launch(rope_and_cache, joined, table, LayerCache(*parts), rows, norm).view(tokens, -1, dim)
+    queries = launch(rope_and_cache, joined, table, LayerCache(*parts), rows, norm)
     if count > tokens:
+        queries = queries.view(tokens, -1, dim)
         parts = [x.view(tokens, -1, *x.shape[2:])[:, ::copies].contiguous() for x in parts]
     return queries, LayerCache(*parts)
 

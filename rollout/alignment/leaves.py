@@ -41,7 +41,7 @@ def linear(
     """If `by_rank`, the result has a leading dimension, over which it is still to be added up."""
     rows = in_compute_dtype(x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None], dtype)
     weight, bias = _plain(module.weight, rows.dtype), getattr(module, "bias", None)
-    deltas = chain(*_deltas(adapters, "weight", weight, rows.dtype))
+    deltas = chain(*_deltas(adapters, "weight", weight, rows.dtype)) if adapters else ()
     out = Matmul.apply(rows, weight, None if bias is None else _plain(bias, rows.dtype), form, *deltas)
     if by_rank:
         return out if form.splits else out[None]
@@ -86,9 +86,10 @@ def norm(module: Any, dtype: torch.dtype | None, spec: ModelSpec, fp8: bool, x: 
 @torch.compiler.disable
 def lender(module: Any, /, *arguments: Any, weight_only: bool = False, **named: Any) -> Any:
     """For a module whose weight the engine applies inside another one's kernel. See `weight_of`."""
-    if weight_only:
-        return module.weight.clone()
-    return type(module).forward(module, *arguments, **named)
+    if not weight_only:
+        return type(module).forward(module, *arguments, **named)
+    (x,), weight = arguments, module.weight
+    return weight.to(x.dtype if x.is_floating_point() else weight.dtype, copy=True)  # an embedding's input is ids
 
 
 def weight_of(module: nn.Module, x: torch.Tensor) -> torch.Tensor:

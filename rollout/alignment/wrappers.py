@@ -1,5 +1,6 @@
 """Finds the language model, and its modules, inside a trainer's wrappers."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -25,28 +26,29 @@ def is_aligned(module: nn.Module) -> bool:
 
 def place_of_head(causal_lm: Any) -> tuple[nn.Module, str]:
     """The module that holds the head, and the head's name in it."""
-    head = causal_lm.get_output_embeddings()
-    path, _, name = next(name for name, module in causal_lm.named_modules() if module is head).rpartition(".")
-    return causal_lm.get_submodule(path), name
+    head, owners = causal_lm.get_output_embeddings(), causal_lm.modules()
+    return next((owner, name) for owner in owners for name, child in owner._modules.items() if child is head)
 
 
 def language_model(model: Any) -> Any:
-    """The transformers model that has the head. Wrappers pass attributes on, so it is known by its class."""
-    root = model if isinstance(model, nn.Module) else nn.Module()
-    if isinstance(root, nn.DataParallel):
+    """The transformers model that has the head."""
+    if isinstance(model, nn.DataParallel):
         raise ConfigError("nn.DataParallel copies its module for each call; use DistributedDataParallel")
-    found: dict[str, Any] = {
-        name: module
-        for name, module in root.named_modules()
-        if hasattr(type(module), "can_generate") and type(module).get_output_embeddings(module) is not None
-    }
-    if "" in found:
-        return model
-    outermost = [name for name in found if not any(name.startswith(f"{other}.") for other in found)]
-    if not outermost:
+    found = dict(_language_models(model)) if isinstance(model, nn.Module) else {}
+    if not found:
         raise ConfigError(
             f"{type(model).__name__} neither is nor holds a transformers model with a language model head"
         )
-    if len(outermost) > 1:
-        raise ConfigError(f"{type(model).__name__} holds several language models, at {outermost}; pass one of them")
-    return found[outermost[0]]
+    if len(found) > 1:
+        paths = list(found.values())
+        raise ConfigError(f"{type(model).__name__} holds several language models, at {paths}; pass one of them")
+    return next(iter(found))
+
+
+def _language_models(module: Any, *path: str) -> Iterator[tuple[Any, str]]:
+    """The outermost ones, with their paths. Wrappers pass attributes on, so each is known by its class."""
+    if hasattr(type(module), "can_generate") and type(module).get_output_embeddings(module) is not None:
+        yield module, ".".join(path)
+    else:
+        for name, child in module.named_children():
+            yield from _language_models(child, *path, name)
