@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import copy
+import gc
 import json
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -69,15 +71,17 @@ def gap(stock: Any, aligned: Any, engine_for: Callable[[], Any]) -> Iterator[dic
 def gradient(stock: Any, aligned: Any, _: Any) -> Iterator[dict[str, Any]]:
     """The norm of the difference from the fp32 gradient, relative to that gradient's norm."""
 
-    def flat(model: Any, logprobs: Logprobs) -> torch.Tensor:
+    def gradients(model: Any, logprobs: Logprobs) -> tuple[torch.Tensor, ...]:
         loss = (logprobs(model, ids, mask) * advantages).sum()
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, trained)])
+        return torch.autograd.grad(loss, [parameter for parameter in model.parameters() if parameter.requires_grad])
+
+    def norm(parts: Iterable[torch.Tensor]) -> float:
+        return math.hypot(*(part.norm().item() for part in parts))
 
     (ids, mask), advantages = batch([2048, 700]), torch.randn(2, 1).cuda()
-    exact = flat(copy.deepcopy(stock).float(), from_full_logits)
+    exact = gradients(copy.deepcopy(stock).float(), from_full_logits)
     for name, model, logprobs in (("stock", stock, from_full_logits), ("aligned", aligned, rollout.token_logprobs)):
-        yield {"model": name, "error": ((flat(model, logprobs) - exact).norm() / exact.norm()).item()}
+        yield {"model": name, "error": norm(map(torch.sub, gradients(model, logprobs), exact)) / norm(exact)}
 
 
 def cost(stock: Any, aligned: Any, _: Any) -> Iterator[dict[str, Any]]:
@@ -148,6 +152,7 @@ def main() -> None:
     with engine_for() if size > 1 or args.fp8 else contextlib.nullcontext() as engine:
         aligned = rollout.align(copy.deepcopy(stock), like=engine)
     for name in args.parts:
+        gc.collect()  # what an earlier part left must not be freed while memory is measured
         for figures in PARTS[name](stock, aligned, engine_for):
             print(json.dumps({"shape": folder.name, "part": name, **figures}), flush=True)
 
