@@ -70,6 +70,7 @@ def test_a_moved_request_has_only_its_unfinished_samples_and_old_tokens_keep_the
 
 def test_a_failed_request_raises_in_its_reader(engine):
     stream = engine.stream(PROMPT, fixed(5, logit_bias=dict.fromkeys(range(VOCAB), -float("inf"))))
+    assert next(stream).finish_reason == "error"
     for read in (lambda: next(stream), stream.result):
         with pytest.raises(RolloutError, match="every token was excluded"):
             read()

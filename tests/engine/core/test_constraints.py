@@ -284,6 +284,15 @@ def test_a_dead_end_leaves_all_other_samples_in_its_error(engine):
     assert len(to_tensors(outputs)["input_ids"]) == 18
 
 
+def test_a_dead_end_changes_no_sibling_with_a_state_and_routes(checkpoint, device):
+    model, folder = checkpoint("qwen3_5_moe")
+    with start(folder, device) as engine, pytest.raises(DeadEndError) as caught:
+        engine.generate([PROMPT], replace(DEAD_END, return_routed_experts=True))
+    assert {(sample.text, sample.finish_reason) for sample in caught.value.outputs[0].outputs} == ENDINGS
+    assert_matches_oracle(model, caught.value.outputs)
+    assert_routes_match(model, caught.value.outputs)
+
+
 def test_a_stream_gives_all_samples_before_the_error_of_one(engine):
     deltas = []
     with pytest.raises(RolloutError, match="every token was excluded") as caught:
