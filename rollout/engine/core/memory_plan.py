@@ -24,8 +24,8 @@ GIB = 2**30
 PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}
 DECODE_STEPS = {"cuda": 4, "cpu": 1}
 """Steps per round trip to the host. More would hide more of the host's work, and notice ended rows later."""
-MIXED_ROWS = {"cuda": (256, 512), "cpu": ()}
-"""With fewer rows a GPU's matmuls wait for the weights, with more they gain little, and 384 take nearly 512's time."""
+MIXED_ROWS = {"cuda": (128, 256, 512), "cpu": ()}
+"""Up to 128 rows a GPU's matmuls wait for the weights. Beyond 512 they gain little, and 384 take nearly as long."""
 _CPU_CACHE_BYTES = 2 * GIB
 _HOST_CACHE_ON_TRIAL = GIB // 4
 _DECODE_CHUNKS = 512 * 32
