@@ -110,8 +110,8 @@ class Verl:
         if ON_GPU:
             first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
             variables = {"VERL_PLATFORM": "nvidia", "CUDA_VISIBLE_DEVICES": ",".join([first] * gpus)}
+            given[f"{ROLLOUT}.gpu_memory_utilization"] = 0.15 if gpus > 1 else 0.05
             if gpus > 1:
-                given[f"{ROLLOUT}.gpu_memory_utilization"] = 0.15
                 given[f"+{ROLLOUT}.engine_kwargs.rollout.share_gpus_for_tests"] = True
         else:
             fakes = ",".join(f"GPU-{index}" for index in range(gpus))

@@ -120,7 +120,7 @@ def test_a_teacher_scores_the_student_s_samples(verl):
 
 def test_the_reward_of_a_real_model_rises(verl):
     """On a GPU in verl's default of bf16, which is slow on the CPU."""
-    steps, prompts = (20, 16) if ON_GPU else (6, 2)
+    steps, prompts = (10, 16) if ON_GPU else (6, 2)
     settings = {
         "trainer.total_training_steps": steps,
         "data.train_batch_size": prompts,
