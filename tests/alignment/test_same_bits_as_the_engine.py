@@ -171,15 +171,30 @@ def test_without_align_they_differ(stock, samples):
     assert 0 < gaps[batch["completion_mask"][:, 1:] == 1].abs().mean() < 0.1
 
 
+def round_the_merged_weights(adapted, dtype):
+    """Moves an fp32 model's base, so that each weight and its adapter add up to what the engine holds."""
+    adapted.merge_adapter()
+    for frozen in (parameter for parameter in adapted.parameters() if not parameter.requires_grad):
+        frozen.copy_(frozen.to(dtype))
+    adapted.unmerge_adapter()
+
+
 @pytest.mark.parametrize("adapt", [copy.deepcopy, with_lora])
 def test_each_gradient_is_about_as_close_to_fp32_as_the_stock_models(stock, adapt):
-    """In half precision a few tokens go to other experts, by chance, so it takes many to compare two models."""
+    """In half precision a few tokens go to other experts, by chance, so it takes many to compare two models.
+
+    Rounding the merged weights moves some adapters' gradients even in fp32. So each part of an aligned model is
+    compared with fp32 at the weights that the engine holds, and the whole with fp32 at the unrounded ones.
+    """
     batch, stock = sequences(3000, 2500, 333, 2, vocab=VOCAB), adapt(stock)
     ids, mask = padded(batch, "left", "cuda")
     wide, aligned = copy.deepcopy(stock).float(), align(copy.deepcopy(stock))
-    exact = gradients_of(wide, plain_logprobs(wide, batch))
+    exact = served = gradients_of(wide, plain_logprobs(wide, batch))
+    if adapt is with_lora:
+        round_the_merged_weights(wide, stock.dtype)
+        served = gradients_of(wide, plain_logprobs(wide, batch))
 
-    def errors(model, logprobs):
+    def errors(model, logprobs, reference):
         """Chance rules the error of a gradient that a few numbers decide.
 
         So parameters with a number for each head count only in all, and an adapter's two factors count together.
@@ -189,11 +204,11 @@ def test_each_gradient_is_about_as_close_to_fp32_as_the_stock_models(stock, adap
         found = {}
         for name in (name for name in exact if not name.endswith(PER_HEAD)):
             part = name.partition(".lora_")[0]
-            found[part] = math.hypot(found.get(part, 0), relative_error(grads[name], exact[name]))
+            found[part] = math.hypot(found.get(part, 0), relative_error(grads[name], reference[name]))
         return found | {"all": sum((grads[name] - exact[name]).square().sum().item() for name in exact) ** 0.5}
 
-    usual = errors(stock, plain_logprobs(stock, batch))
-    own = errors(aligned, scored(token_logprobs(aligned, ids, mask), mask))
+    usual = errors(stock, plain_logprobs(stock, batch), exact)
+    own = errors(aligned, scored(token_logprobs(aligned, ids, mask), mask), served)
     ratios = {name: own[name] / usual[name] for name in own}
     print({name: round(ratio, 2) for name, ratio in ratios.items()})
     assert not {name: ratio for name, ratio in ratios.items() if not ratio <= 1.5}
