@@ -189,6 +189,7 @@ def test_each_gradient_is_about_as_close_to_fp32_as_the_stock_models(stock, adap
     batch, stock = sequences(3000, 2500, 333, 2, vocab=VOCAB), adapt(stock)
     ids, mask = padded(batch, "left", "cuda")
     wide, aligned = copy.deepcopy(stock).float(), align(copy.deepcopy(stock))
+    wide.train().gradient_checkpointing_enable()  # or fp32 attention would fill the GPU
     exact = served = gradients_of(wide, plain_logprobs(wide, batch))
     if adapt is with_lora:
         round_the_merged_weights(wide, stock.dtype)

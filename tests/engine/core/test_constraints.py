@@ -303,7 +303,7 @@ def test_a_stream_gives_all_samples_before_the_error_of_one(engine):
     assert_add_up(deltas, output)
 
 
-@pytest.mark.parametrize("triton", [False, True])
+@pytest.mark.parametrize("triton", [False, pytest.param(True, marks=pytest.mark.any_device)])
 def test_a_dead_end_and_nan_are_told_apart(checkpoint, request, triton):
     device = request.getfixturevalue("triton_device").type if triton else "cpu"
     each = [structured("regex", "ab", bad_words=["ab"], temperature=temperature) for temperature in (0, 1)]
