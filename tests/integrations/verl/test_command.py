@@ -1,12 +1,8 @@
 """What `rollout verl` passes to verl's entry point. An empty package stands in for verl, and no Ray is started."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
-from ...processes import ROOT
+from ...processes import run_fresh_python
 
 OURS = "actor_rollout_ref.rollout.name=rollout trainer.logger=[console]"
 
@@ -24,6 +20,4 @@ def test_the_command_s_overrides_come_directly_before_the_user_s(tmp_path, given
     (package := tmp_path / "verl" / "trainer").mkdir(parents=True)
     (package.parent / "__init__.py").touch()
     (package / "main_ppo.py").write_text("import sys; print(*sys.argv[1:])")
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
-    command = [sys.executable, "-m", "rollout", "verl", *given.split()]
-    assert subprocess.check_output(command, cwd=tmp_path, env=variables, text=True).strip() == passed
+    assert run_fresh_python("-m", "rollout", "verl", *given.split(), cwd=tmp_path).strip() == passed
