@@ -238,7 +238,8 @@ class CacheManager:
     def recognise(self, tokens: array) -> tuple[int | None, int]:
         """The episode that a prompt goes on with, if any, and how many of its tokens have been computed before."""
         episode, pages = self._episodes.follow(tokens, self._prefixes(tokens)) if self._episodes else (None, 0)
-        self.host.in_demand |= episode is not None
+        if episode is not None:
+            self.host.saw_later_turn()
         return episode, pages * PAGE
 
     def expect_turn(self, allocation: Allocation, episode: int, prompt_length: int, length: int) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...errors import InvalidRequestError, RolloutError
+from ...errors import DeadEndError, InvalidRequestError, RolloutError
 from ...kernels.backend import cdiv
 from ...kernels.slots import BAD_WORD_TOKENS, MASK_BITS
 from ..bad_words import bad_word_ids
@@ -41,7 +41,7 @@ class _Parse:
     min_length: int
     number: int
     """In the order in which they were started, which keeps those that share a lock together."""
-    failure: str | None = None
+    failure: DeadEndError | None = None
 
     def after(self, draft: int) -> "_Parse":
         matcher = self.matcher.deep_copy()
@@ -121,8 +121,7 @@ class Constraints:
         try:
             matcher = self._grammars.matcher(params.structured_outputs)
         except InvalidRequestError as error:  # the caller has compiled it, but this node may lack llguidance
-            seq.failure = f"in the worker, {error}"
-            seq.sequence.sample.error = RolloutError(seq.failure)  # no fault of the grammar, so no dead end
+            seq.failure = RolloutError(f"in the worker, {error}")  # no fault of the grammar, so no dead end
             return
         allowed = self.mask_of(params.allowed_token_ids) if params.allowed_token_ids else None
         stops = self.mask_of(seq.sequence.stop_ids)
@@ -149,7 +148,8 @@ class Constraints:
         """A stop id may follow a complete text. `min_tokens` holds it back only while the grammar can go on."""
         if complete and parse.matcher.is_error():  # a matcher that has failed allows only the end
             generated = parse.consumed - len(parse.seq.sequence.request.prompt)
-            parse.failure = f"structured_outputs failed after {generated} tokens: {error_of(parse.matcher)}"
+            cause = error_of(parse.matcher)
+            parse.failure = DeadEndError(f"structured_outputs failed after {generated} tokens: {cause}")
             mask[:] = 0
             return
         stops, allowed = parse.stops, parse.allowed

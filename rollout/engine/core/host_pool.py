@@ -8,8 +8,8 @@ from .page_pool import PagePool
 
 class HostPages(NamedTuple):
     most: int = 0
-    on_trial: int = 0
-    """How many may be used before any episode has shown that parked pages are needed again."""
+    on_trial: bool = False
+    """Whether parking stops if the cache is forgotten before any episode has needed it. A later turn resumes it."""
 
 
 class Transfer(NamedTuple):
@@ -22,15 +22,18 @@ class HostPool:
     """A block keeps its key there, and its copy stays after it has been loaded again, until the room is needed."""
 
     def __init__(self, limits: HostPages) -> None:
-        self._limits, self.pool = limits, PagePool(limits.most)
-        self.in_demand = False
+        self.pool = PagePool(limits.most)
+        self.is_wanted, self._on_trial = True, limits.on_trial
         self.parked_pages = self.loaded_pages = 0
         self._transfers: list[Transfer] = []
+
+    def saw_later_turn(self) -> None:
+        self.is_wanted, self._on_trial = True, False
 
     def park(self, key: Hashable, pages: list[int]) -> None:
         if (block := self.pool.cached.get(key)) is not None:
             self.pool.share([block])
-        elif len(pages) <= (self.pool.available if self.in_demand else self._limits.on_trial - self.parked_pages):
+        elif self.is_wanted and len(pages) <= self.pool.available:
             self.pool.publish(key, block := self.pool.take(len(pages)))
             self._list(True, pages, block)
             self.parked_pages += len(pages)
@@ -56,7 +59,8 @@ class HostPool:
 
     def forget(self) -> None:
         if self.parked_pages:  # a new pool takes its lowest pages first again
-            self.pool, self.parked_pages, self._transfers = PagePool(self._limits.most), 0, []
+            self.pool, self.parked_pages, self._transfers = PagePool(self.pool.size), 0, []
+            self.is_wanted = not self._on_trial
 
     def _list(self, to_host: bool, pages: list[int], block: int) -> None:
         if not self._transfers or self._transfers[-1].to_host != to_host:

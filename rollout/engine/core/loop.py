@@ -184,6 +184,7 @@ class EngineCore:
                 case ClearCache(preempt):
                     self._record_in_flight()
                     self.scheduler.cache_lost() if preempt else self.scheduler.weights_changed()
+                    self._trim_host_memory()
                 case Pause(running):
                     self._pause = command
                     if running == "abort":  # scoring is spared, since half a score is no result
@@ -207,10 +208,15 @@ class EngineCore:
             self._tracker.end_all(lambda _: True, _ASLEEP if state.asleep else state.not_ready_reason)
         if isinstance(change, Update):
             self.scheduler.weights_changed(change.keep_cache)
+            self._trim_host_memory()
         if before.asleep and not (state.asleep or state.has_weights) and self._tracker.open:
             logger.warning("the requests that were kept through the sleep wait for a weight update")
         self._admit([tracked for tracked in self._tracker.open.values() if tracked.held])
         self._deliver([])  # clients want to hear of the new state at once
+
+    def _trim_host_memory(self) -> None:
+        if not self.scheduler.cache.host.is_wanted:
+            self.runner.host_cache.unmap()
 
     def _admit(self, requests: list[TrackedRequest]) -> None:
         """Give new requests to the scheduler, or refuse them. During a pause they are held back."""

@@ -27,7 +27,6 @@ DECODE_STEPS = {"cuda": 4, "cpu": 1}
 MIXED_ROWS = {"cuda": (128, 256, 512), "cpu": ()}
 """Up to 128 rows a GPU's matmuls wait for the weights. Beyond 512 they gain little, and 384 take nearly as long."""
 _CPU_CACHE_BYTES = 2 * GIB
-_HOST_CACHE_ON_TRIAL = GIB // 4
 _DECODE_CHUNKS = 512 * 32
 """Summed over 512 rows or fewer. With longer sequences than that, fewer decode at once."""
 _DRAFT_ROWS = 1024
@@ -108,7 +107,7 @@ def plan_memory(
             "raise kv_cache_bytes or gpu_memory_utilization, or lower max_model_len"
         )
     parked = _host_cache_bytes(pages * page if device.type == "cuda" else 0, options, host_bytes) // page
-    host_pages = HostPages(parked, parked if options.host_cache_bytes else min(parked, _HOST_CACHE_ON_TRIAL // page))
+    host_pages = HostPages(parked, on_trial=options.host_cache_bytes is None)
     return limits._replace(pages=pages, max_length=longest, host_pages=host_pages)
 
 

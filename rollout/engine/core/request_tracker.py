@@ -171,7 +171,7 @@ class RequestTracker:
             self._scheduler.recorded(seq, unused)
 
             if failed and stop_string is None:
-                sample.error = sample.error or _why_no_token(seq, logprobs[count])
+                sample.error = _why_no_token(seq, logprobs[count])
                 self._finish(sequence, "error")
             elif tokens[count - 1] in sequence.stop_ids:
                 seq.computed = len(sequence.tokens) - 1  # the device has stopped there too
@@ -233,4 +233,4 @@ def _why_no_token(seq: RunningSequence, logprob: float) -> RolloutError:
     names = " and ".join(name for name, rule in rules.items() if rule)
     if math.isnan(logprob) or not names:  # with no rule, a penalty has made the logits overflow
         return RolloutError(f"{_NOT_FINITE} {where}")
-    return DeadEndError(seq.failure or f"every token was excluded by {names} {where}")
+    return seq.failure or DeadEndError(f"every token was excluded by {names} {where}")

@@ -13,6 +13,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...errors import RolloutError
 from ...kernels.attention_plan import CHUNK
 from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
@@ -56,7 +57,7 @@ class RunningSequence:
     """What is booked beyond its greatest length. With `computed`, it adds up to all that is recorded or booked."""
     routes_read: int = 0
     """Tokens whose experts have been read off, if the request asks for them."""
-    failure: str | None = None
+    failure: RolloutError | None = None
     """Why its grammar cannot go on."""
 
 

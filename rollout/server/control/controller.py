@@ -28,7 +28,7 @@ class Controller:
     """Its methods must be called in the server's event loop."""
 
     def __init__(self, state: ServerState) -> None:
-        self.engine, self.options, self._state, self._gate = state.engine, state.options, state, state.gate
+        self.engine, self.options, self._state = state.engine, state.options, state
         self.session = state.engine._connection()
         root = state.options.checkpoint_root
         self.checkpoint_root = None if root is None else Path(os.path.realpath(os.path.expanduser(root)))
@@ -40,7 +40,7 @@ class Controller:
 
     @property
     def is_paused(self) -> bool:
-        return self._gate.is_closed
+        return self._state.gate.is_closed
 
     @property
     def keeps_requests(self) -> bool:
@@ -54,13 +54,13 @@ class Controller:
 
     async def pause(self, mode: PauseMode, clear_cache: bool) -> None:
         async with self._pausing:
-            await self._gate.close()
+            await self._state.gate.close()
             if mode == "abort":
-                self._gate.abort_all()
+                self._state.gate.abort_all()
             await self._freeze(mode == "keep")
         if mode != "keep":
             try:
-                await asyncio.wait_for(self._gate.drain(), seconds := self.options.control_timeout)
+                await asyncio.wait_for(self._state.gate.drain(), seconds := self.options.control_timeout)
             except TimeoutError:
                 message = f"requests are still running after {seconds:g} s; new ones are held back until /resume"
                 raise ApiError(409, message) from None
@@ -73,7 +73,7 @@ class Controller:
                 await self._freeze(False)
             finally:
                 self.pause_is_sleep = False
-                self._gate.open()
+                self._state.gate.open()
 
     async def connect(self, trainer: TrainerConnection) -> None:
         """The trainer before stays connected until the new one has been found."""

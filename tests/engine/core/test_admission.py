@@ -13,7 +13,7 @@ from rollout.kernels.kv_layout import PAGE
 
 
 def new_scheduler(pages, needs, host_pages=0):
-    return Scheduler(SchedulerConfig(pages, 4, 1024, 1024, 1, 1024, needs, HostPages(host_pages, host_pages)))
+    return Scheduler(SchedulerConfig(pages, 4, 1024, 1024, 1, 1024, needs, HostPages(host_pages)))
 
 
 def add(scheduler, prompt, new_tokens):
@@ -82,6 +82,6 @@ def test_a_longer_question_after_the_same_system_prompt_is_no_later_turn():
     for question in ([1] * 12, [2] * 50):
         add(scheduler, SYSTEM + question + ANSWER_NOW, 2 * PAGE)
         run(scheduler)
-    assert not scheduler.cache.host.in_demand
-    add(scheduler, SYSTEM + [1] * 12 + [3] * 50, 1)  # its template has dropped the sample, and the end of the prompt
-    assert scheduler.cache.host.in_demand
+    assert scheduler.cache.recognise(array("i", SYSTEM + [4] * 90))[0] is None
+    # Its template has dropped the sample, and the end of the prompt.
+    assert scheduler.cache.recognise(array("i", SYSTEM + [1] * 12 + [3] * 50))[0] == 0

@@ -103,27 +103,45 @@ def test_no_sequence_waits_for_ever_behind_older_episodes():
     assert admitted == [*range(64), "new"]
 
 
-def test_work_without_episodes_parks_little_and_sleep_gives_it_back(model, folder, device, monkeypatch):
-    monkeypatch.setattr("rollout.engine.core.memory_plan._HOST_CACHE_ON_TRIAL", cache_bytes(model.config, 160))
+def prefill_of_two_rounds(engine, seed):
+    """Over the need, if all first turns end before any second one begins."""
+    prompts, before = random_prompts(*[100] * 20, seed=seed), engine.stats()["prefill_tokens"]
+    outputs = engine.generate(prompts, fixed(29))
+    engine.generate([each.prompt_token_ids + each.outputs[0].token_ids + [7] * 50 for each in outputs], fixed(2))
+    return (engine.stats()["prefill_tokens"] - before) / (20 * 150)
+
+
+def test_first_turns_are_parked_before_any_later_turn_has_come(model, folder, device):
+    with Engine(folder, device=device, kv_cache_bytes=cache_bytes(model.config, 640)) as engine:
+        engine.generate([[1, 2]], fixed(2))
+        for seed in (0, 1):
+            engine.update_weights(model)
+            assert prefill_of_two_rounds(engine, seed) <= 1.2
+
+
+@pytest.mark.parametrize("between_steps", ["update", "sleep"])
+def test_work_without_episodes_parks_in_its_first_step_only(model, folder, device, between_steps):
     prompts = random_prompts(*[100] * 20)
-    with Engine(folder, device=device, kv_cache_bytes=cache_bytes(model.config, 320)) as engine:
-        core, outputs = engine._parts[0].core, engine.generate(prompts, fixed(20))
-        assert core.scheduler.cache.host.parked_pages == 10 and core.runner.host_cache._slabs
-        engine.sleep()
-        assert not core.runner.host_cache._slabs
-        engine.wake_up()
+    with Engine(folder, device=device, kv_cache_bytes=cache_bytes(model.config, 640)) as engine:
+        host, outputs = engine._parts[0].core.runner.host_cache, engine.generate(prompts, fixed(20))
+        assert host._slabs
+        engine.update_weights(model) if between_steps == "update" else (engine.sleep(), engine.wake_up())
         assert tokens_of(engine.generate(prompts, fixed(20))) == tokens_of(outputs)
+        assert not host._slabs
+        engine.generate([prompts[-1] + outputs[-1].outputs[0].token_ids + [7]], fixed(2))
+        assert prefill_of_two_rounds(engine, seed=1) <= 1.2
 
 
-def test_a_host_cache_that_is_asked_for_is_used_at_once_and_bounds_the_memory(model, folder, monkeypatch):
-    monkeypatch.setattr("rollout.engine.core.memory_plan._HOST_CACHE_ON_TRIAL", cache_bytes(model.config, 160))
+def test_a_host_cache_that_is_asked_for_is_always_used_and_bounds_the_memory(model, folder):
     sizes = {"kv_cache_bytes": cache_bytes(model.config, 320), "host_cache_bytes": cache_bytes(model.config, 800)}
     with Engine(folder, device="cpu", **sizes) as engine:
-        engine.generate(random_prompts(*[100] * 20), fixed(20))
+        for _ in range(2):
+            engine.update_weights(model)
+            engine.generate(random_prompts(*[100] * 20), fixed(20))
         core = engine._parts[0].core
         host = core.runner.host_cache
         held = [*(slab.result() for slab in host._slabs), *(each.gathered for each in host._parking)]
-        assert core.scheduler.cache.host.parked_pages == 50
+        assert len(core.scheduler.cache.host.pool.cached) == 50
         assert sum(tensor.nbytes for tensor in held) == sizes["host_cache_bytes"]
 
 

@@ -44,7 +44,7 @@ class Scheduling(RuleBasedStateMachine):
     )
     def start(self, needs, spare, parked, slots, budget, steps, mixed_rows, drafts):
         pages, budget = needs.least(MAX_LENGTH) + spare, max(budget, PAGE if needs.state_pages else 1)
-        host = HostPages(parked, parked // 2)
+        host = HostPages(parked, on_trial=parked % 2 == 1)
         mixed_rows = tuple(rows for rows in mixed_rows if rows <= budget and not needs.state_pages)
         limits = SchedulerConfig(pages, slots, MAX_LENGTH, budget, steps, 4, needs, host, mixed_rows)
         self.scheduler = Scheduler(

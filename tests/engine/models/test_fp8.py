@@ -85,7 +85,6 @@ def test_the_weights_take_about_half_and_the_cache_holds_nearly_twice_as_much(sh
 def test_pages_keep_their_scales_when_they_are_parked(checkpoint, device, family):
     prompts = random_prompts(*[200] * 12)
     with Engine(checkpoint(family)[1], device=device, max_num_seqs=1, max_model_len=256, **BOTH) as engine:
-        engine._parts[0].core.scheduler.cache.host.in_demand = True
         _, cached, *_ = (engine.generate([prompt], fixed(3)) for prompt in [prompts[0], *prompts])
         assert engine.generate(prompts[:1], fixed(3))[0].outputs == cached[0].outputs
         assert engine.stats()["reloaded_tokens"]
