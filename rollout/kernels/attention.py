@@ -16,7 +16,7 @@ import torch
 from . import backend
 from .attention_plan import CHUNK, PLAIN, STRIDE, AttentionMetadata, AttentionOptions, query_tiles
 from .attention_reference import attention_reference
-from .attention_tiles import in_parts, in_words, joined, times_keys, times_values
+from .attention_tiles import in_order, in_parts, in_words, load_scales, times_keys, times_values
 from .backend import jit, load_hot, pdl_start_next, pdl_wait, power_of_two, tl
 from .kv_layout import LayerCache
 
@@ -43,7 +43,7 @@ def attention(
     heads, kv_heads = queries.shape[1], cache.keys.shape[1]
     out = torch.empty_like(queries)
     paged = (queries, *in_words(cache), batch.page_table, batch.page_table.stride(0), batch.positions)
-    meta = _constants(queries, cache, options)
+    meta, fp8 = _constants(queries, cache, options), cache.key_scales is not None
     narrow, wide = query_tiles(heads // kv_heads * (batch.decode.width if batch.decode else 1))
     chip, row_bytes = backend.chip(queries.device), meta["DIM_PADDED"] * queries.element_size()
 
@@ -61,12 +61,12 @@ def attention(
     # Prefill is bound by arithmetic and the narrow items by memory, so they run side by side.
     if batch.work is not None:
         grid, others = (len(batch.work) * kv_heads,), (batch.work, batch.slots, sinks, out, log_totals)
-        backend.launch(_prefill, grid, *paged, *others, **meta, QUERIES=wide, BESIDE=both, num_stages=stages(both))
+        tiles = {"QUERIES": wide, "num_stages": stages(deep=both or fp8)}
+        backend.launch(_prefill, grid, *paged, *others, **meta, **tiles, BESIDE=both)
     if decode:
         rows, sizes = decode.rows, {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
         tasks = rows // decode.width * kv_heads
         grid = (min(max(4 * tasks, 8 * chip.multiprocessors), 64 * tasks),)
-        fp8 = cache.key_scales is not None
         if narrow == 16 and rows > 16 and (fp8 or meta["KEYS"] == 32):
             meta["num_warps"] = 1 if fp8 else 2
         meta["num_stages"] = stages(deep=False) if narrow > 32 else max(stages(deep=fp8), 2)
@@ -93,6 +93,7 @@ def _constants(queries: torch.Tensor, cache: LayerCache, options: AttentionOptio
         # The key tile is part of the arithmetic: it may depend on the model, but never on the batch.
         "KEYS": max(min(_TILE_BYTES // (padded * queries.element_size()), most_keys), 16),
         "CHUNK": CHUNK,
+        "WGMMA": backend.chip(queries.device).wgmma,
     }
 
 
@@ -142,31 +143,35 @@ def _oldest_chunk(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 def _attend(
     so_far, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, FULL: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, WGMMA: tl.constexpr, FULL: tl.constexpr,
 ):  # fmt: skip
     """Add to a chunk's partial result the keys from `start` to `stop`. If `FULL`, none comes after any query."""
-    PARTS: tl.constexpr = 1 if key_scales is None else 2
-    dims, width = tl.arange(0, query.shape[1] // PARTS)[None, :], DIM // PARTS
+    CODES: tl.constexpr = 1 if key_scales is None else 2  # in each element that is loaded
+    WIDE: tl.constexpr = WGMMA and query.shape[0] >= 64
+    dims, width = tl.arange(0, query.shape[1] // CODES)[None, :], DIM // CODES
     top, total, weighted = so_far
-    query, weighted = in_parts(query, PARTS), in_parts(weighted, PARTS)
+    query, weighted = in_parts(query, CODES, WIDE), in_parts(weighted, CODES, WIDE)
     for first in range(start, stop, KEYS):
         at = first + tl.arange(0, KEYS)
         page = load_hot(pages + at // PAGE).to(tl.int64)
-        offsets = (page * (PAGE_STRIDE // PARTS) + (head * PAGE + at % PAGE) * width)[:, None] + dims
-        # In FP8, what else a page holds is read as finite codes, and gets a scale of 0.
-        present = dims < width if FULL or (PARTS == 2 and PAGE > 1) else (at < stop)[:, None] & (dims < width)
+        offsets = (page * (PAGE_STRIDE // CODES) + (head * PAGE + at % PAGE) * width)[:, None] + dims
+        # In FP8, what else a page holds is read as finite codes, and gets a weight of 0.
+        present = dims < width if FULL or (CODES == 2 and PAGE > 1) else (at < stop)[:, None] & (dims < width)
         if WINDOW:
             present &= (at > earliest - WINDOW)[:, None]
         key = tl.load(keys + offsets, mask=present, other=0)
         value = tl.load(values + offsets, mask=present, other=0)
         key_scale, value_scale = None, None
-        if key_scales is not None:
+        if CODES == 2:
             places = page * SCALE_STRIDE + head * PAGE + at % PAGE
             stored = (at < stop) & (at > earliest - WINDOW) if WINDOW else at < stop
-            key_scale = tl.load(key_scales + places, mask=stored, other=0.0)
-            value_scale = tl.load(value_scales + places, mask=stored, other=0.0)
+            read = stored if PAGE == 1 else at // PAGE >= (earliest - WINDOW + 1) // PAGE if WINDOW else None
+            key_scale = load_scales(key_scales, places, read, PAGE > 1 and not WIDE)
+            value_scale = load_scales(value_scales, places, read, PAGE > 1 and not WIDE)
+            if WINDOW or not FULL:
+                value_scale = tl.where(stored, value_scale, 0.0)
 
-        scores = times_keys(query, key, key_scale, query[0].dtype) * SCALE
+        scores = times_keys(query, key, key_scale, SCALE)
         if CAP != 0:
             scores = CAP - 2 * CAP / (tl.exp(scores * (2 / CAP)) + 1)
         if WINDOW:
@@ -182,7 +187,7 @@ def _attend(
         total = total * decay + tl.sum(fixed, axis=1).to(tl.float32) * 2.0**-23
         weighted = times_values(weights, value, value_scale, weighted, decay[:, None], query[0].dtype)
         top = new_top
-    return top, total, joined(weighted)
+    return top, total, in_order(weighted, CODES)
 
 
 @jit
@@ -200,7 +205,7 @@ def _prefill(
     log_totals, SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SCALE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, CHUNK: tl.constexpr,
-    BESIDE: tl.constexpr, PDL: tl.constexpr,
+    WGMMA: tl.constexpr, BESIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     pdl_start_next(PDL and BESIDE)
@@ -223,7 +228,7 @@ def _prefill(
             stop = start + CHUNK if FULL else tl.minimum(start + CHUNK, length)
             a, b, c = _attend(
                 nothing, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
-                SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, FULL,
+                SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, WGMMA, FULL,
             )  # fmt: skip
             top, total, weighted = _fold(top, total, weighted, a, b, c)
     tl.store(out + at, _normalise(total, weighted), mask=used)
@@ -238,7 +243,7 @@ def _decode(
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, SCALE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_PADDED: tl.constexpr,
     QUERIES: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    CHUNK: tl.constexpr, DRAFTS: tl.constexpr, BESIDE: tl.constexpr, PDL: tl.constexpr,
+    CHUNK: tl.constexpr, WGMMA: tl.constexpr, DRAFTS: tl.constexpr, BESIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """`BESIDE` a prefill, which has waited for all that came before, it only has to end after that prefill."""
     pdl_wait(PDL and not BESIDE)
@@ -248,6 +253,8 @@ def _decode(
         item, head = work + 5 * (task // KV_HEADS + 1), task % KV_HEADS
         first, count, pages = load_hot(item), load_hot(item + 1), page_table + load_hot(item + 2) * table_width
         start, stop = load_hot(item + 3), load_hot(item + 4)
+        if QUERIES >= 64:  # this changes nothing, but scales are loaded ahead only if they are known to be aligned
+            start = start // KEYS * KEYS
         row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
         real = tl.arange(0, QUERIES) < count * GROUP
         dims = tl.arange(0, DIM_PADDED)[None, :]
@@ -270,7 +277,7 @@ def _decode(
             stop = tl.where(start // CHUNK < _oldest_chunk(earliest, WINDOW, CHUNK), start, stop)
         top, total, weighted = _attend(
             so_far, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
-            SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, WIDE,
+            SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, WGMMA, WIDE,
         )  # fmt: skip
         # With an `if` in place of these masks, Triton 3.6 cannot compile the wide kernel for sm_100 or sm_103.
         has_keys = tl.full([QUERIES], start, tl.int32) < stop

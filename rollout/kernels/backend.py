@@ -20,9 +20,11 @@ class Chip(NamedTuple):
     shared_memory: int
     hopper: bool
     """Whether it has the tensor copy engine and dependent launches, as Hopper and later do."""
+    wgmma: bool = False
+    """Whether a dot of 64 rows or more reads its right operand from shared memory, as on Hopper alone."""
 
 
-H100 = Chip(multiprocessors=132, shared_memory=232_448, hopper=True)
+H100 = Chip(multiprocessors=132, shared_memory=232_448, hopper=True, wgmma=True)
 
 
 @functools.cache
@@ -30,7 +32,7 @@ def chip(device: torch.device) -> Chip:
     if device.type != "cuda":  # Triton's interpreter
         return H100
     found: Any = torch.cuda.get_device_properties(device)
-    return Chip(found.multi_processor_count, found.shared_memory_per_block_optin, found.major >= 9)
+    return Chip(found.multi_processor_count, found.shared_memory_per_block_optin, found.major >= 9, found.major == 9)
 
 
 def use_triton(tensor: torch.Tensor) -> bool:
