@@ -2,15 +2,16 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from triton import AsyncCompileMode, jit
+from triton import AsyncCompileMode, JITFunction, jit
 from triton.runtime import driver
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 class Chip(NamedTuple):
@@ -44,13 +45,38 @@ def uses_pdl() -> bool:
 
 
 _rehearsed: ContextVar[set[Any]] = ContextVar("rehearsed")
+_launched: dict[Hashable, tuple[Any, list[Any]]] = {}
+"""Compiled kernels and their named arguments. Triton's own search for them takes longer than a small kernel runs."""
+_MOST_LAUNCHED = 1 << 14
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
     if (rehearsed := _rehearsed.get(None)) is not None:
         rehearsed.add(kernel.warmup(*args, grid=grid, **meta, **launch_options()))
-    else:
+    elif not isinstance(kernel, JITFunction):  # Triton's interpreter
         kernel[grid](*args, **meta, **launch_options())
+    elif known := _launched.get(key := (id(kernel), driver.active.get_current_device(), _traits(args), *meta.items())):
+        known[0][(*grid, 1, 1)](*args, *known[1])
+    else:
+        if len(_launched) >= _MOST_LAUNCHED:
+            _launched.clear()
+        meta |= launch_options()
+        _launched[key] = kernel[grid](*args, **meta), [meta[name] for name in kernel.arg_names[len(args) :]]
+
+
+def _traits(args: tuple[Any, ...]) -> Hashable:
+    """More than Triton compiles a kernel for, so that its rules need not be known."""
+    traits: list[Hashable] = []
+    for arg in args:
+        if arg is None or (kind := type(arg)) is int:
+            traits.append(arg)
+        elif kind is TensorDescriptor:
+            traits.append((arg.base.dtype, *arg.block_shape))
+        elif isinstance(arg, torch.Tensor):
+            traits.append((arg.dtype, arg.data_ptr() % 128))
+        else:
+            traits.append((kind, _traits(arg) if isinstance(arg, tuple) else arg))
+    return tuple(traits)
 
 
 def compile_ahead(work: Callable[[], None]) -> None:
