@@ -225,7 +225,7 @@ def main() -> None:
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=[], help="for rollout only")
     parser.add_argument("--profile", nargs="*", choices=WORKLOADS, default=[], help="workloads to break down by kernel")
     parser.add_argument("--kv-cache-bytes", type=int, help="for rollout only")
-    parser.add_argument("--speculation", help="for rollout only")
+    parser.add_argument("--speculation", help="for rollout only: a drafter, or none")
     parser.add_argument("--tokenizer", default=TOKENIZER, help="for the variant `structured`")
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--output", type=Path, help="a file to append each result to, as a line of JSON")
@@ -245,7 +245,7 @@ def main() -> None:
 
     engine = ENGINES[args.engine]()
     options = {"kv_cache_bytes": args.kv_cache_bytes} if args.kv_cache_bytes else {}
-    options |= {"speculation": args.speculation} if args.speculation else {}
+    options |= {"speculation": None if args.speculation == "none" else args.speculation} if args.speculation else {}
     options |= IN_FP8 if args.fp8 else {}
     options |= {"tokenizer": args.tokenizer} if "structured" in args.variants else {}
     start = time.perf_counter()

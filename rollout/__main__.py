@@ -113,7 +113,8 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
     add("--dtype")
     add("--quantization", "-q", choices=["fp8"], help="round the layers' weights and their inputs")
     add("--kv-cache-dtype", choices=["auto", "fp8", "fp8_e4m3"], help="default: auto, which is --dtype")
-    add("--speculation", metavar="DRAFTER", help="auto, ngram, mtp, or the hub name or folder of a draft model")
+    drafters = "auto (the default), none, ngram, mtp, or the hub name or folder of a draft model"
+    add("--speculation", type=lambda name: None if name == "none" else name, metavar="DRAFTER", help=drafters)
     add("--tokenizer")
     add("--revision")
     add("--trust-remote-code", action="store_true")

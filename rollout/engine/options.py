@@ -39,7 +39,7 @@ class Options:
     dtype: str | torch.dtype = "auto"
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
-    speculation: str | None = None
+    speculation: str | None = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 512
     max_prefill_tokens: int | None = None

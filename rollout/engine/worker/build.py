@@ -134,7 +134,8 @@ def _plan(
         sizes = [size for each in (model, drafter.model) if each for size in each.layout.sizes(dtype)]
         limits = None
         with nullcontext() if drafter is drafters[-1] else suppress(ConfigError, PlacementError):
-            limits = plan_memory(cache, sizes, device, options, tp_group.size, worker.host_bytes)
+            asked = options if drafter.drafts else replace(options, speculation=None)
+            limits = plan_memory(cache, sizes, device, asked, tp_group.size, worker.host_bytes)
         shared = tp_group.share(f"limits {nth}", limits and (limits.pages, limits.max_length, *limits.host_pages))
         cost, *_ = tp_group.share(f"step cost {nth}", drafter.step_cost(model, dtype, cache.page_bytes, device))
         if limits and all(shared):
@@ -161,20 +162,35 @@ def _load(
     if drafter and chosen.load:
         chosen.load(drafter)
     live.join(drafter if chosen.head else None)
-    missing = []
+    fault = None
     if restart and restart.behind:
         _reload_head(live, options, checkpoint, context)
     elif options.loader != "empty":
-        missing = load_weights(options.loader, checkpoint, context, live)
+        fault = _load_with_head(live, options, checkpoint, context)
     stream.synchronize()  # a head that is dropped must not have writes queued
-    if (lacking := next(filter(None, model.tp_group.share("loading", missing[:1])), None)) and not restart:
+    if (fault := next(filter(None, model.tp_group.share("loading", fault)), None)) and not restart:
         if len(drafters) == 1:
-            raise no_head(f"the loader gave no {lacking[0]}")
+            raise no_head(fault)
         chosen, drafter = drafters[1], None
         live.join(None)
     if staging := allocate(model if options.stage_updates else None):
         staging.join(allocate(chosen.head))
     return RankWeights(live, staging, drafter), chosen
+
+
+def _load_with_head(live: Weights, options: Options, checkpoint: Checkpoint, context: LoadContext) -> str | None:
+    """Says why the MTP head is of no use, if one was wanted. Under "auto", a faulty one does not stop the start."""
+    try:
+        missing = load_weights(options.loader, checkpoint, context, live)
+    except LoadError as error:
+        if not (options.speculation == "auto" and (head := live.optional) and "mtp." in str(error.__cause__)):
+            raise
+        logger.warning("drafts come from n-grams, since the MTP head cannot be used: %s", error.__cause__)
+        live.join(None)
+        load_weights(options.loader, checkpoint, context, live)
+        live.join(head)
+        return str(error)
+    return f"the loader gave no {missing[0]}" if missing else None
 
 
 def _reload_head(live: Weights, options: Options, checkpoint: Checkpoint, context: LoadContext) -> None:

@@ -38,6 +38,10 @@ class Speculation(NamedTuple):
     """For a draft model. A head's weights come with the target's."""
 
     @property
+    def drafts(self) -> bool:
+        return self.start is not Drafter
+
+    @property
     def head(self) -> MtpHead | None:
         return self.model if isinstance(self.model, MtpHead) else None
 
@@ -70,7 +74,7 @@ def _bytes_read(layout: Layout, dtype: torch.dtype) -> dict[str, int]:
 def candidates(
     options: Options, target: Model, tokenizer: Any, dtype: torch.dtype, device: torch.device
 ) -> list[Speculation]:
-    """The best first. A head may turn out to have no room, or the loader to lack it."""
+    """The best first. A drafter may turn out to have no room, or the loader to lack a head."""
     asked = options.speculation
     if asked is None:
         return [Speculation(Drafter)]
@@ -85,7 +89,7 @@ def candidates(
         found.insert(0, Speculation(partial(MtpDrafter, head := MtpHead(target)), head))
     if not found:
         raise no_head("loader='empty' loads none" if options.loader == "empty" else "only Qwen3.5's are known")
-    return found
+    return [*found, Speculation(Drafter)] if asked == "auto" else found
 
 
 def no_head(cause: str) -> ConfigError:

@@ -4,8 +4,9 @@ import gc
 import weakref
 
 import pytest
+import torch
 
-from rollout import ConfigError, Engine, WeightSyncError
+from rollout import ConfigError, Engine, LoadError, WeightSyncError
 from rollout.engine.core.draft_policy import DraftPolicy, StepCost, Verdicts
 from rollout.engine.core.drafters.neural import MtpDrafter
 from rollout.engine.core.drafters.ngram import NgramDrafter
@@ -142,6 +143,18 @@ def test_auto_takes_ngrams_if_no_head_is_loaded_or_fits_and_keeps_no_room_for_on
         tmp_path, speculation="auto", max_model_len=64, kv_cache_bytes=cache_bytes(model.config, 64, states=3)
     ) as engine:
         assert isinstance(drafter_of(engine), NgramDrafter)
+
+
+@pytest.mark.parametrize("fault", [torch.zeros(3), torch.nan])
+def test_auto_passes_over_a_faulty_head_and_mtp_refuses_it(checkpoint, tmp_path, caplog, fault):
+    model, _ = checkpoint("qwen3_5")
+    weights = dict(model.named_parameters()) | save_with_a_head(model, tmp_path).named()
+    weights["mtp.norm.weight"] = fault if torch.is_tensor(fault) else weights["mtp.norm.weight"] * fault
+    with Engine(tmp_path, loader=lambda _: weights, **LIMITS) as engine:
+        assert isinstance(drafter_of(engine), NgramDrafter) and "mtp.norm.weight" in caplog.text
+        assert_matches_oracle(model, engine.generate(random_prompts(20), fixed(8)))
+    with pytest.raises(LoadError, match=r"mtp\.norm\.weight"):
+        Engine(tmp_path, loader=lambda _: weights, speculation="mtp", **LIMITS)
 
 
 @pytest.mark.parametrize(
