@@ -140,6 +140,19 @@ def _oldest_chunk(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 
 
 @jit
+def _pages_from(pages, first, KEYS: tl.constexpr, PAGE: tl.constexpr):
+    """The page of each key of a tile. With one load for each page, the threads share the work on its address."""
+    keys = tl.arange(0, KEYS)
+    if PAGE == 1:
+        return load_hot(pages + first + keys)
+    else:
+        page = tl.full([KEYS], load_hot(pages + first // PAGE), tl.int32)
+        for nth in tl.static_range(1, KEYS // PAGE):
+            page = tl.where(keys // PAGE == nth, load_hot(pages + first // PAGE + nth), page)
+        return page
+
+
+@jit
 def _attend(
     so_far, query, position, earliest, keys, values, key_scales, value_scales, pages, head, start, stop,
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
@@ -153,8 +166,8 @@ def _attend(
     query, weighted = in_parts(query, CODES, WIDE), in_parts(weighted, CODES, WIDE)
     for first in range(start, stop, KEYS):
         at = first + tl.arange(0, KEYS)
-        page = load_hot(pages + at // PAGE).to(tl.int64)
-        offsets = (page * (PAGE_STRIDE // CODES) + (head * PAGE + at % PAGE) * width)[:, None] + dims
+        page, place = _pages_from(pages, first, KEYS, PAGE).to(tl.int64), head * PAGE + tl.arange(0, KEYS) % PAGE
+        offsets = (page * (PAGE_STRIDE // CODES) + place * width)[:, None] + dims
         # In FP8, what else a page holds is read as finite codes, and gets a weight of 0.
         present = dims < width if FULL or (CODES == 2 and PAGE > 1) else (at < stop)[:, None] & (dims < width)
         if WINDOW:
@@ -163,7 +176,7 @@ def _attend(
         value = tl.load(values + offsets, mask=present, other=0)
         key_scale, value_scale = None, None
         if CODES == 2:
-            places = page * SCALE_STRIDE + head * PAGE + at % PAGE
+            places = page * SCALE_STRIDE + place
             stored = (at < stop) & (at > earliest - WINDOW) if WINDOW else at < stop
             read = stored if PAGE == 1 else at // PAGE >= (earliest - WINDOW + 1) // PAGE if WINDOW else None
             key_scale = load_scales(key_scales, places, read, PAGE > 1 and not WIDE)
@@ -253,8 +266,6 @@ def _decode(
         item, head = work + 5 * (task // KV_HEADS + 1), task % KV_HEADS
         first, count, pages = load_hot(item), load_hot(item + 1), page_table + load_hot(item + 2) * table_width
         start, stop = load_hot(item + 3), load_hot(item + 4)
-        if QUERIES >= 64:  # this changes nothing, but scales are loaded ahead only if they are known to be aligned
-            start = start // KEYS * KEYS
         row, query_head, position = _tile(positions, first, count, head, KV_HEADS, GROUP, QUERIES)
         real = tl.arange(0, QUERIES) < count * GROUP
         dims = tl.arange(0, DIM_PADDED)[None, :]
