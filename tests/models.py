@@ -138,6 +138,11 @@ def random_prompts(*lengths, seed=0, vocab=VOCAB):
     return [torch.randint(3, vocab, (length,), generator=generator).tolist() for length in lengths]
 
 
+def repeatable(device):
+    """Options under which equal calls give equal bits. On the CPU, drafts from earlier calls would change roundings."""
+    return {"speculation": None} if torch.device(device).type == "cpu" else {}
+
+
 def fixed(tokens, **settings):
     """Parameters for exactly this many seeded tokens."""
     return SamplingParams(**{"max_tokens": tokens, "ignore_eos": True, "seed": 0} | settings)

@@ -66,7 +66,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **meta: Any) -> None:
 
 def _traits(args: tuple[Any, ...]) -> Hashable:
     """More than Triton compiles a kernel for, so that its rules need not be known."""
-    traits: list[Hashable] = []
+    traits: list[Any] = []
     for arg in args:
         if arg is None or (kind := type(arg)) is int:
             traits.append(arg)

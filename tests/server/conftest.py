@@ -3,6 +3,7 @@ import pytest
 import rollout
 from rollout.server import serve
 
+from ..models import repeatable
 from .client import Client
 from .policy import chat_tokenizer
 
@@ -10,7 +11,8 @@ from .policy import chat_tokenizer
 @pytest.fixture(scope="module")
 def engine(checkpoint):
     """A random model, whose head has more rows than its tokenizer has tokens."""
-    with rollout.Engine(checkpoint()[1], device="cpu", tokenizer=chat_tokenizer(), kv_cache_bytes=1 << 26) as engine:
+    options = {"tokenizer": chat_tokenizer(), "kv_cache_bytes": 1 << 26} | repeatable("cpu")
+    with rollout.Engine(checkpoint()[1], device="cpu", **options) as engine:
         yield engine
 
 

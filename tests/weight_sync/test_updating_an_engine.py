@@ -9,7 +9,7 @@ from rollout.engine.client.replica_client import ReplicaClient
 from rollout.engine.worker.weight_receiver import WeightReceiver
 from rollout.weight_sync.transfer import Transfer
 
-from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
+from ..models import assert_matches_oracle, fixed, random_prompts, repeatable, tiny_model
 
 NORM = "model.norm.weight"
 PROMPTS = random_prompts(40, 7)
@@ -34,9 +34,15 @@ class InOneBuffer(UserDict):
 FORMS = [lambda m: m, lambda m: m.state_dict(), lambda m: InOneBuffer(m.state_dict()), lambda m: m.named_parameters()]
 
 
+@pytest.fixture
+def steady_engine(folder, device):
+    with Engine(folder, device=device, max_num_seqs=16, kv_cache_bytes=1 << 24, **repeatable(device)) as engine:
+        yield engine
+
+
 @pytest.mark.parametrize("form", [*FORMS, in_halves])
-def test_an_update_gives_what_a_fresh_engine_gives_and_moves_nothing(engine, form, device, tmp_path):
-    worker = engine._parts[0]
+def test_an_update_gives_what_a_fresh_engine_gives_and_moves_nothing(steady_engine, form, device, tmp_path):
+    engine, worker = steady_engine, steady_engine._parts[0]
     pointers = [tensor.data_ptr() for tensor in worker.weights.stored.values()]
     graphs = dict(worker.core.runner.graphs)
     engine.generate(PROMPTS, fixed(8))  # fills the prefix cache under the old weights
@@ -52,7 +58,7 @@ def test_an_update_gives_what_a_fresh_engine_gives_and_moves_nothing(engine, for
     assert graphs == worker.core.runner.graphs
 
     new.save_pretrained(tmp_path)
-    with Engine(tmp_path, device=device, max_num_seqs=16) as fresh:
+    with Engine(tmp_path, device=device, max_num_seqs=16, **repeatable(device)) as fresh:
         for ours, theirs in zip(outputs, fresh.generate(PROMPTS, fixed(8)), strict=True):
             assert (ours.outputs[0].token_ids, ours.outputs[0].logprobs) == (
                 theirs.outputs[0].token_ids,

@@ -10,7 +10,7 @@ from rollout.engine.core.cache_layout import CacheLayout
 from rollout.engine.models.registry import choose_model, text_side
 
 from ...fp8 import BOTH, FORMATS, with_fp8
-from ...models import FAMILIES, fixed, oracle_errors, random_prompts, tiny_model
+from ...models import FAMILIES, fixed, oracle_errors, random_prompts, repeatable, tiny_model
 from ...processes import ROOT
 
 LIMITS = {"max_num_seqs": 16, "kv_cache_bytes": 1 << 24}
@@ -83,8 +83,8 @@ def test_the_weights_take_about_half_and_the_cache_holds_nearly_twice_as_much(sh
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5"])
 def test_pages_keep_their_scales_when_they_are_parked(checkpoint, device, family):
-    prompts = random_prompts(*[200] * 12)
-    with Engine(checkpoint(family)[1], device=device, max_num_seqs=1, max_model_len=256, **BOTH) as engine:
+    prompts, options = random_prompts(*[200] * 12), BOTH | repeatable(device)
+    with Engine(checkpoint(family)[1], device=device, max_num_seqs=1, max_model_len=256, **options) as engine:
         _, cached, *_ = (engine.generate([prompt], fixed(3)) for prompt in [prompts[0], *prompts])
         assert engine.generate(prompts[:1], fixed(3))[0].outputs == cached[0].outputs
         assert engine.stats()["reloaded_tokens"]

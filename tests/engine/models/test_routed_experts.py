@@ -20,7 +20,7 @@ def test_routes_are_the_trainer_s_through_chunking_preemption_and_cache_hits(che
     model, folder = checkpoint(family)
     prompts = random_prompts(1, 16, 17, 150)
     size = cache_bytes(model.config, 280, states=4)
-    with Engine(folder, device=device, max_prefill_tokens=37, kv_cache_bytes=size) as engine:
+    with Engine(folder, device=device, max_prefill_tokens=37, kv_cache_bytes=size, speculation=None) as engine:
         (unasked,) = engine.generate(prompts[-1:], fixed(1))
         cached = engine.generate(prompts[-1:], routed(1))
         assert engine.stats()["cached_tokens"] == 144

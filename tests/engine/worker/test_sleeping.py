@@ -4,7 +4,7 @@ import torch
 from rollout import ConfigError, Engine, NotReadyError, PlacementError, RolloutError, WeightSyncError, WorkerDiedError
 from rollout.device.arena import Arena
 
-from ...models import assert_matches_oracle, fixed, random_prompts, tiny_model
+from ...models import assert_matches_oracle, fixed, random_prompts, repeatable, tiny_model
 from ...waiting import under_way
 
 NORM = "model.norm.weight"
@@ -13,7 +13,8 @@ PROMPTS = random_prompts(40, 7)
 
 @pytest.fixture(params=[False, True], ids=["in-place", "staged"])
 def engine(request, folder, device):
-    with Engine(folder, device=device, max_num_seqs=4, kv_cache_bytes=1 << 24, stage_updates=request.param) as engine:
+    options = {"max_num_seqs": 4, "kv_cache_bytes": 1 << 24, "stage_updates": request.param} | repeatable(device)
+    with Engine(folder, device=device, **options) as engine:
         yield engine
 
 
