@@ -85,7 +85,10 @@ def gradient(stock: Any, aligned: Any, _: Any) -> Iterator[dict[str, Any]]:
 
 
 def cost(stock: Any, aligned: Any, _: Any) -> Iterator[dict[str, Any]]:
-    """Forward plus backward: the median time after two warm-ups, and the peak memory with the model's weights."""
+    """Forward plus backward: the median time after two warm-ups, and the peak memory with the model's weights.
+
+    The ways take turns, since the host's speed drifts.
+    """
     ways = {
         "stock, full logits": (stock, from_full_logits),
         "stock": (stock, rollout.token_logprobs),
@@ -96,26 +99,32 @@ def cost(stock: Any, aligned: Any, _: Any) -> Iterator[dict[str, Any]]:
             model.gradient_checkpointing_enable() if checkpointing else model.gradient_checkpointing_disable()
         for name, lengths in BATCHES.items():
             inputs = batch(lengths)
-            figures = {way: step_cost(model, logprobs, *inputs) for way, (model, logprobs) in ways.items()}
+            rounds = [[step_cost(*way, *inputs) for way in ways.values()] for _ in range(2 + ROUNDS)]
+            figures = dict(zip(ways, map(summary, zip(*rounds[2:], strict=True)), strict=True))
             yield {"batch": name, "checkpointing": checkpointing, **figures}
 
 
-def step_cost(model: Any, logprobs: Logprobs, *inputs: torch.Tensor) -> dict[str, float] | str:
-    others, times = torch.cuda.memory_allocated() - sum(p.nbytes for p in model.parameters()), []
+def step_cost(model: Any, logprobs: Logprobs, *inputs: torch.Tensor) -> tuple[float, int] | None:
+    """Seconds and bytes, if it fits."""
+    others = torch.cuda.memory_allocated() - sum(p.nbytes for p in model.parameters())
     torch.cuda.reset_peak_memory_stats()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
     try:
-        for _ in range(2 + ROUNDS):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            logprobs(model, *inputs).sum().backward()
-            torch.cuda.synchronize()
-            times.append(time.perf_counter() - start)
-            model.zero_grad()
+        logprobs(model, *inputs).sum().backward()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start, torch.cuda.max_memory_allocated() - others
     except torch.OutOfMemoryError:
+        return None
+    finally:
         model.zero_grad()
+
+
+def summary(steps: tuple[tuple[float, int] | None, ...]) -> dict[str, float] | str:
+    if None in steps:
         return "out of memory"
-    peak = torch.cuda.max_memory_allocated() - others
-    return {"ms": round(1000 * statistics.median(times[2:]), 1), "gib": round(peak / 2**30, 3)}
+    times, peaks = zip(*steps, strict=True)
+    return {"ms": round(1000 * statistics.median(times), 1), "gib": round(max(peaks) / 2**30, 3)}
 
 
 PARTS = {part.__name__: part for part in (gap, gradient, cost)}

@@ -23,6 +23,7 @@ from .kv_layout import LayerCache
 _TILE_BYTES = 1 << 14
 _FP8_KEYS = 32
 """On an H200, decode over FP8 is fastest with this tile, one warp and five stages."""
+_THIRD_OF_REGISTERS = 168
 
 
 def attention(
@@ -57,7 +58,10 @@ def attention(
     planned = (*paged, decode.work, decode.partial_starts, decode.partials) if decode else ()
     if decode and decode.wide:
         tiles = {"QUERIES": wide, "DRAFTS": False, "num_stages": stages(deep=True)}
-        backend.launch(_decode, (4 * chip.multiprocessors,), *planned, **meta, **tiles, WIDE=True, BESIDE=False)
+        threefold = fp8 and chip.wgmma and wide * meta["DIM_PADDED"] == 64 * 128
+        tiles |= {"maxnreg": _THIRD_OF_REGISTERS} if threefold else {}
+        grid = ((6 if threefold else 4) * chip.multiprocessors,)
+        backend.launch(_decode, grid, *planned, **meta, **tiles, WIDE=True, BESIDE=False)
     # Prefill is bound by arithmetic and the narrow items by memory, so they run side by side.
     if batch.work is not None:
         grid, others = (len(batch.work) * kv_heads,), (batch.work, batch.slots, sinks, out, log_totals)
@@ -66,9 +70,9 @@ def attention(
     if decode:
         rows, sizes = decode.rows, {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
         tasks = rows // decode.width * kv_heads
-        grid = (min(max(4 * tasks, 8 * chip.multiprocessors), 64 * tasks),)
-        if narrow == 16 and rows > 16 and (fp8 or meta["KEYS"] == 32):
-            meta["num_warps"] = 1 if fp8 else 2
+        grid = (min(max(4 * tasks, (32 if fp8 else 8) * chip.multiprocessors), 64 * tasks),)
+        if narrow == 16 and (tasks > 32 if fp8 else rows > 16 and meta["KEYS"] == 32):
+            meta["num_warps"] = 1 if fp8 and meta["DIM_PADDED"] <= 128 else 2
         meta["num_stages"] = stages(deep=False) if narrow > 32 else max(stages(deep=fp8), 2)
         tiles = {"QUERIES": narrow, "DRAFTS": decode.width > 1}
         backend.launch(_decode, grid, *planned, **meta, **tiles, WIDE=False, BESIDE=both)
@@ -140,11 +144,11 @@ def _oldest_chunk(position, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 
 
 @jit
-def _pages_from(pages, first, KEYS: tl.constexpr, PAGE: tl.constexpr):
-    """The page of each key of a tile. With one load for each page, the threads share the work on its address."""
+def _pages_from(pages, first, KEYS: tl.constexpr, PAGE: tl.constexpr, SINGLY: tl.constexpr):
+    """The page of each key of a tile. Loading them `SINGLY` saves work on addresses, but takes more registers."""
     keys = tl.arange(0, KEYS)
-    if PAGE == 1:
-        return load_hot(pages + first + keys)
+    if PAGE == 1 or not SINGLY:
+        return load_hot(pages + (first + keys) // PAGE)
     else:
         page = tl.full([KEYS], load_hot(pages + first // PAGE), tl.int32)
         for nth in tl.static_range(1, KEYS // PAGE):
@@ -166,7 +170,8 @@ def _attend(
     query, weighted = in_parts(query, CODES, WIDE), in_parts(weighted, CODES, WIDE)
     for first in range(start, stop, KEYS):
         at = first + tl.arange(0, KEYS)
-        page, place = _pages_from(pages, first, KEYS, PAGE).to(tl.int64), head * PAGE + tl.arange(0, KEYS) % PAGE
+        page = _pages_from(pages, first, KEYS, PAGE, CODES == 2).to(tl.int64)
+        place = head * PAGE + (tl.arange(0, KEYS) if CODES == 2 else at) % PAGE
         offsets = (page * (PAGE_STRIDE // CODES) + place * width)[:, None] + dims
         # In FP8, what else a page holds is read as finite codes, and gets a weight of 0.
         present = dims < width if FULL or (CODES == 2 and PAGE > 1) else (at < stop)[:, None] & (dims < width)

@@ -25,6 +25,8 @@ _TILINGS = {
     64: Tiling(64, 128, 64, 4, 4),
     2**31: Tiling(128, 256, 64, 8, 4),
 }
+_FP8_TILINGS = _TILINGS | {4: Tiling(16, 128, 64, 4, 3), 16: Tiling(32, 128, 64, 4, 3), 64: Tiling(64, 128, 64, 4, 3)}
+"""Chosen on an H200."""
 
 
 def experts(
@@ -98,7 +100,8 @@ def compile_experts(most_rows: int, chosen: int, gate_up: Operand, down: Operand
 def choose_tiling(pairs_per_expert: float, element_size: int, chip: Chip) -> Tiling:
     if element_size == 4:
         return FP32_TILING
-    return next(tiling for most, tiling in _TILINGS.items() if pairs_per_expert <= most).fitted(element_size, chip)
+    tilings = _FP8_TILINGS if element_size == 1 else _TILINGS
+    return next(tiling for most, tiling in tilings.items() if pairs_per_expert <= most).fitted(element_size, chip)
 
 
 def tiled_grouped_linear(

@@ -138,7 +138,8 @@ def choose_tiling(rows: int, columns: int, element_size: int, chip: Chip) -> Til
             Tiling(16 if rows <= 16 else 32, 64, 128, 4, 3),
         )
     else:
-        best = min((t for t in _MANY_ROWS if t.columns < 256 or rows > 128), key=cost)
+        least = 64 if element_size == 1 else 16  # in FP8, a narrower tile has too few bytes in flight
+        best = min((t for t in _MANY_ROWS if t.columns >= least and (t.columns < 256 or rows > 128)), key=cost)
         best = best if waves(best) == 1 else _MANY_ROWS[best]
     # The copy engine stores aligned rows only, and through a buffer that takes shared memory.
     if columns % 16 or chip.shared_memory < backend.H100.shared_memory:
