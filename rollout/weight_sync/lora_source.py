@@ -59,8 +59,10 @@ def merged_weights(source: LoraSource, manifest: Manifest) -> Iterator[tuple[str
 
 
 def _adapter_tensors(given: Any) -> dict[str, torch.Tensor]:
-    if not (isinstance(given, Mapping) and given):
+    if not isinstance(given, Mapping):
         raise BadWeightError(f"the adapter must be a mapping that holds its tensors, but is {given!r:.80}")
+    if not given:
+        raise BadWeightError("the adapter is empty; PEFT 0.21 gives verl an empty one under FSDP1, and 0.22 does not")
     for name, tensor in given.items():
         if not isinstance(tensor, torch.Tensor) or hasattr(tensor, "placements"):
             raise BadWeightError(f"the adapter's {name} is a {type(tensor).__name__}; pass a whole, plain tensor")

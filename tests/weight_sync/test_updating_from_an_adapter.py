@@ -63,7 +63,8 @@ def test_a_bad_adapter_is_refused_before_any_weight_is_written(engine, model):
     _, tensors, config = adapted()
     first, settings = next(iter(tensors)), config.to_dict()
     for bad_tensors, bad_settings, message in [
-        ({}, settings, "a mapping that holds its tensors"),
+        (None, settings, "a mapping that holds its tensors"),
+        ({}, settings, "is empty; PEFT 0.21"),
         (tensors | {first: None}, settings, "is a NoneType"),
         (tensors | {first: tensors[first] / 0}, settings, "lora_A.weight holds .*not finite"),
         (dict(list(tensors.items())[1:]), settings, "only one of its two LoRA factors"),
