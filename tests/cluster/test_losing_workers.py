@@ -302,8 +302,10 @@ def test_killing_the_owner_leaves_no_process_and_no_gpu_memory(local_ray, folder
     address = "local" if own_ray else local_ray.get_runtime_context().gcs_address
     with python("-c", OWNER, folder, DEVICE, RAY_ADDRESS=address) as owner:
         workers = next(line for line in owner.stdout if line.startswith("workers")).split()[1:]
-        others = family(owner.pid)
-        agents = [process for process in others if "Agent" in process.cmdline()[0]]
+        others, agents = family(owner.pid), []
+        for process in others:
+            with contextlib.suppress(psutil.NoSuchProcess):  # Ray's idle workers come and go
+                agents += [process] if "Agent" in "".join(process.cmdline()[:1]) else []
         owner.kill()
         wait_until_gone(*map(int, workers), *(process.pid for process in others if process not in agents))
     for agent in agents:  # Ray's own, which would take another minute to give up on their head

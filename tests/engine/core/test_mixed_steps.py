@@ -68,7 +68,8 @@ def test_padding_changes_no_result(checkpoint, triton_device, monkeypatch, famil
     monkeypatch.setitem(MIXED_ROWS, triton_device.type, (12,))
     monkeypatch.setitem(DECODE_STEPS, triton_device.type, 1)
     monkeypatch.setattr("rollout.engine.core.model_runner.shape_of", padded)
-    with Engine(folder, device=triton_device, max_num_seqs=3, max_prefill_tokens=16, kv_cache_bytes=1 << 22) as engine:
+    options = {"max_num_seqs": 3, "max_prefill_tokens": 16, "kv_cache_bytes": 1 << 22, "speculation": None}
+    with Engine(folder, device=triton_device, **options) as engine:
         outputs = engine.generate(random_prompts(3, 2, 2, 18), [fixed(5, top_logprobs=2), *map(fixed, (1, 1, 2))])
     assert used.count(Shape(12, 3, False, 16)) == 2
     assert_matches_oracle(model, outputs)
