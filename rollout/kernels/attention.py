@@ -70,7 +70,7 @@ def attention(
     if decode:
         rows, sizes = decode.rows, {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
         tasks = rows // decode.width * kv_heads
-        grid = (min(max(4 * tasks, (32 if fp8 else 8) * chip.multiprocessors), 64 * tasks),)
+        grid = (min(max(4 * tasks, (64 if fp8 else 8) * chip.multiprocessors), 64 * tasks),)
         if narrow == 16 and (tasks > 32 if fp8 else rows > 16 and meta["KEYS"] == 32):
             meta["num_warps"] = 1 if fp8 and meta["DIM_PADDED"] <= 128 else 2
         meta["num_stages"] = stages(deep=False) if narrow > 32 else max(stages(deep=fp8), 2)
