@@ -163,8 +163,7 @@ async def _run(start: Callable[[], list[Any]], kind: str, counts: Callable[[], A
 def _start(placements: list[WorkerPlacement], config: WorkerConfig, store: RecoveryStore) -> Worker:
     """After a restart, the replica goes on from what the `store` has of its earlier life."""
     if first_start := store.recall("start"):  # the clients count on the same limits as before
-        restart = Restart(first_start["kv_cache_bytes"], first_start["has_head"], behind=bool(_missed(store)))
-        config = config._replace(restart=restart)
+        config = config._replace(restart=Restart(**first_start["plan"], behind=bool(_missed(store))))
     with within_start_timeout(), _backing_off(store):
         starting = in_thread(start_replica, placements, config)
         (worker,) = Deadline(config.seconds).results([starting], "the model to load")
@@ -175,8 +174,10 @@ def _start(placements: list[WorkerPlacement], config: WorkerConfig, store: Recov
         logger.warning(OTHER_WEIGHTS)
         coordinator.set_state(coordinator.state.lost_weights(OTHER_WEIGHTS))
     if not first_start:
-        found = {"kv_cache_bytes": len(worker.core.runner.kv_arena.bytes), "has_head": bool(worker.weights.optional)}
-        store.keep("start", found | {"checksums": worker.checksums()})
+        runner = worker.core.runner
+        drafter = {"has_head": bool(worker.weights.optional), "drafts": bool(runner.limits.draft_widths)}
+        plan = {"kv_cache_bytes": len(runner.kv_arena.bytes), **drafter}
+        store.keep("start", {"plan": plan, "checksums": worker.checksums()})
     coordinator.records = store
     coordinator.catch_up()
     in_thread(_export_metrics, worker, placements[0].gpu)

@@ -1,11 +1,12 @@
 """What a model's weights are called, how large they are, and what makes a tensor fit to be one."""
 
 import difflib
+import logging
 import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ..common.failures import BadWeightError
 from . import quantisation
 from .names import is_beside_text, text_name, unwrapped
 from .regions import Region, WeightSlice
+
+logger = logging.getLogger(__name__)
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _STALE_BUFFER = re.compile(
@@ -119,6 +122,21 @@ class Manifest:
         _, height, width = self.shapes[fused]
         shape = (height if kind == "down" else height // 2, width)
         return WeightSlice(fused, Region((expert, shape[0] if kind == "up" else 0, 0), (1, *shape))), shape
+
+    def identify_at_load(self, item: Any) -> tuple[WeightSlice, torch.Tensor] | None:
+        """As `identify`, but an optional weight that does not fit is passed over."""
+        try:
+            return self.identify(item)
+        except BadWeightError as error:
+            match item:
+                case (str(name), _) if (piece := self.locate(name)) and piece.name in self.optional:
+                    logger.warning("the MTP head cannot be used: %s", error)
+                    return None
+            raise
+
+    def without_optional(self) -> "Manifest":
+        shapes = {name: shape for name, shape in self.shapes.items() if name not in self.optional}
+        return replace(self, shapes=shapes, optional=frozenset())
 
     def identify(self, item: Any) -> tuple[WeightSlice, torch.Tensor] | None:
         """Check one `(name, tensor)` from a loader or a source. Gives None for what is no weight."""

@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+from rollout import RolloutPool
+
 from ..drafters import family_that_drafts_always, save_a_likeness, save_with_a_head
 from ..marks import slow_except
 from ..models import assert_matches_oracle, fixed, random_prompts, tiny_model
@@ -45,3 +47,21 @@ def test_a_replica_that_restarts_after_an_update_has_its_head_again_and_can_do_w
         wait_for_restart(pool, pid, 1)
         pool.update_weights(model)
         assert_matches_oracle(model, pool.generate(PROMPTS, PARAMS))
+
+
+@pytest.mark.slow
+def test_replicas_may_differ_in_their_drafter(local_ray, tmp_path):
+    head, model = save_with_a_head(tiny_model("qwen3_5"), tmp_path), tiny_model("qwen3_5", seed=1)
+    body, extra = tiny_model("qwen3_5").state_dict(), head.named()
+
+    def head_for_one(_):
+        try:
+            (tmp_path / "taken").mkdir()
+        except FileExistsError:
+            return body
+        return body | extra
+
+    with RolloutPool(tmp_path, devices=["cpu"] * 2, loader=head_for_one, **OPTIONS) as pool:
+        pool.update_weights(extra | dict(model.named_parameters()))
+        assert_matches_oracle(model, pool.generate(random_prompts(40, 7, 9, 30), PARAMS))
+        assert all(replica["generated_tokens"] for replica in pool.replica_stats())

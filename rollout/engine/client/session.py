@@ -137,15 +137,19 @@ class ClientSession:
 
 
 def _common_model(first: ReplicaClient, clients: list[ReplicaClient]) -> ModelInfo:
-    """Checks that all run the same model, and takes the tightest of their limits."""
+    """Checks that all run the same model, and takes the tightest of their limits.
+
+    A replica may have had no room for an MTP head. Updates then leave every replica's head alone.
+    """
     model, models = first.handshake.model, {client.index: client.handshake.model for client in clients}
     for index, other in models.items():
-        if other.manifest != model.manifest:
+        if other.manifest.without_optional() != model.manifest.without_optional():
             raise ConfigError(f"replica {index} has another model or dtype than replica {first.index}")
         if difference := first_difference(other.settings, model.settings):
             field, theirs, ours = difference
             raise ConfigError(f"replica {index} has {field}={theirs!r}, but replica {first.index} has {ours!r}")
     return model._replace(
+        manifest=min((each.manifest for each in models.values()), key=lambda manifest: len(manifest.optional)),
         max_model_len=min(each.max_model_len for each in models.values()),
         context_limit=min(each.context_limit for each in models.values()),
     )

@@ -1,5 +1,6 @@
 """Where the first weights come from. A loader is a callable from a `LoadContext` to `(name, tensor)` pairs."""
 
+import logging
 import os
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -12,13 +13,15 @@ import torch
 from tqdm import tqdm
 
 from ...common import validate
-from ...common.failures import describe
+from ...common.failures import BadWeightError, describe
 from ...common.plugins import Plugins
 from ...errors import ConfigError, LoadError
 from ...weights.manifest import Manifest
 from ...weights.store import Weights
 from .checkpoint import Checkpoint
 from .formats.auto import read_checkpoint
+
+logger = logging.getLogger(__name__)
 
 _PLUGINS = Plugins("rollout.loaders")
 PROGRESS_SECONDS = 10.0
@@ -41,8 +44,8 @@ class LoadContext:
 Loader = Callable[[LoadContext], Iterable[tuple[str, Any]]]
 
 
-def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> list[str]:
-    """Returns the optional weights that the loader has left out."""
+def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> str | None:
+    """Says why the optional weights are of no use, if they are not. Nothing that is wrong with them stops the load."""
     writer, size = weights.writer(), sum(region.size for own in weights.regions.values() for region in own)
     function = _resolve(loader, checkpoint, context, weights) if isinstance(loader, str) else loader
     pace = {"delay": PROGRESS_SECONDS, "mininterval": PROGRESS_SECONDS, "miniters": 1, "disable": context.tp_rank > 0}
@@ -51,16 +54,23 @@ def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadCont
         items = function(context)
         with progress, closing(items) if isinstance(items, Generator) else nullcontext():
             for item in items.items() if isinstance(items, Mapping) else items:
-                if found := weights.manifest.identify(item):
+                if found := weights.manifest.identify_at_load(item):
                     writer.write(*found)
                     written = sum(region.size for region in weights.local_regions(found[0]))
                     progress.update(min(written, size - progress.n))  # a tied weight may come twice
         writer.finish()
-        for each in filter(None, (weights, weights.optional)):
-            each.require_finite()
-        return writer.coverage.missing(optional=True)
+        weights.require_finite()
     except (Exception, SystemExit) as error:  # a training framework's argument parser exits
         raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {describe(error)}") from error
+    if missing := writer.coverage.missing(optional=True):
+        return f"the loader gave no {missing[0]} that fits"
+    try:
+        if weights.optional:
+            weights.optional.require_finite()
+    except BadWeightError as error:
+        logger.warning("the MTP head cannot be used: %s", error)
+        return str(error)
+    return None
 
 
 def _resolve(name: str, checkpoint: Checkpoint, context: LoadContext, weights: Weights) -> Loader:

@@ -46,6 +46,7 @@ class Restart(NamedTuple):
 
     kv_cache_bytes: int
     has_head: bool
+    drafts: bool
     behind: bool
     """Whether there has been an update, so that the loader's weights would never be served."""
 
@@ -83,6 +84,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[RankWeights, M
     if restart := worker.restart:
         options = replace(options, kv_cache_bytes=restart.kv_cache_bytes)
         drafters = [drafter for drafter in drafters if bool(drafter.head) == restart.has_head]
+        drafters = drafters if restart.drafts else drafters[-1:]
 
     tp_group.connect()  # before the free memory is measured, since NCCL takes some
     digest = zlib.crc32(model.fingerprint.encode())
@@ -142,7 +144,13 @@ def _plan(
             pages, length, *host_pages = map(min, zip(*shared, strict=True))
             limits = limits._replace(pages=pages, max_length=length, host_pages=HostPages(*host_pages))
             plans[drafter] = cache, limits._replace(step_cost=StepCost(*cost))
-    return plans
+    return {drafter: plan for drafter, plan in plans.items() if _leaves_the_cache(*plan, *plans[drafters[-1]])}
+
+
+def _leaves_the_cache(cache: CacheLayout, limits: SchedulerConfig, plain: CacheLayout, usual: SchedulerConfig) -> bool:
+    """A drafter that nobody has asked for must neither refuse a request that would fit, nor crowd the cache."""
+    lost_bytes = usual.pages * plain.page_bytes - (limits.pages + 1) * cache.page_bytes
+    return limits.max_length >= usual.max_length and 8 * lost_bytes <= usual.pages * plain.page_bytes
 
 
 def _load(
@@ -166,7 +174,7 @@ def _load(
     if restart and restart.behind:
         _reload_head(live, options, checkpoint, context)
     elif options.loader != "empty":
-        fault = _load_with_head(live, options, checkpoint, context)
+        fault = load_weights(options.loader, checkpoint, context, live)
     stream.synchronize()  # a head that is dropped must not have writes queued
     if (fault := next(filter(None, model.tp_group.share("loading", fault)), None)) and not restart:
         if len(drafters) == 1:
@@ -178,28 +186,18 @@ def _load(
     return RankWeights(live, staging, drafter), chosen
 
 
-def _load_with_head(live: Weights, options: Options, checkpoint: Checkpoint, context: LoadContext) -> str | None:
-    """Says why the MTP head is of no use, if one was wanted. Under "auto", a faulty one does not stop the start."""
-    try:
-        missing = load_weights(options.loader, checkpoint, context, live)
-    except LoadError as error:
-        if not (options.speculation == "auto" and (head := live.optional) and "mtp." in str(error.__cause__)):
-            raise
-        logger.warning("drafts come from n-grams, since the MTP head cannot be used: %s", error.__cause__)
-        live.join(None)
-        load_weights(options.loader, checkpoint, context, live)
-        live.join(head)
-        return str(error)
-    return f"the loader gave no {missing[0]}" if missing else None
-
-
 def _reload_head(live: Weights, options: Options, checkpoint: Checkpoint, context: LoadContext) -> None:
-    """Updates need not bring an MTP head. It only drafts, so a loader whose files are gone does not stop a restart."""
-    if head := live.optional:
+    """Updates need not bring an MTP head. It only drafts, so a loader whose files are gone does not stop a restart.
+
+    A user's loader may wait for a trainer that has moved on, so it runs again only if the head was asked for by name.
+    """
+    if (head := live.optional) and (options.loader == "auto" or options.speculation == "mtp"):
         try:
-            load_weights(options.loader, checkpoint, context, live)
+            fault = load_weights(options.loader, checkpoint, context, live)
         except LoadError as error:
-            logger.warning("the MTP head is blank until an update brings one: %s", error)
+            fault = str(error)
+        if fault:
+            logger.warning("the MTP head is blank until an update brings one: %s", fault)
             head.arena.bytes.zero_()
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ...device.arena import Arena
-from ...device.host_memory import taking_host_memory
+from ...device.host_memory import free_host_bytes, taking_host_memory
 from ...device.stream import Stream
 from ...weights.store import Weights
 from ..core.host_cache import HostCache
@@ -72,13 +72,16 @@ class WeightOffloader:
         self.release_unused(asleep)
 
     def reserve_host_memory(self, seconds: float) -> None:
-        if self.location == "device" and not self._host:
-            with taking_host_memory(size := len(self._live.arena.bytes), seconds):
-                self._host = Arena(size, torch.device("cpu"), pinned_for=self._stream.device)
-                if self._stream.device.type == "cpu":  # pages that are not pinned count only once they are touched
-                    self._host.bytes.zero_()
+        """If the weights have room only in place of the parked pages, that is left to `offload`."""
+        parked = sum(each.bytes_taken for each in self._working if isinstance(each, HostCache))
+        if not free_host_bytes() < len(self._live.arena.bytes) <= parked:
+            self._take_host_memory(seconds)
 
-    def offload(self, keep_weights: bool) -> None:
+    def offload(self, keep_weights: bool, seconds: float) -> None:
+        if keep_weights and not self._host:
+            for arena in self._working:
+                arena.unmap()
+            self._take_host_memory(seconds)
         if not keep_weights:
             self.location = "nowhere"
         elif self.location == "device" and self._host:
@@ -110,6 +113,13 @@ class WeightOffloader:
         for arena in (self._live.arena, *self._working, *([self._drafter.arena] if self._drafter else [])):
             arena.unmap()
         self._host = self._drafter = None
+
+    def _take_host_memory(self, seconds: float) -> None:
+        if self.location == "device" and not self._host:
+            with taking_host_memory(size := len(self._live.arena.bytes), seconds):
+                self._host = Arena(size, torch.device("cpu"), pinned_for=self._stream.device)
+                if self._stream.device.type == "cpu":  # pages that are not pinned count only once they are touched
+                    self._host.bytes.zero_()
 
     def _map_weights(self, with_values: bool) -> None:
         self._live.arena.map()

@@ -121,7 +121,7 @@ class RankTransaction:
                     txn.committing = True
                     self._offloader.commit(txn.stages, txn.state.asleep)
                 case Sleep(keep_weights=keep_weights):
-                    self._offloader.offload(keep_weights and txn.state.has_weights)
+                    self._offloader.offload(keep_weights and txn.state.has_weights, txn.deadline.left)
                 case Wake():
                     self._offloader.commit(staged=False, asleep=False)
             return self._core.paused_at

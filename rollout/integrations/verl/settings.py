@@ -85,8 +85,9 @@ def _profiles_the_engine(profiler: Any) -> bool:
 
 
 def _engine_kwargs(config: Any, engine: str) -> dict[str, Any]:
+    """In verl, null stands for the default. For `speculation`, it is the way to have none."""
     given = (config.engine_kwargs or {}).get(engine) or {}
-    return {name: value for name, value in given.items() if value is not None}
+    return {name: value for name, value in given.items() if value is not None or name == "speculation"}
 
 
 def timeout_of(config: Any) -> float:

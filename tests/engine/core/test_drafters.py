@@ -5,8 +5,9 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from rollout import ConfigError, Engine, LoadError, WeightSyncError
+from rollout import ConfigError, Engine, WeightSyncError
 from rollout.engine.core.draft_policy import DraftPolicy, StepCost, Verdicts
 from rollout.engine.core.drafters.neural import MtpDrafter
 from rollout.engine.core.drafters.ngram import NgramDrafter
@@ -150,11 +151,26 @@ def test_auto_passes_over_a_faulty_head_and_mtp_refuses_it(checkpoint, tmp_path,
     model, _ = checkpoint("qwen3_5")
     weights = dict(model.named_parameters()) | save_with_a_head(model, tmp_path).named()
     weights["mtp.norm.weight"] = fault if torch.is_tensor(fault) else weights["mtp.norm.weight"] * fault
-    with Engine(tmp_path, loader=lambda _: weights, **LIMITS) as engine:
+    once = iter(weights.items())
+    with Engine(tmp_path, loader=lambda _: once, **LIMITS) as engine:
         assert isinstance(drafter_of(engine), NgramDrafter) and "mtp.norm.weight" in caplog.text
         assert_matches_oracle(model, engine.generate(random_prompts(20), fixed(8)))
-    with pytest.raises(LoadError, match=r"mtp\.norm\.weight"):
-        Engine(tmp_path, loader=lambda _: weights, speculation="mtp", **LIMITS)
+    save_file({name: each.detach().clone() for name, each in weights.items()}, tmp_path / "model.safetensors")
+    with Engine(tmp_path, **LIMITS) as engine:
+        assert isinstance(drafter_of(engine), NgramDrafter)
+    with pytest.raises(ConfigError, match=r"mtp\.norm\.weight"):
+        Engine(tmp_path, speculation="mtp", **LIMITS)
+
+
+def test_auto_does_not_lower_the_longest_sequence(checkpoint, tmp_path):
+    save_with_a_head(model := checkpoint("qwen3_5")[0], tmp_path)
+    found = {}
+    for speculation in (None, "auto", "mtp"):
+        with Engine(
+            tmp_path, speculation=speculation, kv_cache_bytes=cache_bytes(model.config, 160, states=3)
+        ) as engine:
+            found[speculation] = engine.max_model_len
+    assert found[None] == found["auto"] > found["mtp"]
 
 
 @pytest.mark.parametrize(

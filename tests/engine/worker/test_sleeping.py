@@ -141,3 +141,15 @@ def test_sleeping_under_the_caller_s_inference_mode_does_no_harm(engine, model):
         engine.sleep()
         engine.wake_up()
     assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))
+
+
+def test_the_weights_can_sleep_in_the_memory_of_parked_pages(model, folder, device, monkeypatch):
+    with Engine(folder, device=device, max_num_seqs=1, max_model_len=256) as engine:
+        parked, size = engine._parts[0].core.runner.host_cache, len(engine._parts[0].weights.arena.bytes)
+        for module in ("device.host_memory", "engine.worker.offload"):
+            monkeypatch.setattr(f"rollout.{module}.free_host_bytes", lambda: 0 if parked.bytes_taken else size)
+        engine.generate(random_prompts(*[200] * 6), fixed(1))
+        assert parked.bytes_taken >= size
+        engine.sleep()
+        engine.wake_up()
+        assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))

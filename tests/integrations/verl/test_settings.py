@@ -124,6 +124,12 @@ def samples(installation, policies, tmp_path_factory):
     return probe(installation, tmp_path_factory.mktemp("samples"), "samples", cases)
 
 
+def test_null_turns_speculation_off_and_leaves_other_options_alone(installation, policies, tmp_path):
+    nulls = overrides("engine_kwargs.rollout.speculation=null", "engine_kwargs.rollout.max_num_seqs=null")
+    options = probe(installation, tmp_path, "options", [f"{MODEL}.path={policies['few']}", *nulls])
+    assert options["speculation"] is None and options["max_num_seqs"]
+
+
 def logits_for(folder, sample):
     return oracle_logits(AutoModelForCausalLM.from_pretrained(folder), PROMPT + sample["token_ids"])[
         len(PROMPT) - 1 : -1

@@ -1,6 +1,7 @@
 """Drafts from what a sample and its group have written so far, and from their prompt."""
 
 import hashlib
+import itertools
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from ..shapes import Shape
 from .base import Drafter, Workspace
 
 _ENTRIES_PER_TOKEN = 16
+_CPU_STEPS_APART = 16
 
 
 class NgramDrafter(Drafter):
@@ -25,6 +27,7 @@ class NgramDrafter(Drafter):
         self.arenas = [Arena(entries * torch.int64.itemsize, workspace.stream.device)]
         self._index = new_index(self.arenas[0].bytes.view(torch.int64), len(self.state.position))
         self._last_group: int | None = None
+        self._steps = itertools.count()
 
     def admit(self, seqs: list[RunningSequence], slots: torch.Tensor) -> list[int]:
         """A group's samples come in a row, and only the first brings the prompt."""
@@ -44,5 +47,6 @@ class NgramDrafter(Drafter):
         return look_up(*operands, shape.width - 1, self.workspace.layout.model.vocab_size)
 
     def follow(self, shape: Shape, slots: torch.Tensor, hidden: torch.Tensor, positions: torch.Tensor | None) -> None:
-        if shape.decoding and shape.width == 1:  # a sample that ends now may serve its group later
+        """A sample that ends now may serve its group later. On the CPU, a few tokens cost as much as many."""
+        if shape.decoding and shape.width == 1 and (slots.is_cuda or not next(self._steps) % _CPU_STEPS_APART):
             index_tokens(self._index, self.state.tokens, slots, self.state.position)

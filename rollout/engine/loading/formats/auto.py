@@ -103,7 +103,7 @@ def _local_slices(stored: Iterable[Entry], weights: Weights) -> Iterator[tuple[W
         with reading(entry.path):
             if not weights.manifest.locate(entry.name):
                 continue
-            found = weights.manifest.identify((entry.name, entry.value()))
+            found = weights.manifest.identify_at_load((entry.name, entry.value()))
         if found:
             piece, tensor = found
             for region in weights.local_regions(piece):

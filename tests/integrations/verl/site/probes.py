@@ -56,6 +56,11 @@ def samples(cases):
     return found
 
 
+def options(overrides):
+    found = pool_options(*map(omega_conf_to_dataclass, configs(overrides)))
+    return {name: value for name, value in found.items() if name not in ("config", "tokenizer")}
+
+
 def _sample(engine, sampler, prompt, given, request_id):
     try:
         (output,) = engine.generate([prompt], sampler.params(prompt, given, request_id, 0))
