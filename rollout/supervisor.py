@@ -7,6 +7,7 @@ import time
 from concurrent import futures
 from typing import Any
 
+import ray
 from ray.exceptions import ActorUnavailableError, RayTaskError
 
 from .actor import LONGEST_PAUSE_SECONDS, RolloutActor
@@ -23,6 +24,9 @@ from .errors import RolloutError, WorkerDiedError
 
 logger = logging.getLogger(__name__)
 
+_INLINE_BYTES = 64 << 10
+"""Ray keeps an actor's arguments for its restarts only up to 100 KiB. It logs an error for any that are references."""
+
 
 class Supervisor:
     """Ray restarts an actor whose process has ended, and handles on it stay valid. So a faulty one is killed."""
@@ -35,9 +39,12 @@ class Supervisor:
         actor_class: Any = RolloutActor
         try:
             replicas = placement_args.plan(self._reservation)
-            for placements in replicas:
+            self._plans: list[Any] = [(placements, config) for placements in replicas]
+            if len(config.options) > _INLINE_BYTES:  # a loader may hold tensors
+                self._plans = list(map(ray.put, self._plans))
+            for placements, plan in zip(replicas, self._plans, strict=True):
                 starter = actor_class.options(max_restarts=-1, **placements[0].ray_options())
-                self.actors.append(starter.remote(None, _planned=(placements, config)))
+                self.actors.append(starter.remote(None, _planned=plan))
             await_actors(self.actors, deadline, [placements[0] for placements in replicas])
         except BaseException:
             self._release()
@@ -54,6 +61,7 @@ class Supervisor:
 
     def _release(self) -> None:
         kill([*self.actors, *self._reservation.holders])
+        self._plans = []
         for actor in self.actors:
             RecoveryStore(RemoteWorker(actor).id).erase()
 

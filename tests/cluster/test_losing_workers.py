@@ -73,6 +73,15 @@ def test_a_killed_replica_loses_no_sample_and_is_back_at_once_if_there_has_been_
         assert_matches_oracle(model, restarted.generate(PROMPTS, fixed(4)))
 
 
+@pytest.mark.slow
+def test_a_replica_restarts_with_a_loader_that_holds_its_tensors(local_ray, folder):
+    weights = (model := tiny_model(seed=1)).state_dict()
+    with RolloutPool(folder, devices=[DEVICE], loader=lambda _: weights, **OPTIONS) as pool:
+        os.kill(pid := pool.workers()[0].pid, signal.SIGKILL)
+        wait_for_restart(pool, pid, 1)
+        assert_matches_oracle(model, pool.generate(PROMPTS, fixed(4)))
+
+
 def test_a_stream_goes_on_from_its_tokens_when_its_replica_is_killed(pool):
     def generated():
         return [ray.get(actor.stats.remote())["generated_tokens"] for actor in pool._actors]
