@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 import rollout
 from rollout.alignment.logprobs import chunks
 
+from ..fp8 import BOTH
 from ..models import VOCAB, fixed, tiny_model
 from ..trainers import wrappers
 from ..trainers.adapters import lora
@@ -40,6 +41,7 @@ class Setup(NamedTuple):
     """Or after it is wrapped."""
     exact: bool = True
     master: torch.dtype = DTYPE
+    fp8: bool = False
 
 
 def zero(stage, **settings):
@@ -78,6 +80,7 @@ SETUPS = {
     "zero3-lora": Setup(zero(3), ON_THE_HEAD, reentrant=True, align="after"),
     "zero3-mixture": Setup(zero(3), family="qwen3_5_moe", reentrant=False),
     "zero3-mixture-lora": Setup(zero(3), ON_EXPERTS, "qwen3_5_moe"),
+    "zero3-fp8": Setup(zero(3), reentrant=False, fp8=True),
     "zero3-stock": Setup(zero(3), align=None, exact=False),
     "fsdp1": Setup(fsdp1(use_orig_params=True), align="after"),
     "fsdp2": Setup(fsdp2(), family="qwen2"),
@@ -87,6 +90,7 @@ SETUPS = {
     "fsdp2-mixture": Setup(fsdp2(units=has_weights, mp_policy=MIXED), family="qwen3_5_moe", master=torch.float32),
     "fsdp2-mixed-lora": Setup(fsdp2(mp_policy=MIXED), ON_EXPERTS, "qwen3_5_moe", False, master=torch.float32),
     "fsdp1-lora": Setup(fsdp1(units=is_trained_leaf, use_orig_params=True), ON_THE_HEAD),
+    "fsdp2-fp8": Setup(fsdp2(), align="after", fp8=True),
     "fsdp2-stock": Setup(fsdp2(), align=None, exact=False),
 }
 
@@ -100,8 +104,9 @@ def policy(setup, dtype):
 
 
 @functools.cache
-def own_engine(folder):
-    return rollout.Engine(folder, dtype=DTYPE, max_num_seqs=4, kv_cache_bytes=1 << 25, config=CONTEXT)
+def own_engine(folder, fp8):
+    formats = BOTH if fp8 else {}
+    return rollout.Engine(folder, dtype=DTYPE, max_num_seqs=4, kv_cache_bytes=1 << 25, config=CONTEXT, **formats)
 
 
 def whole_gradients(module):
@@ -123,10 +128,11 @@ def whole_gradients(module):
 
 def train(name, folder):
     """Gives the first step's gradients, those of an unwrapped model, and each step's two kinds of logprobs."""
-    setup, engine = SETUPS[name], own_engine(folder)
-    model = policy(setup, setup.master)
-    module = setup.wrap(rollout.align(model) if setup.align == "before" else model)
-    module = rollout.align(module) if setup.align == "after" else module
+    setup = SETUPS[name]
+    model, engine = policy(setup, setup.master), own_engine(folder, setup.fp8)
+    align = functools.partial(rollout.align, like=engine if setup.fp8 else None)
+    module = setup.wrap(align(model) if setup.align == "before" else model)
+    module = align(module) if setup.align == "after" else module
     optimizer = module if hasattr(module, "zero_optimization_stage") else adamw(module)
 
     def backward(module, batch):
@@ -135,7 +141,7 @@ def train(name, folder):
             loss = loss_of(scored(rollout.token_logprobs(module, ids, mask), mask))
         getattr(module, "backward", torch.Tensor.backward)(loss)
 
-    plain = rollout.align(policy(setup, DTYPE)) if setup.align else policy(setup, DTYPE)
+    plain = align(policy(setup, DTYPE)) if setup.align else policy(setup, DTYPE)
     for lengths in LENGTHS:
         backward(plain, sequences(*lengths))
     seen = {"expected": {name: grad / len(LENGTHS) for name, grad in whole_gradients(plain).items()}, "pairs": []}

@@ -8,11 +8,12 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers import AutoModelForCausalLM
 
-from rollout import ConfigError, InvalidRequestError, align, token_logprobs
+from rollout import ConfigError, InvalidRequestError, WeightSyncError, align, token_logprobs
 from rollout.integrations.trl import attach
 from rollout.integrations.trl.head import HeadOutput, use_aligned_heads
 
 from ..alignment.batches import assert_close, assert_same_gradients, gradients_of, padded, sequences
+from ..alignment.test_like_an_engine import as_on_a_gpu
 from ..fp8 import BOTH
 from ..models import tiny_model
 from ..trainers import wrappers
@@ -96,6 +97,32 @@ def test_the_reference_model_is_aligned_too_so_the_kl_starts_at_0(tmp_path):
         attach(trainer, engine)
         trainer.train()
     assert trainer.state.log_history[0]["kl"] <= 1e-8 and max(gaps(trainer)) <= (0 if ON_GPU else 1e-4)
+
+
+def test_the_reference_model_follows_the_policy_to_another_engine(tmp_path):
+    policy("qwen3").save_pretrained(tmp_path)
+    model, dtype = AutoModelForCausalLM.from_pretrained(tmp_path), "bfloat16" if ON_GPU else "float32"
+    options, ids = {"dtype": dtype, "kv_cache_bytes": 1 << 24}, torch.tensor(sequences(30, vocab=len(TOKENS)))
+    with RecordingEngine(tmp_path, **options) as first, RecordingEngine(tmp_path, **options | BOTH) as second:
+        trainer = new_trainer(first, tmp_path, model=model, oracle=False, beta=0.1, learning_rate=0.0, **DEVICE)
+        for engine in (first, second):
+            align(trainer.model, like=engine)
+            attach(trainer, engine)
+            trainer.train()
+            own, reference = (token_logprobs(each, ids.to(each.device)) for each in (trainer.model, trainer.ref_model))
+            assert torch.equal(own, reference)
+
+
+def test_an_engine_with_another_arithmetic_needs_allow_inexact(tmp_path):
+    policy("qwen3").config.save_pretrained(tmp_path)
+    with RecordingEngine(tmp_path, dtype="bfloat16" if ON_GPU else "float32", **BOTH) as engine:
+        trainer = new_trainer(engine, tmp_path, model=align(policy("qwen3")), oracle=False, **DEVICE)
+        attach(trainer, as_on_a_gpu(engine))
+        with pytest.raises(WeightSyncError, match="allow_inexact"):
+            trainer.train()
+        attach(trainer, engine, allow_inexact=True)
+        trainer.train()
+    assert min(gaps(trainer)) > 1e-2
 
 
 def test_a_reference_model_that_cannot_be_aligned_is_named_once(caplog):

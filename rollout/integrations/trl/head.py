@@ -45,10 +45,11 @@ def use_aligned_heads(trainer: Any) -> None:
 
     An aligned policy's reference is aligned too, or else the KL between equal weights would not be 0.
     """
-    reference = getattr(trainer, "ref_model", None)
-    if reference is not None and (alignment := alignment_of(trainer.model)) and not alignment_of(reference):
+    reference, alignment = getattr(trainer, "ref_model", None), alignment_of(trainer.model)
+    if reference is not None and alignment:
         try:
-            align_with(reference, alignment.arithmetic)
+            if not (own := alignment_of(reference)) or own.arithmetic != alignment.arithmetic:
+                align_with(reference, alignment.arithmetic)
         except ConfigError as error:
             _warn_once(f"the KL term includes the difference in rounding from the reference model: {error}")
     for model in (trainer.model, reference):
