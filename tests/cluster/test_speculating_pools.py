@@ -64,4 +64,4 @@ def test_replicas_may_differ_in_their_drafter(local_ray, tmp_path):
     with RolloutPool(tmp_path, devices=["cpu"] * 2, loader=head_for_one, **OPTIONS) as pool:
         pool.update_weights(extra | dict(model.named_parameters()))
         assert_matches_oracle(model, pool.generate(random_prompts(40, 7, 9, 30), PARAMS))
-        assert all(replica["generated_tokens"] for replica in pool.replica_stats())
+        assert all(replica["generated_tokens"] for replica in pool.replica_stats().values())

@@ -139,7 +139,7 @@ class ClientSession:
 def _common_model(first: ReplicaClient, clients: list[ReplicaClient]) -> ModelInfo:
     """Checks that all run the same model, and takes the tightest of their limits.
 
-    A replica may have had no room for an MTP head. Updates then leave every replica's head alone.
+    A replica may have had no room for an MTP head. It then passes over the head's weights in an update.
     """
     model, models = first.handshake.model, {client.index: client.handshake.model for client in clients}
     for index, other in models.items():
@@ -149,7 +149,7 @@ def _common_model(first: ReplicaClient, clients: list[ReplicaClient]) -> ModelIn
             field, theirs, ours = difference
             raise ConfigError(f"replica {index} has {field}={theirs!r}, but replica {first.index} has {ours!r}")
     return model._replace(
-        manifest=min((each.manifest for each in models.values()), key=lambda manifest: len(manifest.optional)),
+        manifest=max((each.manifest for each in models.values()), key=lambda manifest: len(manifest.optional)),
         max_model_len=min(each.max_model_len for each in models.values()),
         context_limit=min(each.context_limit for each in models.values()),
     )

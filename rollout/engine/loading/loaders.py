@@ -17,7 +17,8 @@ from ...common.failures import BadWeightError, describe
 from ...common.plugins import Plugins
 from ...errors import ConfigError, LoadError
 from ...weights.manifest import Manifest
-from ...weights.store import Weights
+from ...weights.regions import WeightSlice
+from ...weights.store import Weights, WeightWriter
 from .checkpoint import Checkpoint
 from .formats.auto import read_checkpoint
 
@@ -50,26 +51,39 @@ def load_weights(loader: str | Loader, checkpoint: Checkpoint, context: LoadCont
     function = _resolve(loader, checkpoint, context, weights) if isinstance(loader, str) else loader
     pace = {"delay": PROGRESS_SECONDS, "mininterval": PROGRESS_SECONDS, "miniters": 1, "disable": context.tp_rank > 0}
     progress = tqdm(desc=f"loading {context.model}", total=size, bar_format=_PROGRESS_LINE, **pace)
+    head_fault = None
     try:
         items = function(context)
         with progress, closing(items) if isinstance(items, Generator) else nullcontext():
             for item in items.items() if isinstance(items, Mapping) else items:
                 if found := weights.manifest.identify_at_load(item):
-                    writer.write(*found)
+                    head_fault = _write(writer, *found) or head_fault
                     written = sum(region.size for region in weights.local_regions(found[0]))
                     progress.update(min(written, size - progress.n))  # a tied weight may come twice
         writer.finish()
         weights.require_finite()
     except (Exception, SystemExit) as error:  # a training framework's argument parser exits
         raise LoadError(f"loader {_label(loader)!r} failed on rank {context.tp_rank}: {describe(error)}") from error
-    if missing := writer.coverage.missing(optional=True):
-        return f"the loader gave no {missing[0]} that fits"
     try:
         if weights.optional:
             weights.optional.require_finite()
     except BadWeightError as error:
-        logger.warning("the MTP head cannot be used: %s", error)
-        return str(error)
+        head_fault = str(error)
+    if head_fault:
+        logger.warning("the MTP head cannot be used: %s", head_fault)
+    elif missing := writer.coverage.missing(optional=True):
+        return f"the loader gave no {missing[0]} that fits"
+    return head_fault
+
+
+def _write(writer: WeightWriter, piece: WeightSlice, tensor: torch.Tensor) -> str | None:
+    """Says why an optional weight could not be written. For any other, it raises."""
+    try:
+        writer.write(piece, tensor)
+    except Exception as error:
+        if piece.name not in writer.manifest.optional:
+            raise
+        return f"{piece.name}: {describe(error)}"
     return None
 
 

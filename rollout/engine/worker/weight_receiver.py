@@ -116,8 +116,9 @@ class WeightReceiver:
             return
         progress.touched = True
         try:
-            for piece, tensor in bucket.tensors(progress.writer.manifest):
-                progress.writer.place(piece, tensor)
+            for piece, tensor in bucket.tensors(manifest := progress.writer.manifest):
+                if piece.name in manifest.shapes or manifest.locate(piece.name):  # only others may have an MTP head
+                    progress.writer.place(piece, tensor)
             # After the copies, it also shows a buffer that was reused too early.
             if checksum(bucket.data) != bucket.checksum:
                 raise BadWeightError(f"the bucket that starts with {bucket.pieces[0].name} has a wrong checksum")
