@@ -163,6 +163,12 @@ class ClearCache(NamedTuple):
     preempt: bool
 
 
+class Unpark(NamedTuple):
+    """Give back the host memory of the parked pages, and park none until the next `Resume`."""
+
+    txn_id: str
+
+
 class Disconnect(NamedTuple):
     """End all requests of a client, and its `Freeze`."""
 
@@ -173,7 +179,7 @@ class Close(NamedTuple):
     pass
 
 
-Command = Add | Abort | Disconnect | Pause | Resume | Freeze | ClearCache | Close
+Command = Add | Abort | Disconnect | Pause | Resume | Freeze | ClearCache | Unpark | Close
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ...kernels.backend import cdiv
 from ...kernels.kv_layout import PAGE
 from .episodes import Episodes, Mark
-from .host_pool import HostPages, HostPool
+from .host_pool import HostPages, HostPool, Transfer
 from .page_pool import PagePool
 
 _STATE = -1
@@ -234,6 +234,12 @@ class CacheManager:
         for each in (self.pool, self.host, self._episodes):
             each.forget()
         self._root, self._hashed, self._refusal = hashlib.sha256(self._root).digest(), (b"", []), None
+
+    def stop_parking(self) -> list[Transfer]:
+        """Forget the parked blocks, once the copies that this returns are made."""
+        self.host.close()
+        self._refusal = None
+        return self.host.take_transfers()
 
     def recognise(self, tokens: array) -> tuple[int | None, int]:
         """The episode that a prompt goes on with, if any, and how many of its tokens have been computed before."""

@@ -38,10 +38,6 @@ class HostCache:
         self._slabs: list[Future[torch.Tensor]] = []
         self._allocator: ThreadPoolExecutor | None = None
 
-    @property
-    def bytes_taken(self) -> int:
-        return 8 * sum(self._widths) * min(len(self._slabs) * self._per_slab, self._pages)
-
     def copy(self, transfer: Transfer) -> None:
         for first in range(0, len(transfer.host_pages), self._per_slab):
             some = slice(first, first + self._per_slab)

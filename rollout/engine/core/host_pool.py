@@ -22,7 +22,7 @@ class HostPool:
     """A block keeps its key there, and its copy stays after it has been loaded again, until the room is needed."""
 
     def __init__(self, limits: HostPages) -> None:
-        self.pool = PagePool(limits.most)
+        self.pool, self._most = PagePool(limits.most), limits.most
         self.is_wanted, self._on_trial = True, limits.on_trial
         self.parked_pages = self.loaded_pages = 0
         self._transfers: list[Transfer] = []
@@ -61,6 +61,13 @@ class HostPool:
         if self.parked_pages:  # a new pool takes its lowest pages first again
             self.pool, self.parked_pages, self._transfers = PagePool(self.pool.size), 0, []
             self.is_wanted = not self._on_trial
+
+    def close(self) -> None:
+        self.pool = PagePool(0)
+
+    def reopen(self) -> None:
+        if self.pool.size < self._most:
+            self.pool = PagePool(self._most)
 
     def _list(self, to_host: bool, pages: list[int], block: int) -> None:
         if not self._transfers or self._transfers[-1].to_host != to_host:

@@ -28,6 +28,7 @@ from ..protocol import (
     Pause,
     Report,
     Resume,
+    Unpark,
 )
 from .meter import Meter
 from .model_runner import DecodeOutput, ModelRunner
@@ -62,6 +63,7 @@ class EngineCore:
         """The id of the transaction for which the loop stands still."""
         self.frozen_by: set[str] = set()
         """The ids of the clients for which it does."""
+        self.unparked_for: str | None = None
         self.paused_at, self._last_sleep = 0.0, Sleep("wait", keep_weights=True)
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self._in_flight: list[Callable[[], PrefillOutput | DecodeOutput]] = []
@@ -185,6 +187,11 @@ class EngineCore:
                     self._record_in_flight()
                     self.scheduler.cache_lost() if preempt else self.scheduler.weights_changed()
                     self._trim_host_memory()
+                case Unpark(txn_id):
+                    for transfer in self.scheduler.cache.stop_parking():
+                        self.runner.host_cache.copy(transfer)
+                    self.runner.host_cache.unmap()
+                    self.unparked_for = txn_id
                 case Pause(running):
                     self._pause = command
                     if running == "abort":  # scoring is spared, since half a score is no result
@@ -199,6 +206,7 @@ class EngineCore:
 
     def _resume(self, state: ReplicaState, change: Change | None) -> None:
         before, self._state, self._pause, self.paused_for = self._state, state, None, None
+        self.scheduler.cache.host.reopen()
         if isinstance(change, Sleep):  # kept requests stay with the scheduler, until it is awake and has weights
             self._last_sleep = change
             self.scheduler.cache_lost()

@@ -14,11 +14,11 @@ from ...common.deadline import Deadline, answer, in_thread
 from ...common.failures import StepError
 from ...common.rpc import Callee
 from ...distributed.process_group import GroupInitInfo
-from ...errors import RolloutError, WorkerDiedError
+from ...errors import PlacementError, RolloutError, WorkerDiedError
 from ...weight_sync.broadcasts import Broadcasts
 from ...weight_sync.replica_state import TORN, ReplicaState
 from ...weight_sync.transaction import Change, LockGrant, ReceiveSpec, Sleep, TransactionApi, Update, Wake, record_of
-from ..protocol import Command, Pause, Resume
+from ..protocol import Command, Pause, Resume, Unpark
 from .rank_transaction import CANCELLED, RankTransaction
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class Coordinator(TransactionApi):
     def prepare(self, txn_id: str, change: Change) -> None:
         txn = self._transaction(txn_id)
         if not isinstance(change, Update):
-            _await([rank.call(RankTransaction.reserve_memory, txn_id, change) for rank in self._ranks], txn.deadline)
+            self._reserve_memory(txn, change)
         with self._changed:
             self._transaction(txn_id).change = change
             self._pause(txn)
@@ -202,6 +202,22 @@ class Coordinator(TransactionApi):
             if not self.state.epoch:  # after a first update, no restart serves the loader's weights anyway
                 self._record("receiving", True)
             return txn
+
+    def _reserve_memory(self, txn: _Transaction, change: Sleep | Wake) -> None:
+        """Parked pages, which a sleep would drop anyway, go first if the weights have no room beside them."""
+
+        def on_all_ranks(method: Callable[..., None], *args: Any) -> None:
+            _await([rank.call(method, txn.id, *args) for rank in self._ranks], txn.deadline)
+
+        try:
+            on_all_ranks(RankTransaction.reserve_memory, change)
+        except PlacementError:
+            if isinstance(change, Wake):
+                raise
+            with self._changed:  # so that it cannot follow the `Resume` of a cancel
+                self._post([Unpark(self._transaction(txn.id).id)])
+            on_all_ranks(RankTransaction.await_unpark)
+            on_all_ranks(RankTransaction.reserve_memory, change)
 
     def _pause(self, txn: _Transaction) -> None:
         if txn.change and txn.change.running and not txn.paused:

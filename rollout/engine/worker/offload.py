@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ...device.arena import Arena
-from ...device.host_memory import free_host_bytes, taking_host_memory
+from ...device.host_memory import taking_host_memory
 from ...device.stream import Stream
 from ...weights.store import Weights
 from ..core.host_cache import HostCache
@@ -31,7 +31,10 @@ class PreservedArena:
         self.arena.map()
         if self._saved is not None:
             self.arena.bytes.copy_(self._saved)
-            self._saved = None
+
+    def commit(self) -> None:
+        """Until now, `unmap` would have undone what has been written since `map`."""
+        self._saved = None
 
     def unmap(self) -> None:
         if self._saved is None:
@@ -68,25 +71,25 @@ class WeightOffloader:
         if self._staging and staged:
             _copy(self._live.arena, self._staging.arena)
             _copy_optional(self._live, self._staging)
+        if self._drafter:
+            self._drafter.commit()
         self.location = "device"
         self.release_unused(asleep)
 
     def reserve_host_memory(self, seconds: float) -> None:
-        """If the weights have room only in place of the parked pages, that is left to `offload`."""
-        parked = sum(each.bytes_taken for each in self._working if isinstance(each, HostCache))
-        if not free_host_bytes() < len(self._live.arena.bytes) <= parked:
-            self._take_host_memory(seconds)
+        if self.location == "device" and not self._host:
+            with taking_host_memory(size := len(self._live.arena.bytes), seconds):
+                self._host = Arena(size, torch.device("cpu"), pinned_for=self._stream.device)
+                if self._stream.device.type == "cpu":  # pages that are not pinned count only once they are touched
+                    self._host.bytes.zero_()
 
-    def offload(self, keep_weights: bool, seconds: float) -> None:
-        if keep_weights and not self._host:
-            for arena in self._working:
-                arena.unmap()
-            self._take_host_memory(seconds)
+    def offload(self, keep_weights: bool, memory_is_short: bool) -> None:
+        """If host `memory_is_short`, the weights give theirs back when they wake."""
         if not keep_weights:
             self.location = "nowhere"
         elif self.location == "device" and self._host:
             _copy(self._host, self._live.arena)
-            self.location, self._keeps_host = "host", self._stream.device.type == "cuda"
+            self.location, self._keeps_host = "host", self._stream.device.type == "cuda" and not memory_is_short
         for arena in self._working:  # while that copy runs
             arena.unmap()
         self.release_unused(asleep=True)
@@ -113,13 +116,6 @@ class WeightOffloader:
         for arena in (self._live.arena, *self._working, *([self._drafter.arena] if self._drafter else [])):
             arena.unmap()
         self._host = self._drafter = None
-
-    def _take_host_memory(self, seconds: float) -> None:
-        if self.location == "device" and not self._host:
-            with taking_host_memory(size := len(self._live.arena.bytes), seconds):
-                self._host = Arena(size, torch.device("cpu"), pinned_for=self._stream.device)
-                if self._stream.device.type == "cpu":  # pages that are not pinned count only once they are touched
-                    self._host.bytes.zero_()
 
     def _map_weights(self, with_values: bool) -> None:
         self._live.arena.map()

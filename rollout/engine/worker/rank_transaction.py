@@ -39,6 +39,8 @@ class _Transaction:
     progress: ReceiveProgress | None = None
     committing: bool = False
     """If the commit then fails, other ranks may be left with the old weights."""
+    memory_is_short: bool = False
+    """Whether the parked pages had to make way for the sleeping weights."""
 
 
 class RankTransaction:
@@ -62,6 +64,11 @@ class RankTransaction:
                 self._offloader.restore()
             elif change.keep_weights and txn.state.has_weights:
                 self._offloader.reserve_host_memory(txn.deadline.left)
+
+    def await_unpark(self, txn_id: str) -> None:
+        with self._step(txn_id) as (txn, check):
+            txn.memory_is_short = True
+            txn.deadline.poll(lambda: self._core.unparked_for == txn_id, "a step to end", check)
 
     def await_pause(self, txn_id: str, change: Change) -> None:
         with self._step(txn_id) as (txn, check):
@@ -121,7 +128,7 @@ class RankTransaction:
                     txn.committing = True
                     self._offloader.commit(txn.stages, txn.state.asleep)
                 case Sleep(keep_weights=keep_weights):
-                    self._offloader.offload(keep_weights and txn.state.has_weights, txn.deadline.left)
+                    self._offloader.offload(keep_weights and txn.state.has_weights, txn.memory_is_short)
                 case Wake():
                     self._offloader.commit(staged=False, asleep=False)
             return self._core.paused_at

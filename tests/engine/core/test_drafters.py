@@ -121,11 +121,15 @@ def test_the_head_stays_until_an_update_brings_another(tmp_path, monkeypatch, al
             assert_drafts_like(head, engine, monkeypatch)
 
 
-def test_a_staged_update_that_fails_leaves_the_head(tmp_path, monkeypatch, always_drafting, small_buckets):
+@pytest.mark.parametrize("asleep", [False, True], ids=["staged", "asleep"])
+def test_an_update_that_fails_leaves_the_head(tmp_path, monkeypatch, always_drafting, small_buckets, asleep):
     head = save_with_a_head(model := tiny_model("qwen3_5"), tmp_path)
-    with Engine(tmp_path, device="cpu", speculation="mtp", stage_updates=True, **LIMITS) as engine:
+    with Engine(tmp_path, device="cpu", speculation="mtp", stage_updates=not asleep, **LIMITS) as engine:
+        if asleep:
+            engine.sleep()
         with pytest.raises(WeightSyncError, match="missing"):
             engine.update_weights(iter(Head(model, seed=6).named().items()))
+        engine.wake_up()
         engine.update_weights(model)
         assert_drafts_like(head, engine, monkeypatch)
 
@@ -160,6 +164,16 @@ def test_auto_passes_over_a_faulty_head_and_mtp_refuses_it(checkpoint, tmp_path,
         assert isinstance(drafter_of(engine), NgramDrafter)
     with pytest.raises(ConfigError, match=r"mtp\.norm\.weight"):
         Engine(tmp_path, speculation="mtp", **LIMITS)
+
+
+@pytest.mark.parametrize("fault", ["twice", "meta"])
+def test_auto_passes_over_a_head_that_cannot_be_written(checkpoint, tmp_path, caplog, fault):
+    model, _ = checkpoint("qwen3_5")
+    weights = dict(model.named_parameters()) | save_with_a_head(model, tmp_path).named()
+    norm = weights["mtp.norm.weight"] if fault == "twice" else weights.pop("mtp.norm.weight").to("meta")
+    with Engine(tmp_path, loader=lambda _: [("mtp.norm.weight", norm), *weights.items()], **LIMITS) as engine:
+        assert isinstance(drafter_of(engine), NgramDrafter) and "mtp.norm.weight" in caplog.text
+        assert_matches_oracle(model, engine.generate(random_prompts(20), fixed(8)))
 
 
 def test_auto_does_not_lower_the_longest_sequence(checkpoint, tmp_path):

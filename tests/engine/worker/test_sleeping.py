@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from rollout import ConfigError, Engine, NotReadyError, PlacementError, RolloutError, WeightSyncError, WorkerDiedError
+from rollout.device import host_memory
 from rollout.device.arena import Arena
 
 from ...models import assert_matches_oracle, fixed, random_prompts, repeatable, tiny_model
@@ -143,13 +146,38 @@ def test_sleeping_under_the_caller_s_inference_mode_does_no_harm(engine, model):
     assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))
 
 
-def test_the_weights_can_sleep_in_the_memory_of_parked_pages(model, folder, device, monkeypatch):
-    with Engine(folder, device=device, max_num_seqs=1, max_model_len=256) as engine:
+@pytest.fixture
+def parking(folder, device, monkeypatch):
+    """An engine with parked pages, on a host that has `free` bytes beside them, or `freed` once they are gone."""
+    with Engine(folder, device=device, max_num_seqs=1, max_model_len=256, host_cache_bytes=1 << 24) as engine:
         parked, size = engine._parts[0].core.runner.host_cache, len(engine._parts[0].weights.arena.bytes)
-        for module in ("device.host_memory", "engine.worker.offload"):
-            monkeypatch.setattr(f"rollout.{module}.free_host_bytes", lambda: 0 if parked.bytes_taken else size)
-        engine.generate(random_prompts(*[200] * 6), fixed(1))
-        assert parked.bytes_taken >= size
+        host = SimpleNamespace(free=size - 1, freed=size)
+        monkeypatch.setattr(host_memory, "free_host_bytes", lambda: host.free if parked._slabs else host.freed)
+        assert reloads(engine)
+        yield engine, host
+
+
+def reloads(engine):
+    before, prompts = engine.stats()["reloaded_tokens"], random_prompts(*[200] * 6)
+    for _ in range(2):
+        engine.generate(prompts, fixed(1))
+    return engine.stats()["reloaded_tokens"] > before
+
+
+@pytest.mark.parametrize("running", ["wait", "keep"])
+def test_the_weights_can_sleep_in_the_memory_of_parked_pages(parking, model, running):
+    engine, _ = parking
+    futures = [engine.submit(prompt, fixed(20)) for prompt in random_prompts(*[200] * 6)]
+    engine.sleep(running=running)
+    engine.wake_up()
+    assert_matches_oracle(model, [future.result(timeout=120) for future in futures])
+    assert reloads(engine) and engine._parts[0]._offloader._host is None
+
+
+def test_a_sleep_that_has_no_room_even_then_stays_awake(parking, model):
+    engine, host = parking
+    host.freed -= 1
+    with pytest.raises(PlacementError, match="keep_weights=False"):
         engine.sleep()
-        engine.wake_up()
-        assert_matches_oracle(model, engine.generate(PROMPTS, fixed(4)))
+    assert_matches_oracle(model, engine.generate(random_prompts(*[200] * 6), fixed(4)))
+    assert reloads(engine)
