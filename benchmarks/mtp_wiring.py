@@ -81,6 +81,7 @@ def with_vllm(folder: Path, prompts: list[list[int]], params: dict) -> tuple[flo
         {"method": "mtp", "num_speculative_tokens": DRAFTS, "draft_sample_method": "probabilistic"},
     )
     options = {"skip_tokenizer_init": True, "disable_log_stats": False, "enforce_eager": True, "max_model_len": 64}
+    options |= {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": 1 << 30}
     llm = vllm.LLM(str(folder), speculative_config=drafter, **options, **QWEN3_5_IN_VLLM)
     llm.generate([{"prompt_token_ids": ids} for ids in prompts], vllm.SamplingParams(detokenize=False, **params))
     counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}

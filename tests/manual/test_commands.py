@@ -32,6 +32,7 @@ PLACEHOLDERS = {
     "EXPERTS CHOSEN HIDDEN WIDTH": "8 2 256 256 --rows 4",
     "fp8_divergence.py": "fp8_divergence.py --length 128",
     "fp8_training.py": "fp8_training.py --steps 2 --seeds 0",
+    "speculation_cost.py": "speculation_cost.py --pairs 2",
     "speculation_text.py": "speculation_text.py --model HuggingFaceTB/SmolLM2-135M-Instruct --prompts 1 --tokens 12",
     "mtp_wiring.py tiny-mtp": "mtp_wiring.py tiny-mtp --steps 60",
 }
@@ -50,6 +51,7 @@ REPORTS = {
     "fp8_training": r'^{"arm": "fp8-aligned", "seed": 0, "rewards": \[[\d.]+, [\d.]+\], "gaps": ',
     "loading": r"^[\d.]+ times as fast$",
     "mtp_wiring": r'^{"engine": "rollout", "drafts": \d+, "acceptance": 0\.[5-9]',
+    "speculation_cost": r'^{"batch": "long prompts", "drafts": \d+, "ratio": [\d.]+, "error": ',
     "speculation_replay": r'"workload": "tail", "replayed_at": 3.0, .*"same_tokens": true',
     "speculation_text": r'^{"task": "code_edits", "drafter": "Hugging.*"same_tokens": true, .*"acceptance": 1.0',
     "routing": r"^64 prompts per replica, one max_tokens for all: \+[\d.]+%",
