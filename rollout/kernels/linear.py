@@ -158,6 +158,8 @@ def tiled_linear(
     dtype, (x, x_scales), (weight, weight_scales) = x.dtype, codes_and_scales(x), codes_and_scales(weight)
     (rows, depth), columns, meta = x.shape, weight.shape[0], tiling.constants(weight)
     out = x.new_empty(rows, columns >> gated, dtype=dtype) if out is None else out
+    if not rows:  # a descriptor cannot be empty
+        return out
     if out.element_size() == 4:  # from FP8 operands, whose stages leave no shared memory for storing so wide a tile
         tiling = tiling._replace(persistent=False)
     programs = cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns)

@@ -13,6 +13,8 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import ConfigError, Engine, InvalidRequestError, align, to_tensors, token_logprobs
+from rollout.alignment.align import align_with
+from rollout.weights.arithmetic import Arithmetic
 
 from ..manual.pages import code_of
 from ..marks import slow_except
@@ -91,6 +93,16 @@ def test_labels_and_logits_to_keep_work_as_before(model):
     aligned, ids = align(copy.deepcopy(model)), torch.tensor(sequences(20, 20))
     assert_close(aligned(ids, labels=ids).loss, model(ids, labels=ids).loss)
     assert_close(aligned(ids, logits_to_keep=3).logits, model(ids).logits[:, -3:])
+
+
+@pytest.mark.parametrize("arithmetic", [Arithmetic(), Arithmetic(torch.bfloat16, 2, "fp8")], ids=["plain", "split-fp8"])
+def test_a_mask_that_leaves_no_row_gives_empty_logits_and_zero_gradients(triton_device, arithmetic):
+    align_with(model := tiny_model().to(triton_device), arithmetic)
+    hidden = torch.zeros(0, model.config.hidden_size, device=triton_device)
+    logits = model.lm_head(model.model.layers[0].mlp(hidden))
+    logits.sum().backward()
+    assert logits.shape == (0, model.config.vocab_size)
+    assert not model.model.layers[0].mlp.up_proj.weight.grad.any()
 
 
 def test_position_ids_that_return_to_0_part_packed_sequences(model):
