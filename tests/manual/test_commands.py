@@ -137,7 +137,7 @@ def run_in(clone, command):
         torch.cuda.empty_cache()  # the benchmarks ask for nearly the whole GPU
     else:
         variables["ROLLOUT_FAKE_GPUS"] = "GPU-0"
-    return run_program("bash", "-ec", command, cwd=clone, **variables)
+    return run_program("bash", "-eo", "pipefail", "-c", command, cwd=clone, **variables)
 
 
 @pytest.mark.parametrize("command", [pytest.param(line, marks=marks_of(line)) for line in BENCHMARKS], ids=script_of)
@@ -147,6 +147,8 @@ def test_a_benchmark_reports_what_was_asked(clone, command):
     elif torch.cuda.mem_get_info()[1] < 75 << 30:
         pytest.skip("needs 80 GB, since a small model's samples would end before the updates do")
     output = run_in(clone, command)
+    for image in re.findall(r"\S+\.png", command):
+        assert (clone / image).read_bytes().startswith(b"\x89PNG")
     if (script := script_of(command)) in REPORTS:
         assert re.search(REPORTS[script], output, re.MULTILINE), output
         return
@@ -157,5 +159,3 @@ def test_a_benchmark_reports_what_was_asked(clone, command):
     if script == "throughput" and "--workloads" not in command:
         asked |= set(WORKLOADS)
     assert asked and asked <= reported, output
-    if "chart.py" in command:
-        assert (clone / "docs/benchmarks.png").read_bytes().startswith(b"\x89PNG")
