@@ -96,7 +96,7 @@ def test_labels_and_logits_to_keep_work_as_before(model):
 
 
 @pytest.mark.parametrize("arithmetic", [Arithmetic(), Arithmetic(torch.bfloat16, 2, "fp8")], ids=["plain", "split-fp8"])
-def test_a_mask_that_leaves_no_row_gives_empty_logits_and_zero_gradients(triton_device, arithmetic):
+def test_an_input_with_no_rows_gives_empty_logits_and_zero_gradients(triton_device, arithmetic):
     align_with(model := tiny_model().to(triton_device), arithmetic)
     hidden = torch.zeros(0, model.config.hidden_size, device=triton_device)
     logits = model.lm_head(model.model.layers[0].mlp(hidden))

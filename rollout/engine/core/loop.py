@@ -64,6 +64,7 @@ class EngineCore:
         self.frozen_by: set[str] = set()
         """The ids of the clients for which it does."""
         self.unparked_for: str | None = None
+        """The id of the last transaction for which the parked pages were given up."""
         self.paused_at, self._last_sleep = 0.0, Sleep("wait", keep_weights=True)
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self._in_flight: list[Callable[[], PrefillOutput | DecodeOutput]] = []

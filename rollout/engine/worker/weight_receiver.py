@@ -117,7 +117,8 @@ class WeightReceiver:
         progress.touched = True
         try:
             for piece, tensor in bucket.tensors(manifest := progress.writer.manifest):
-                if piece.name in manifest.shapes or manifest.locate(piece.name):  # only others may have an MTP head
+                # An update may bring an MTP head that only other replicas hold.
+                if piece.name in manifest.shapes or manifest.locate(piece.name):
                     progress.writer.place(piece, tensor)
             # After the copies, it also shows a buffer that was reused too early.
             if checksum(bucket.data) != bucket.checksum:
