@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import Function
 
-from ..kernels.fp8 import Operand, quantise_weight
+from ..kernels.fp8 import Operand, quantise_both, quantise_weight
 from ..kernels.linear import linear
 from ..kernels.low_rank import add_product
 from ..kernels.ordered_sum import ordered_sum
@@ -25,6 +25,10 @@ class Form(NamedTuple):
 
     def held(self, weight: torch.Tensor) -> Operand:
         return launch(quantise_weight, weight) if self.fp8 else weight
+
+    def linear(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """On one rank."""
+        return linear(*quantise_both(x, weight), bias) if self.fp8 else linear(x, weight, bias)
 
     def by_rank(self, x: torch.Tensor, weight: torch.Tensor) -> Iterator[tuple[torch.Tensor, Operand]]:
         for inputs in self.splits or [slice(None)]:
@@ -58,7 +62,7 @@ class Matmul(Function):
         ctx.save_for_backward(x if ctx.needs_input_grad[1] or deltas else None, weight, *lefts, *rights)
         weight = merged(weight, zip(lefts, rights, ctx.scales, strict=True))
         if not form.splits:
-            return launch(linear, x, form.held(weight), bias).detach()  # a view would be closed to in-place ops
+            return launch(form.linear, x, weight, bias).detach()  # a view would be closed to in-place ops
         terms = x.new_empty(len(form.splits), len(x), len(weight))
         for rank, operands in enumerate(form.by_rank(x, weight)):
             launch(linear, *operands, None if rank else bias, out=terms[rank])

@@ -44,6 +44,17 @@ def uses_pdl() -> bool:
     return torch.cuda.is_initialized() and chip(torch.device("cuda", torch.cuda.current_device())).hopper
 
 
+class Tiles(TensorDescriptor):
+    """A matrix as the copy engine reads it. The driver checks it, so Triton's slower checks are left out."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    @classmethod
+    def of(cls, matrix: torch.Tensor, rows: int, columns: int) -> "Tiles":
+        return cls(matrix, list(matrix.shape), list(matrix.stride()), [rows, columns])
+
+
 _rehearsed: ContextVar[set[Any]] = ContextVar("rehearsed")
 _launched: dict[Hashable, tuple[Any, list[Any]]] = {}
 """Compiled kernels and their named arguments. Triton's own search for them takes longer than a small kernel runs."""
@@ -70,7 +81,7 @@ def _traits(args: tuple[Any, ...]) -> Hashable:
     for arg in args:
         if arg is None or (kind := type(arg)) is int:
             traits.append(arg)
-        elif kind is TensorDescriptor:
+        elif kind is Tiles:
             traits.append((arg.base.dtype, *arg.block_shape))
         elif isinstance(arg, torch.Tensor):
             traits.append((arg.dtype, arg.data_ptr() % 128))

@@ -7,11 +7,10 @@ other rows chose its experts.
 from typing import Any
 
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import backend
 from .activation import swiglu
-from .backend import Chip, cdiv, jit, load_hot, pdl_wait, tl
+from .backend import Chip, Tiles, cdiv, jit, load_hot, pdl_wait, tl
 from .fp8 import Operand, codes_and_scales
 from .linear import FP32_TILING, Tiling, add_products, in_format_of, linear_reference, no_products, some_input
 from .router import Choice
@@ -116,7 +115,7 @@ def tiled_grouped_linear(
     tiles = min(used + (pairs - used) // tiling.rows, count * cdiv(rows, tiling.rows))
     stacked: Any = weight.view(-1, depth)
     if meta["TMA"]:
-        stacked = TensorDescriptor.from_tensor(stacked, [tiling.columns, tiling.depth])
+        stacked = Tiles.of(stacked, tiling.columns, tiling.depth)
     backend.launch(
         _grouped_linear,
         (_BAND * cdiv(columns, tiling.columns), cdiv(tiles, _BAND)),

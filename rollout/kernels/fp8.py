@@ -5,6 +5,7 @@ for a normal code become zero. So a weight's rounding does not depend on the sca
 one by one and joined later, to the same bits.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +36,7 @@ class Quantised:
         return cls(x.new_empty(x.shape, dtype=FP8), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32), x.dtype)
 
     def __len__(self) -> int:
-        return len(self.codes)
+        return self.codes.shape[0]
 
     def __getitem__(self, rows: Any) -> "Quantised":
         """The index must leave the last dimension alone."""
@@ -83,6 +84,19 @@ def quantise_weight(weight: torch.Tensor, out: Quantised | None = None) -> Quant
     return _launch(weight, out, is_weight=True)
 
 
+def quantise_both(x: torch.Tensor, weight: torch.Tensor) -> tuple[Quantised, Quantised]:
+    """A matmul's two contiguous matrices in one launch, for a caller that waits for the host."""
+    if not backend.use_triton(x):
+        return quantise(x), quantise_weight(weight)
+    (rows, width), columns = x.shape, weight.shape[0]
+    codes, scales = x.new_empty(columns + rows, width, dtype=FP8), x.new_empty(columns + rows, 1, dtype=torch.float32)
+    backend.launch(_quantise_both, (columns + rows,), x, weight, codes, scales, columns, **_sizes(width))
+    of_weight, of_x = zip(
+        codes.split_with_sizes((columns, rows)), scales.split_with_sizes((columns, rows)), strict=True
+    )
+    return Quantised(*of_x, x.dtype), Quantised(*of_weight, weight.dtype)
+
+
 def quantise_weight_reference(weight: torch.Tensor, out: Quantised) -> Quantised:
     def shortened(x: torch.Tensor) -> torch.Tensor:
         bits = x.view(torch.int32)
@@ -101,10 +115,14 @@ def _launch(x: torch.Tensor, out: Quantised, is_weight: bool) -> Quantised:
     x = x if x.stride(-1) == 1 else x.contiguous()
     (rows, width), matrices = x.shape[-2:], len(x) if x.ndim == 3 else 1
     strides = [stride for each in (x, out.codes, out.scales) for stride in (0, *each.stride())[-3:-1]]
-    block = power_of_two(width)
-    sizes = {"WEIGHT": is_weight, "WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 1024, 1), 16)}
-    backend.launch(_quantise, (rows, matrices), x, out.codes, out.scales, *strides, **sizes)
+    backend.launch(_quantise, (rows, matrices), x, out.codes, out.scales, *strides, WEIGHT=is_weight, **_sizes(width))
     return out
+
+
+@functools.cache
+def _sizes(width: int) -> dict[str, int]:
+    block = power_of_two(width)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 1024, 1), 16)}
 
 
 @jit
@@ -133,23 +151,40 @@ def _shortened(bits):
 
 
 @jit
-def _quantise(
-    x, codes, scales, x_matrix, x_row, codes_matrix, codes_row, scales_matrix, scales_row,
-    WEIGHT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    pdl_wait(PDL)
-    row, matrix, columns = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.arange(0, BLOCK)
+def _quantise_row(x, codes, scale_at, WEIGHT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    wide = tl.load(x + matrix * x_matrix + row * x_row + columns, mask=inside, other=0.0).to(tl.float32)
-    codes += matrix * codes_matrix + row * codes_row + columns
-    scales += matrix * scales_matrix + row * scales_row
+    wide = tl.load(x + columns, mask=inside, other=0.0).to(tl.float32)
     if WEIGHT:
         bits = wide.to(tl.int32, bitcast=True)
         top = tl.max(bits & 0x7FFFFFFF)  # as integers, since a maximum of floats passes over NaN
         power = ((_shortened(top) + 0x100000) & 0x7F800000).to(tl.float32, bitcast=True)
         scale = tl.where(top < 0x7F800000, tl.maximum(power * 2.0**-8, _LEAST_SCALE), top.to(tl.float32, bitcast=True))
         scaled = _shortened(bits).to(tl.float32, bitcast=True) * tl.div_rn(1.0, scale)
-        tl.store(scales, scale)
-        tl.store(codes, tl.where(tl.abs(scaled) < _SMALLEST_NORMAL, 0.0, scaled).to(tl.float8e4nv), mask=inside)
+        normal = tl.where(tl.abs(scaled) < _SMALLEST_NORMAL, 0.0, scaled)
+        tl.store(scale_at, scale)
+        tl.store(codes + columns, normal.to(tl.float8e4nv), mask=inside)
     else:
-        store_quantised(codes, scales, wide, inside)
+        store_quantised(codes + columns, scale_at, wide, inside)
+
+
+@jit
+def _quantise(
+    x, codes, scales, x_matrix, x_row, codes_matrix, codes_row, scales_matrix, scales_row,
+    WEIGHT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    pdl_wait(PDL)
+    row, matrix = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    x += matrix * x_matrix + row * x_row
+    codes += matrix * codes_matrix + row * codes_row
+    _quantise_row(x, codes, scales + matrix * scales_matrix + row * scales_row, WEIGHT, WIDTH, BLOCK)
+
+
+@jit
+def _quantise_both(x, weight, codes, scales, columns, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    pdl_wait(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    if row < columns:
+        _quantise_row(weight + row * WIDTH, codes + row * WIDTH, scales + row, True, WIDTH, BLOCK)
+    else:
+        _quantise_row(x + (row - columns) * WIDTH, codes + row * WIDTH, scales + row, False, WIDTH, BLOCK)

@@ -9,11 +9,10 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import backend
 from .activation import swiglu, swiglu_reference
-from .backend import Chip, cdiv, jit, load_hot, pdl_wait, tl
+from .backend import Chip, Tiles, cdiv, jit, load_hot, pdl_wait, tl
 from .fp8 import Operand, Quantised, codes_and_scales, quantise
 
 
@@ -76,7 +75,7 @@ def linear(
     x, (codes, _) = in_format_of(weight, x), codes_and_scales(weight)
     if not backend.use_triton(codes):
         return linear_reference(x, weight, bias, gated, out)
-    tiling = choose_tiling(len(x), len(weight), codes.element_size(), backend.chip(codes.device))
+    tiling = choose_tiling(len(x), codes.shape[0], codes.element_size(), backend.chip(codes.device))
     return tiled_linear(tiling, x, weight, bias, gated, out)
 
 
@@ -165,10 +164,10 @@ def tiled_linear(
     programs = cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns)
     operands: list[Any] = [x, weight, out]
     if meta["TMA"]:
-        operands[0] = TensorDescriptor.from_tensor(x, [tiling.rows, tiling.depth])
-        operands[1] = TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth])
+        operands[0] = Tiles.of(x, tiling.rows, tiling.depth)
+        operands[1] = Tiles.of(weight, tiling.columns, tiling.depth)
     if tiling.persistent:
-        operands[2] = TensorDescriptor.from_tensor(out, [tiling.rows, tiling.columns >> gated])
+        operands[2] = Tiles.of(out, tiling.rows, tiling.columns >> gated)
         programs = min(programs, backend.chip(x.device).multiprocessors)
     backend.launch(
         _linear,

@@ -17,7 +17,7 @@ from rollout.kernels.delta_backward import Chunks, delta_rule_backward
 from rollout.kernels.delta_blocks import Gates
 from rollout.kernels.entropy import entropy
 from rollout.kernels.experts import compile_experts, experts
-from rollout.kernels.fp8 import FP8, quantise_weight
+from rollout.kernels.fp8 import FP8, quantise_both, quantise_weight
 from rollout.kernels.kv_layout import PAGE, SCALE_DTYPE, LayerCache
 from rollout.kernels.linear import linear
 from rollout.kernels.logits_processing import new_processed_logits
@@ -145,7 +145,7 @@ def call_the_fp8_ops(empty, batches, thorough):
         weight = quantise_weight(empty(columns, 4096))
         for rows in (1, 32, 64, 128, 256, 512, 4096) if thorough else (1, 512):
             linear(x[:rows], weight, gated=columns == 24576)
-    linear(empty(64, 1432), quantise_weight(empty(4096, 1432)))
+    linear(*quantise_both(empty(64, 1432), empty(4096, 1432)))
     weights = quantise_weight(empty(128, 1536, 2048)), quantise_weight(empty(128, 2048, 768))
     compile_experts(8192 if thorough else 1, 8, *weights)
     for dim in (128, 64, 256) if thorough else (128,):

@@ -38,5 +38,5 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability, precision):
     source = "".join(path.read_text() for path in (ROOT / "rollout/kernels").glob("*.py"))
     launched = set(re.findall(r"backend\.launch\(\s*(\w+)", source))
     launched -= HALF_PRECISION_ONLY if precision == "float32" else set()
-    launched -= {"_quantise"} if capability == 80 else set()
+    launched -= {"_quantise", "_quantise_both"} if capability == 80 else set()
     assert {line.split()[0] for line in result.stdout.splitlines()} == launched

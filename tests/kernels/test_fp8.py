@@ -6,7 +6,15 @@ from rollout.kernels.attention import attention
 from rollout.kernels.attention_plan import AttentionOptions
 from rollout.kernels.attention_reference import attention_reference
 from rollout.kernels.experts import grouped_linear
-from rollout.kernels.fp8 import FP8, Quantised, quantise, quantise_reference, quantise_weight, quantise_weight_reference
+from rollout.kernels.fp8 import (
+    FP8,
+    Quantised,
+    quantise,
+    quantise_both,
+    quantise_reference,
+    quantise_weight,
+    quantise_weight_reference,
+)
 from rollout.kernels.kv_layout import PAGE, SCALE_DTYPE, LayerCache
 from rollout.kernels.linear import linear, linear_reference
 from rollout.kernels.norm import quantised_rms_norm, rms_norm_reference
@@ -49,6 +57,13 @@ def test_a_weight_is_rounded_as_defined_into_any_view(triton_device, dtype, op):
     assert torch.equal(stored[:, 1::2].widened(), rounded_weight(weight.float()))
     weight[1, 2, 7], weight[1, 4, 0] = torch.nan, -torch.inf
     assert op(weight, stored[:, ::2]).scales.isfinite().logical_not().nonzero().tolist() == [[1, 2, 0], [1, 4, 0]]
+
+
+@pytest.mark.parametrize(("rows", "columns", "width"), [(5, 7, 300), (3, 1, 64)])
+def test_one_launch_rounds_an_input_and_a_weight_as_two_do(triton_device, dtype, rows, columns, width):
+    x, weight = (of_all_sizes(size, width, device=triton_device, dtype=dtype) for size in (rows, columns))
+    for actual, expected in zip(quantise_both(x, weight), (quantise(x), quantise_weight(weight)), strict=True):
+        assert_same(actual, expected)
 
 
 def test_a_norm_quantises_its_rounded_result(triton_device, dtype):
