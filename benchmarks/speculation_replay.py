@@ -1,7 +1,7 @@
 """Times speculation at a set number of tokens a step, on one GPU. Random weights accept no real draft.
 
 For rollout, the drafter replays a plain run's tokens, with errors at the rate at which three drafts give so many.
-vLLM gets constant drafts, of which it accepts as many as `synthetic_acceptance_length` says.
+vLLM gets the drafts of a very small EAGLE-3 head, and accepts as many as `synthetic_acceptance_length` says.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -39,16 +40,6 @@ class Replay(Drafter):
 
     def propose(self, shape: Any, slots: Any, positions: Any) -> Any:
         return self._tokens[slots[:, None], positions[:, 1:]]
-
-
-class ConstantDrafts:
-    """A proposer for vLLM."""
-
-    def __init__(self, config: Any) -> None:
-        self._drafts = [0] * config.speculative_config.num_speculative_tokens
-
-    def propose(self, sampled: list[list[int]], *_: Any, **__: Any) -> list[list[int]]:
-        return [self._drafts[:] if tokens else [] for tokens in sampled]
 
 
 def with_errors(text: list[int], tokens_a_step: float) -> np.ndarray:
@@ -84,12 +75,29 @@ def with_rollout(folder: Path, workloads: list[str], lengths: list[float]) -> It
             yield {"workload": name, "replayed_at": length, **figures}
 
 
+def drafter_for_vllm(target: Path, folder: str, tokens_a_step: float) -> dict[str, Any]:
+    """One layer with almost no MLP or vocabulary, which drafts only as many tokens as may be accepted.
+
+    A proposer that returns constants would cost less, but would turn vLLM's async scheduling off.
+    """
+    config = json.loads((target / "config.json").read_text())
+    config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
+    Path(folder, "config.json").write_text(json.dumps(config | {"intermediate_size": 64, "draft_vocab_size": 64}))
+    return {
+        "method": "eagle3",
+        "model": folder,
+        "num_speculative_tokens": int(np.ceil(tokens_a_step)) - 1,
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_length": tokens_a_step,
+    }
+
+
 def with_vllm(folder: Path, workloads: list[str], lengths: list[float]) -> Iterator[dict[str, Any]]:
-    """It gets only as many drafts as it will accept."""
     (length,), engine = lengths, Vllm()
-    drafter = {"method": "custom_class", "model": "speculation_replay.ConstantDrafts"}
-    drafter |= {"num_speculative_tokens": int(np.ceil(length)) - 1, "rejection_sample_method": "synthetic"}
-    with engine.serving(folder, speculative_config=drafter | {"synthetic_acceptance_length": length}):
+    with (
+        TemporaryDirectory() as head,
+        engine.serving(folder, speculative_config=drafter_for_vllm(folder, head, length)),
+    ):
         timed(engine, WARM_UP)
         for name in workloads:
             yield {"workload": name, "replayed_at": length, "seconds": timed(engine, WORKLOADS[name])[0]}
