@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from rollout import Engine
+from rollout import Engine, WorkerDiedError
 
 from ..models import assert_matches_oracle, fixed
 from ..processes import ROOT
@@ -45,7 +45,7 @@ unclosed.submit([5], {"n": 500})
 TAKING_TURNS = """
 import sys, threading, time
 import psutil, torch
-from rollout import Engine
+from rollout import Engine, WorkerDiedError
 
 def native_threads():
     return {thread.id for thread in psutil.Process().threads()} - {t.native_id for t in threading.enumerate()}
@@ -106,3 +106,18 @@ def test_closing_frees_the_gpu_s_memory(folder):
         worker = engine._parts[0]
         arenas = (worker.weights.arena, worker.core.runner.kv_arena, worker.core.runner.scratch_arena)
     assert not any(arena._memory._mapped for arena in arenas)
+
+
+@pytest.mark.gpu
+def test_closing_after_a_step_ran_out_of_memory_leaves_the_gpu_usable(folder, monkeypatch):
+    def launch_half_a_step(runner, *_):
+        torch.cuda._sleep(10**9)
+        runner.kv_arena.bytes.zero_()
+        raise torch.OutOfMemoryError("the trainer has taken it all")
+
+    with Engine(folder, device="cuda", max_num_seqs=16, kv_cache_bytes=1 << 24) as engine:
+        monkeypatch.setattr("rollout.engine.core.model_runner.ModelRunner.launch", launch_half_a_step)
+        with pytest.raises(WorkerDiedError, match="the trainer has taken it all"):
+            engine.generate([[1, 2, 3]])
+    torch.cuda.synchronize()
+    assert torch.ones(3, device="cuda").sum() == 3

@@ -125,6 +125,8 @@ class EngineCore:
             failure = WorkerDiedError(f"the engine on {self._stream.device} failed: {type(error).__name__}: {error}")
             failure.__cause__ = error
             self.fail(failure)
+            with contextlib.suppress(RuntimeError):  # the device itself may have failed
+                self._stream.synchronize()  # what the step has launched must end before `close` frees its memory
 
     def _step(self) -> None:
         """Launch the next step before recording the last, so that the device never waits for the host.
