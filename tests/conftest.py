@@ -17,6 +17,7 @@ from .processes import PATH
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
+sys.modules["fla"] = None  # if installed, its less exact kernels would stand in for the reference Qwen3.5
 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")  # some tests send from this process
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (else the tests that run alongside would starve Ray's workers)
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # they share the cores

@@ -1,11 +1,13 @@
 import gc
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
 
 from rollout import Engine, WorkerDiedError
+from rollout.common.garbage import no_garbage_collection
 
 from ..models import assert_matches_oracle, fixed
 from ..processes import ROOT
@@ -45,7 +47,7 @@ unclosed.submit([5], {"n": 500})
 TAKING_TURNS = """
 import sys, threading, time
 import psutil, torch
-from rollout import Engine, WorkerDiedError
+from rollout import Engine
 
 def native_threads():
     return {thread.id for thread in psutil.Process().threads()} - {t.native_id for t in threading.enumerate()}
@@ -98,6 +100,19 @@ def test_a_dropped_engine_finishes_its_requests_and_then_stops(folder):
     assert len(future.result().outputs[0].token_ids) == 50
     thread.join(timeout=60)
     assert not thread.is_alive()
+
+
+def test_the_garbage_collector_is_held_off_and_then_left_as_it_was():
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    with no_garbage_collection():
+        garbage = weakref.ref(Cycle())
+        with no_garbage_collection():
+            pass
+        assert len([[] for _ in range(100_000)]) and garbage() is not None
+    assert gc.isenabled()
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...common.garbage import no_garbage_collection
 from ...device.arena import Arena
 from ...device.stream import Stream
 from ...kernels.attention_plan import new_partials
@@ -221,6 +222,7 @@ class ModelRunner:
             self._capture(pool, self._sample, shape)
         self.stream.synchronize()
 
+    @no_garbage_collection()  # freeing an old graph, such as a failed engine's, would end the capture
     def _capture(self, pool: Any, work: Callable[[Shape], None], shape: Shape) -> None:
         work(shape)  # nothing may be compiled or loaded during a capture
         graph = self.graphs[work.__name__, shape] = torch.cuda.CUDAGraph()
