@@ -254,7 +254,9 @@ class Scheduler:
         # The host makes a grammar's mask, and needs each token for the next.
         once = chunks or any(seq.sequence.request.params.structured_outputs for seq in self.running)
         wanted = 1 if once else self.limits.decode_steps
-        width = self._choose_width(wanted) if self.limits.draft_rows and self.running and not chunks else 1
+        # A last token leaves nothing to draft, which the policy would take for a draft that was refused.
+        may_draft = self.limits.draft_rows and not chunks and any(_steps_left(seq) > 1 for seq in self.running)
+        width = self._choose_width(wanted) if may_draft else 1
         if width > 1 and any(len(seq.allocation.states) > 1 for seq in self.running):
             wanted = max(wanted // width, 1)  # a second state saves only one page of tokens beyond a stop string
         booked = []

@@ -39,6 +39,13 @@ def test_ngrams_come_from_the_groups_finished_samples_and_not_from_other_groups(
         assert counted(engine, [PROMPTS[0] + first.outputs[0].token_ids[:1]], fixed(99))[2] < 10
 
 
+def test_requests_for_one_token_do_not_stop_the_drafting_of_later_ones(folder):
+    with Engine(folder, device="cpu", speculation="ngram", **LIMITS) as engine:
+        for _ in range(20):
+            engine.generate(PROMPTS[:1], fixed(1, n=2))
+        assert engine._parts[0].core.scheduler.drafts.widths(sequences=4, pages=0)[0] > 1
+
+
 @pytest.mark.parametrize("family", ["qwen2_window", "qwen3_moe", "qwen3_5"])
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, device, always_drafting, several_steps, family):
     """So it has the target's noise and settings, and its cache stays whole through steps without drafts."""
