@@ -8,6 +8,7 @@ import argparse
 import json
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -75,8 +76,8 @@ def with_rollout(folder: Path, workloads: list[str], lengths: list[float]) -> It
             yield {"workload": name, "replayed_at": length, **figures}
 
 
-def drafter_for_vllm(target: Path, folder: str, tokens_a_step: float) -> dict[str, Any]:
-    """One layer with almost no MLP or vocabulary, which drafts only as many tokens as may be accepted.
+def drafter_for_vllm(target: Path, folder: str, tokens_a_step: float, drafts: int | None) -> dict[str, Any]:
+    """One layer with almost no MLP or vocabulary. By default it drafts only as many tokens as may be accepted.
 
     A proposer that returns constants would cost less, but would turn vLLM's async scheduling off.
     """
@@ -86,17 +87,17 @@ def drafter_for_vllm(target: Path, folder: str, tokens_a_step: float) -> dict[st
     return {
         "method": "eagle3",
         "model": folder,
-        "num_speculative_tokens": int(np.ceil(tokens_a_step)) - 1,
+        "num_speculative_tokens": drafts or int(np.ceil(tokens_a_step)) - 1,
         "rejection_sample_method": "synthetic",
         "synthetic_acceptance_length": tokens_a_step,
     }
 
 
-def with_vllm(folder: Path, workloads: list[str], lengths: list[float]) -> Iterator[dict[str, Any]]:
+def with_vllm(folder: Path, workloads: list[str], lengths: list[float], drafts: int | None) -> Iterator[dict[str, Any]]:
     (length,), engine = lengths, Vllm()
     with (
         TemporaryDirectory() as head,
-        engine.serving(folder, speculative_config=drafter_for_vllm(folder, head, length)),
+        engine.serving(folder, speculative_config=drafter_for_vllm(folder, head, length, drafts)),
     ):
         timed(engine, WARM_UP)
         for name in workloads:
@@ -111,8 +112,9 @@ def main() -> None:
         "--workloads", nargs="*", choices=WORKLOADS.keys() - {"agent"}, default=["grpo", "tail", "reasoning"]
     )
     parser.add_argument("--tokens-a-step", nargs="*", type=float, default=[1.5, 3.0], help="only one for vLLM")
+    parser.add_argument("--drafts", type=int, help="for vLLM: how many it verifies in each step")
     args = parser.parse_args()
-    measure = with_rollout if args.engine == "rollout" else with_vllm
+    measure = with_rollout if args.engine == "rollout" else partial(with_vllm, drafts=args.drafts)
     for figures in measure(HERE / "shapes" / args.shape, args.workloads, args.tokens_a_step):
         rounded = {name: round(x, 3) if isinstance(x, float) else x for name, x in figures.items()}
         print(json.dumps({"engine": args.engine, "shape": args.shape, **rounded}), flush=True)
