@@ -64,8 +64,10 @@ class Sample:
     candidate_bytes: int = 0
     """What `top` and `kept` will take in the caller."""
     routes: array = field(default_factory=lambda: array("h"))
-    """The experts of the first `routed_tokens` tokens, the prompt's included."""
+    """The experts of the first `routed_tokens` tokens, the prompt's included. A part has only the last of those."""
     routed_tokens: int = 0
+    route_width: int = 0
+    """How many of `routes` each token has."""
     finish_reason: str = ""
     stop_reason: int | str | None = None
     error: RolloutError | None = None
@@ -80,8 +82,9 @@ class Sample:
             versions=self.versions[tokens:],
             top=self.top[tokens:],
             kept=self.kept[tokens:],
-            routes=self.routes[routed_tokens * self._route_width() :],
+            routes=self.routes[routed_tokens * self.route_width :],
             routed_tokens=self.routed_tokens,
+            route_width=self.route_width,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
             error=self.error,
@@ -96,12 +99,9 @@ class Sample:
         self.top += part.top
         self.kept += part.kept
         if (new := part.routed_tokens - self.routed_tokens) > 0:
-            self.routes += part.routes[-new * self._route_width() :] if self.routes else part.routes
-            self.routed_tokens = part.routed_tokens
+            self.routes += part.routes[-new * part.route_width :]
+            self.routed_tokens, self.route_width = part.routed_tokens, part.route_width
         self.finish_reason, self.stop_reason, self.error = part.finish_reason, part.stop_reason, part.error
-
-    def _route_width(self) -> int:
-        return len(self.routes) // (self.routed_tokens or 1)
 
 
 class Outcome(NamedTuple):

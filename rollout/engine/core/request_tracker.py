@@ -195,7 +195,7 @@ class RequestTracker:
                     sample.routed_tokens - extra.first_route : len(sequence.tokens) - 1 - extra.first_route
                 ].tobytes()
             )
-            sample.routed_tokens = len(sequence.tokens) - 1
+            sample.routed_tokens, sample.route_width = len(sequence.tokens) - 1, math.prod(routes.shape[1:])
 
     def _cut_at_stop_string(self, sequence: Sequence, before: int) -> str | None:
         prompt, params, unseen = sequence.request.prompt, sequence.request.params, before

@@ -29,7 +29,7 @@ from ...waiting import wait_for
 
 def part(*tokens, routes=(), routed_tokens=0, finish_reason=""):
     arrays = {"tokens": array("i", tokens), "routes": array("h", routes)}
-    return Sample(**arrays, routed_tokens=routed_tokens, finish_reason=finish_reason)
+    return Sample(**arrays, routed_tokens=routed_tokens, route_width=2 if routes else 0, finish_reason=finish_reason)
 
 
 @pytest.mark.parametrize("family", slow_except(FAMILIES, "qwen3_5_moe"))
@@ -54,6 +54,25 @@ def test_a_client_that_stays_away_has_one_report_waiting_for_each_request():
     progress = Progress(("client", 0), {0: part(*range(0, 100, 2)), 1: part(*range(1, 100, 2))})
     assert queues.take("client", 0, 0, lambda: False) == [progress, end]
     assert queues.take("client", 0, 0, lambda: False) == []
+
+
+def test_the_routes_are_whole_if_the_client_falls_behind_in_the_middle_of_a_stream(checkpoint, monkeypatch):
+    deliver, reports = OutputQueues.deliver, []
+
+    def deliver_the_first_at_once_and_the_rest_at_the_end(queues, new):
+        collected.wait(60 if reports else 0)
+        first = not reports
+        reports.extend(new)
+        deliver(queues, new if first else reports[1:] if any(isinstance(each, Outcome) for each in new) else [])
+
+    collected, params = threading.Event(), fixed(12, return_routed_experts=True)
+    model, folder = checkpoint("qwen3_moe")
+    monkeypatch.setattr(OutputQueues, "deliver", deliver_the_first_at_once_and_the_rest_at_the_end)
+    with Engine(folder, device="cpu", max_model_len=64) as engine:
+        next(stream := engine.stream(PROMPT, params))
+        collected.set()
+        assert_routes_match(model, [stream.result()])
+        assert stream.result().outputs[0].routed_experts.shape[0] == len(PROMPT) + 11
 
 
 def test_a_moved_request_has_only_its_unfinished_samples_and_old_tokens_keep_their_routes():
