@@ -1,16 +1,17 @@
 """The engine's matmul, made differentiable: on a weight that has LoRA merged in, and rank by rank."""
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import Function
 
 from ..kernels.fp8 import Operand, quantise_both, quantise_weight
-from ..kernels.linear import linear
+from ..kernels.linear import batched_linear, linear
 from ..kernels.low_rank import add_product
 from ..kernels.ordered_sum import ordered_sum
-from .ops import launch
+from .ops import laid_out, launch
 
 Delta = tuple[torch.Tensor, torch.Tensor, float]
 """`left`, `right` and `scale`, which add `scale * left @ right` to a weight."""
@@ -29,6 +30,19 @@ class Form(NamedTuple):
     def linear(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """On one rank."""
         return linear(*quantise_both(x, weight), bias) if self.fp8 else linear(x, weight, bias)
+
+    def terms(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """Each rank's result. The first adds the bias, and neighbours that are alike share their launches."""
+        terms, rank = x.new_empty(len(self.splits), x.shape[0], weight.shape[0]), 0
+        kinds = ((inputs.stop - inputs.start, bias is not None and inputs.start == 0) for inputs in self.splits)
+        for (width, has_bias), alike in groupby(kinds):
+            start, count = self.splits[rank].start, len(list(alike))
+            shares = (each.narrow(1, start, count * width).unflatten(1, (count, width)) for each in (x, weight))
+            inputs, weights = (laid_out(each.transpose(0, 1)).flatten(0, 1) for each in shares)
+            left, right = quantise_both(inputs, weights) if self.fp8 else (inputs, weights)
+            batched_linear(left, right, bias if has_bias else None, terms[rank : rank + count])
+            rank += count
+        return terms
 
     def by_rank(self, x: torch.Tensor, weight: torch.Tensor) -> Iterator[tuple[torch.Tensor, Operand]]:
         for inputs in self.splits or [slice(None)]:
@@ -61,12 +75,8 @@ class Matmul(Function):
         lefts, rights, ctx.scales = deltas[0::3], deltas[1::3], deltas[2::3]
         ctx.save_for_backward(x if ctx.needs_input_grad[1] or deltas else None, weight, *lefts, *rights)
         weight = merged(weight, zip(lefts, rights, ctx.scales, strict=True))
-        if not form.splits:
-            return launch(form.linear, x, weight, bias).detach()  # a view would be closed to in-place ops
-        terms = x.new_empty(len(form.splits), len(x), len(weight))
-        for rank, operands in enumerate(form.by_rank(x, weight)):
-            launch(linear, *operands, None if rank else bias, out=terms[rank])
-        return terms
+        product = form.terms if form.splits else form.linear
+        return launch(product, x, weight, bias).detach()  # a view would be closed to in-place ops
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:

@@ -79,6 +79,19 @@ def linear(
     return tiled_linear(tiling, x, weight, bias, gated, out)
 
 
+def batched_linear(x: Operand, weight: Operand, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    """`linear` into each matrix of `out`, in one launch. Each operand has as many matrices, one below the other."""
+    (batch, rows, columns), (codes, _) = out.shape, codes_and_scales(weight)
+    if not backend.use_triton(codes):
+        for n, each in enumerate(out):
+            linear_reference(x[n * rows : (n + 1) * rows], weight[n * columns : (n + 1) * columns], bias, out=each)
+        return
+    tiling = choose_tiling(batch * rows, columns, codes.element_size(), backend.chip(codes.device))
+    if rows < tiling.rows:  # the copy engine would store a tile's last rows in the next matrix
+        tiling = tiling._replace(persistent=False)
+    tiled_linear(tiling, x, weight, bias, out=out.flatten(0, 1), batch=batch)
+
+
 def in_format_of(weight: Operand, x: Operand) -> Operand:
     """An input that the kernel before could not quantise, since none of its programs had a whole row."""
     return quantise(x) if isinstance(weight, Quantised) and isinstance(x, torch.Tensor) else x
@@ -153,15 +166,16 @@ def tiled_linear(
     bias: torch.Tensor | None = None,
     gated: bool = False,
     out: torch.Tensor | None = None,
+    batch: int = 1,
 ) -> torch.Tensor:
     dtype, (x, x_scales), (weight, weight_scales) = x.dtype, codes_and_scales(x), codes_and_scales(weight)
-    (rows, depth), columns, meta = x.shape, weight.shape[0], tiling.constants(weight)
+    (rows, depth), columns, meta = x.shape, weight.shape[0] // batch, tiling.constants(weight)
     out = x.new_empty(rows, columns >> gated, dtype=dtype) if out is None else out
     if not rows:  # a descriptor cannot be empty
         return out
     if out.element_size() == 4:  # from FP8 operands, whose stages leave no shared memory for storing so wide a tile
         tiling = tiling._replace(persistent=False)
-    programs = cdiv(rows, tiling.rows) * cdiv(columns, tiling.columns)
+    programs = cdiv(rows // batch, tiling.rows) * cdiv(columns, tiling.columns)
     operands: list[Any] = [x, weight, out]
     if meta["TMA"]:
         operands[0] = Tiles.of(x, tiling.rows, tiling.depth)
@@ -171,12 +185,13 @@ def tiled_linear(
         programs = min(programs, backend.chip(x.device).multiprocessors)
     backend.launch(
         _linear,
-        (programs,),
-        *(*operands, x_scales, weight_scales, bias, rows, columns, depth),
+        (programs, batch),
+        *(*operands, x_scales, weight_scales, bias, rows // batch, columns, depth),
         **meta,
         PERSISTENT=tiling.persistent,
         RAGGED=not meta["TMA"] and depth % tiling.depth != 0,
         GATED=gated,
+        BATCHED=batch > 1,
     )
     return out
 
@@ -210,18 +225,21 @@ def _corner(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 def _tile(
     tile, x, weight, out, x_scales, weight_scales, bias, rows, columns, depth, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, FLIPPED: tl.constexpr, PERSISTENT: tl.constexpr,
-    RAGGED: tl.constexpr, GATED: tl.constexpr,
+    RAGGED: tl.constexpr, GATED: tl.constexpr, BATCHED: tl.constexpr,
 ):  # fmt: skip
+    matrix = tl.program_id(1) if BATCHED else 0
+    above, before = matrix * rows, matrix * columns  # the earlier matrices' rows, in `x` and in `weight`
     top, left = _corner(tile, rows, columns, ROWS, COLUMNS)
     row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)
     total = no_products(ROWS, COLUMNS, FLIPPED)
     if TMA:
         for step in range(tl.cdiv(depth, DEPTH)):
-            total = add_products(total, x.load([top, step * DEPTH]), weight.load([left, step * DEPTH]), FLIPPED)
+            a = x.load([above + top, step * DEPTH])
+            total = add_products(total, a, weight.load([before + left, step * DEPTH]), FLIPPED)
     else:
         inner = tl.arange(0, DEPTH)[None, :]
-        x_at = x + row.to(tl.int64) * depth + inner
-        weight_at = weight + (column % columns)[:, None].to(tl.int64) * depth + inner
+        x_at = x + (above + row).to(tl.int64) * depth + inner
+        weight_at = weight + (before + column % columns)[:, None].to(tl.int64) * depth + inner
         for first in range(0, depth, DEPTH):
             inside = inner < (depth - first if RAGGED else DEPTH)
             a = tl.load(x_at + first, mask=(row < rows) & inside, other=0.0)
@@ -229,8 +247,8 @@ def _tile(
     if FLIPPED:
         total = total.T
     if x_scales is not None:
-        total *= tl.load(x_scales + row, mask=row < rows)
-        total *= load_hot(weight_scales + column, mask=column < columns)[None, :]
+        total *= tl.load(x_scales + above + row, mask=row < rows)
+        total *= load_hot(weight_scales + before + column, mask=column < columns)[None, :]
     if bias is not None:
         total += load_hot(bias + column, mask=column < columns).to(tl.float32)[None, :]
 
@@ -238,17 +256,17 @@ def _tile(
     if GATED:
         result, left, columns = swiglu(result), left // 2, columns // 2
     if PERSISTENT:
-        out.store([top, left], result)
+        out.store([above + top, left], result)
     else:
         target = left + tl.arange(0, result.shape[1])[None, :]
-        tl.store(out + row.to(tl.int64) * columns + target, result, mask=(row < rows) & (target < columns))
+        tl.store(out + (above + row).to(tl.int64) * columns + target, result, mask=(row < rows) & (target < columns))
 
 
 @jit(do_not_specialize=["rows"])
 def _linear(
     x, weight, out, x_scales, weight_scales, bias, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr, TMA: tl.constexpr, FLIPPED: tl.constexpr, PERSISTENT: tl.constexpr, RAGGED: tl.constexpr,
-    GATED: tl.constexpr, PDL: tl.constexpr,
+    GATED: tl.constexpr, BATCHED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     first = tl.program_id(0)
@@ -256,10 +274,10 @@ def _linear(
         for tile in tl.range(first, tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS), tl.num_programs(0), flatten=True):
             _tile(
                 tile, x, weight, out, x_scales, weight_scales, bias, rows, columns, depth,
-                ROWS, COLUMNS, DEPTH, TMA, FLIPPED, True, RAGGED, GATED,
+                ROWS, COLUMNS, DEPTH, TMA, FLIPPED, True, RAGGED, GATED, BATCHED,
             )  # fmt: skip
     else:
         _tile(
             first, x, weight, out, x_scales, weight_scales, bias, rows, columns, depth,
-            ROWS, COLUMNS, DEPTH, TMA, FLIPPED, False, RAGGED, GATED,
+            ROWS, COLUMNS, DEPTH, TMA, FLIPPED, False, RAGGED, GATED, BATCHED,
         )  # fmt: skip

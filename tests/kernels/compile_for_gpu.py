@@ -19,7 +19,7 @@ from rollout.kernels.entropy import entropy
 from rollout.kernels.experts import compile_experts, experts
 from rollout.kernels.fp8 import FP8, quantise_both, quantise_weight
 from rollout.kernels.kv_layout import PAGE, SCALE_DTYPE, LayerCache
-from rollout.kernels.linear import linear
+from rollout.kernels.linear import batched_linear, linear
 from rollout.kernels.logits_processing import new_processed_logits
 from rollout.kernels.logprobs import logprobs
 from rollout.kernels.low_rank import add_product
@@ -146,6 +146,7 @@ def call_the_fp8_ops(empty, batches, thorough):
         for rows in (1, 32, 64, 128, 256, 512, 4096) if thorough else (1, 512):
             linear(x[:rows], weight, gated=columns == 24576)
     linear(*quantise_both(empty(64, 1432), empty(4096, 1432)))
+    batched_linear(*quantise_both(empty(4096, 512), empty(16384, 512)), None, empty(4, 1024, 4096))
     weights = quantise_weight(empty(128, 1536, 2048)), quantise_weight(empty(128, 2048, 768))
     compile_experts(8192 if thorough else 1, 8, *weights)
     for dim in (128, 64, 256) if thorough else (128,):
@@ -160,6 +161,7 @@ def call_the_trainers_ops(empty, thorough):
     add_product(empty(512, 4096), empty(512, 16), empty(16, 4096), 2.0)
     entropy(empty(4, 151_936), 0.7)
     linear(empty(300, 2048), empty(1, 2048))  # the gate of a shared expert
+    batched_linear(empty(4096, 512), empty(16384, 512), None, empty(4, 1024, 4096))
     if empty().dtype == torch.float32:  # Gated DeltaNet's backward pass has kernels for half precision only
         return
     convolve_backward(empty(4, 8192), empty(4, 8192), empty(4, 8192), ints(range(4), "cpu"))

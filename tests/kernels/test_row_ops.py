@@ -1,9 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 
 from rollout.kernels.activation import gated, gated_reference, sigmoid_gated, sigmoid_gated_reference, swiglu_reference
+from rollout.kernels.fp8 import quantise_both
 from rollout.kernels.kv_layout import PAGE, LayerCache
-from rollout.kernels.linear import linear, linear_reference
+from rollout.kernels.linear import batched_linear, linear, linear_reference
 from rollout.kernels.logprobs import logprobs, logprobs_reference
 from rollout.kernels.norm import gated_norm, gated_norm_reference, rms_norm, rms_norm_reference
 from rollout.kernels.rope import HeadNorm, rope_and_cache, rope_and_cache_reference
@@ -49,6 +52,29 @@ def test_linear_matches_reference(triton_device, dtype, rows, columns, depth, wi
     bias = torch.randn(columns, device=triton_device).to(dtype) if with_bias else None
     expected = linear_reference(x.double(), weight.double(), bias.double() if with_bias else None)
     assert_close(linear(x, weight, bias), expected)
+
+
+def assert_batched_is_one_by_one(batch, rows, columns, depth, fp8, same, **kind):
+    x, weight, bias = (
+        torch.randn(*size, **kind) for size in ((batch, rows, depth), (batch, columns, depth), [columns])
+    )
+    in_format = quantise_both if fp8 else lambda *operands: operands
+    batched_linear(*in_format(x.flatten(0, 1), weight.flatten(0, 1)), bias, out := x.new_empty(batch, rows, columns))
+    same(out, torch.stack([linear(*in_format(*pair), bias) for pair in zip(x, weight, strict=True)]))
+
+
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 77, 40), (17, 130, 272), (150, 64, 48)])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_batched_linear_multiplies_each_pair(triton_device, dtype, rows, columns, depth, fp8):
+    assert_batched_is_one_by_one(3, rows, columns, depth, fp8, assert_close, device=triton_device, dtype=dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [3, 100, 300, 2100])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_batched_linear_has_the_bits_of_linear(rows, fp8):
+    same = partial(torch.testing.assert_close, rtol=0, atol=0)
+    assert_batched_is_one_by_one(8, rows, 4096, 1536, fp8, same, device="cuda", dtype=torch.bfloat16)
 
 
 @pytest.mark.gpu
