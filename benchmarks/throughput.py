@@ -226,6 +226,7 @@ def main() -> None:
     parser.add_argument("--profile", nargs="*", choices=WORKLOADS, default=[], help="workloads to break down by kernel")
     parser.add_argument("--kv-cache-bytes", type=int, help="for rollout only")
     parser.add_argument("--speculation", help="for rollout only: a drafter, or none")
+    parser.add_argument("--greedy", action="store_true", help="so that shared noise cannot make random drafts right")
     parser.add_argument("--tokenizer", default=TOKENIZER, help="for the variant `structured`")
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--output", type=Path, help="a file to append each result to, as a line of JSON")
@@ -244,6 +245,7 @@ def main() -> None:
                 print(line, file=file)
 
     engine = ENGINES[args.engine]()
+    engine.params = partial(engine.params, temperature=0.0 if args.greedy else 1.0)
     options = {"kv_cache_bytes": args.kv_cache_bytes} if args.kv_cache_bytes else {}
     options |= {"speculation": None if args.speculation == "none" else args.speculation} if args.speculation else {}
     options |= IN_FP8 if args.fp8 else {}
