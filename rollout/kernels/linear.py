@@ -182,7 +182,7 @@ def tiled_linear(
         operands[1] = Tiles.of(weight, tiling.columns, tiling.depth)
     if tiling.persistent:
         operands[2] = Tiles.of(out, tiling.rows, tiling.columns >> gated)
-        programs = min(programs, backend.chip(x.device).multiprocessors)
+        programs = min(programs, max(backend.chip(x.device).multiprocessors // batch, 1))
     backend.launch(
         _linear,
         (programs, batch),

@@ -74,7 +74,7 @@ def test_batched_linear_multiplies_each_pair(triton_device, dtype, rows, columns
 @pytest.mark.parametrize("fp8", [False, True])
 def test_batched_linear_has_the_bits_of_linear(rows, fp8):
     same = partial(torch.testing.assert_close, rtol=0, atol=0)
-    assert_batched_is_one_by_one(8, rows, 4096, 1536, fp8, same, device="cuda", dtype=torch.bfloat16)
+    assert_batched_is_one_by_one(8, rows, 8192, 1536, fp8, same, device="cuda", dtype=torch.bfloat16)
 
 
 @pytest.mark.gpu
