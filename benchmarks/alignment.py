@@ -9,6 +9,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,6 @@ BATCHES = {
     "16x512": [512] * 16,
     "8 padded to 2048": list(range(256, 2049, 256)),
 }
-ROUNDS = 5
 Logprobs = Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -84,7 +84,7 @@ def gradient(stock: Any, aligned: Any, _: Any) -> Iterator[dict[str, Any]]:
         yield {"model": name, "error": norm(map(torch.sub, gradients(model, logprobs), exact)) / norm(exact)}
 
 
-def cost(stock: Any, aligned: Any, _: Any) -> Iterator[dict[str, Any]]:
+def cost(stock: Any, aligned: Any, _: Any, repeats: int) -> Iterator[dict[str, Any]]:
     """Forward plus backward: the median time after two warm-ups, and the peak memory with the model's weights.
 
     The ways take turns, since the host's speed drifts.
@@ -99,7 +99,7 @@ def cost(stock: Any, aligned: Any, _: Any) -> Iterator[dict[str, Any]]:
             model.gradient_checkpointing_enable() if checkpointing else model.gradient_checkpointing_disable()
         for name, lengths in BATCHES.items():
             inputs = batch(lengths)
-            rounds = [[step_cost(*way, *inputs) for way in ways.values()] for _ in range(2 + ROUNDS)]
+            rounds = [[step_cost(*way, *inputs) for way in ways.values()] for _ in range(2 + repeats)]
             figures = dict(zip(ways, map(summary, zip(*rounds[2:], strict=True)), strict=True))
             yield {"batch": name, "checkpointing": checkpointing, **figures}
 
@@ -138,6 +138,7 @@ def main() -> None:
     parser.add_argument("--fp8", action="store_true", help="for the engine's weights and KV cache")
     parser.add_argument("--layers", type=int, help="keep only so many, for a model that does not fit")
     parser.add_argument("--tensor-parallel-size", type=int, default=1, help="of the engine, whose ranks share the GPU")
+    parser.add_argument("--repeats", type=int, default=5, help="how many times a cost is the median of")
     args = parser.parse_args()
     folder = SHAPES / args.shape if (SHAPES / args.shape).is_dir() else Path(args.shape)
     config, size = AutoConfig.from_pretrained(folder).get_text_config(), args.tensor_parallel_size
@@ -160,9 +161,10 @@ def main() -> None:
     stock = with_lora(stock) if args.lora else stock
     with engine_for() if size > 1 or args.fp8 else contextlib.nullcontext() as engine:
         aligned = rollout.align(copy.deepcopy(stock), like=engine)
+    parts = PARTS | {"cost": partial(cost, repeats=args.repeats)}
     for name in args.parts:
         gc.collect()  # what an earlier part left must not be freed while memory is measured
-        for figures in PARTS[name](stock, aligned, engine_for):
+        for figures in parts[name](stock, aligned, engine_for):
             print(json.dumps({"shape": folder.name, "part": name, **figures}), flush=True)
 
 
