@@ -16,7 +16,7 @@ import torch
 from . import backend
 from .attention_plan import CHUNK, PLAIN, STRIDE, AttentionMetadata, AttentionOptions, query_tiles
 from .attention_reference import attention_reference
-from .attention_tiles import in_order, in_parts, in_words, load_scales, times_keys, times_values
+from .attention_tiles import in_order, in_parts, in_words, load_scales, side_by_side, times_keys, times_values
 from .backend import jit, load_hot, pdl_start_next, pdl_wait, power_of_two, tl
 from .kv_layout import LayerCache
 
@@ -56,16 +56,17 @@ def attention(
     # A graph fixes a grid but not the amount of work, so the decoding programs loop over the work items.
     decode, both = batch.decode, batch.decode is not None and batch.work is not None
     planned = (*paged, decode.work, decode.partial_starts, decode.partials) if decode else ()
+    # A wide tile of FP8 mostly waits, so a multiprocessor should hold three such programs.
+    threefold = fp8 and chip.wgmma and wide * meta["DIM_PADDED"] == 64 * 128
+    wide_tile = {"QUERIES": wide} | ({"maxnreg": _THIRD_OF_REGISTERS} if threefold else {})
     if decode and decode.wide:
-        tiles = {"QUERIES": wide, "DRAFTS": False, "num_stages": stages(deep=True)}
-        threefold = fp8 and chip.wgmma and wide * meta["DIM_PADDED"] == 64 * 128
-        tiles |= {"maxnreg": _THIRD_OF_REGISTERS} if threefold else {}
+        tiles = wide_tile | {"DRAFTS": False, "num_stages": stages(deep=True)}
         grid = ((6 if threefold else 4) * chip.multiprocessors,)
         backend.launch(_decode, grid, *planned, **meta, **tiles, WIDE=True, BESIDE=False)
     # Prefill is bound by arithmetic and the narrow items by memory, so they run side by side.
     if batch.work is not None:
         grid, others = (len(batch.work) * kv_heads,), (batch.work, batch.slots, sinks, out, log_totals)
-        tiles = {"QUERIES": wide, "num_stages": stages(deep=both or fp8)}
+        tiles = wide_tile | {"num_stages": stages(deep=both or fp8)}
         backend.launch(_prefill, grid, *paged, *others, **meta, **tiles, BESIDE=both)
     if decode:
         rows, sizes = decode.rows, {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
@@ -162,7 +163,10 @@ def _attend(
     SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SCALE_STRIDE: tl.constexpr, WGMMA: tl.constexpr, FULL: tl.constexpr,
 ):  # fmt: skip
-    """Add to a chunk's partial result the keys from `start` to `stop`. If `FULL`, none comes after any query."""
+    """Add to a chunk's partial result the keys from `start` to `stop`. If `FULL`, none comes after any query.
+
+    The result's weighted values have their parts side by side.
+    """
     CODES: tl.constexpr = 1 if key_scales is None else 2  # in each element that is loaded
     WIDE: tl.constexpr = WGMMA and query.shape[0] >= 64
     dims, width = tl.arange(0, query.shape[1] // CODES)[None, :], DIM // CODES
@@ -205,7 +209,7 @@ def _attend(
         total = total * decay + tl.sum(fixed, axis=1).to(tl.float32) * 2.0**-23
         weighted = times_values(weights, value, value_scale, weighted, decay[:, None], query[0].dtype)
         top = new_top
-    return top, total, in_order(weighted, CODES)
+    return top, total, side_by_side(weighted)
 
 
 @jit
@@ -249,7 +253,8 @@ def _prefill(
                 SCALE, CAP, WINDOW, DIM, KEYS, PAGE, PAGE_STRIDE, SCALE_STRIDE, WGMMA, FULL,
             )  # fmt: skip
             top, total, weighted = _fold(top, total, weighted, a, b, c)
-    tl.store(out + at, _normalise(total, weighted), mask=used)
+    result = _normalise(total, weighted).to(out.dtype.element_ty)
+    tl.store(out + at, in_order(result, key_scales is not None), mask=used)
     if log_totals is not None:
         natural = (top + tl.log2(total)) * 0.6931471805599453  # the scores are in base 2
         tl.store(log_totals + row * KV_HEADS * GROUP + query_head, natural, mask=position >= 0)
@@ -297,7 +302,7 @@ def _decode(
         )  # fmt: skip
         # With an `if` in place of these masks, Triton 3.6 cannot compile the wide kernel for sm_100 or sm_103.
         has_keys = tl.full([QUERIES], start, tl.int32) < stop
-        tl.store(partial[:, None] + dims, weighted, mask=inside & has_keys[:, None])
+        tl.store(partial[:, None] + dims, in_order(weighted, key_scales is not None), mask=inside & has_keys[:, None])
         tl.store(partial + DIM, top, mask=real & has_keys)
         tl.store(partial + DIM + 1, total, mask=real & has_keys)
     if tl.program_id(0) == tl.num_programs(0) - 1:

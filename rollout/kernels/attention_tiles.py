@@ -49,14 +49,17 @@ def in_parts(x, CODES: tl.constexpr, WIDE: tl.constexpr):
 
 
 @jit
-def in_order(parts, CODES: tl.constexpr):
-    if len(parts) == 2:
-        return tl.interleave(parts[0], parts[1])
-    elif CODES == 2:
-        x = parts[0]
+def side_by_side(parts):
+    return parts[0] if len(parts) == 1 else _parts(parts[0], parts[1], True)[0]
+
+
+@jit
+def in_order(x, FP8: tl.constexpr):
+    """From parts that lie side by side."""
+    if FP8:
         return tl.reshape(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), 0, 2, 1), x.shape)
     else:
-        return parts[0]
+        return x
 
 
 @jit
