@@ -35,7 +35,7 @@ def rope_and_cache(
 
     A row of `qkv` holds the query, key and value heads, in that order. If `gated`, each query head is followed by its
     gate. A row of `cos_sin` (fp32) holds one position's cosines and then its sines. As many of a head's first elements
-    are rotated as that row has, and none without it.
+    are rotated as that row has, and none without it. There may be no query heads.
     """
     if not backend.use_triton(qkv):
         return rope_and_cache_reference(qkv, cos_sin, cache, batch, norm, gated)

@@ -104,6 +104,9 @@ def test_rope_and_cache_matches_reference(triton_device, dtype, heads, kv_heads,
     )
     assert_close(actual, expected)
     assert actual.any(dim=-1).sum() == 2 * 10 * kv_heads
+    no_queries, again = qkv[:, -2 * kv_heads * dim :].contiguous(), torch.zeros_like(actual)
+    assert rope_and_cache(no_queries, cos_sin, LayerCache(*again), batch, norm, with_gates).shape == (11, 0, dim)
+    assert torch.equal(again, actual)
 
 
 def test_logprobs_match_reference(triton_device, dtype):

@@ -147,12 +147,17 @@ class Layer:
         mixture = experts(x.for_weight(gate_up), gate_up, down, choice, self._rows.positions, shared)
         return self._model.tp_group.all_reduce(mixture)
 
-    def _attend(self, x: Input, rows: int) -> torch.Tensor:
-        spec, family, norm, qkv = self._spec, self._family, None, self._project(x, "qkv")
+    def cache(self, qkv: torch.Tensor) -> torch.Tensor:
+        """Stores an attention layer's projected keys and values. Gives the rotated queries, if there are any."""
+        spec, family, norm = self._spec, self._family, None
         if family.head_norm:
             norm = HeadNorm(self._weight("q_norm"), self._weight("k_norm"), spec.eps, family.norm_offset)
         cos_sin = self._model.cos_sin if spec.rotary[self.index] else None
-        queries = rope_and_cache(qkv, cos_sin, self._cache, self._batch, norm, family.attention_gate)
+        return rope_and_cache(qkv, cos_sin, self._cache, self._batch, norm, family.attention_gate)
+
+    def _attend(self, x: Input, rows: int) -> torch.Tensor:
+        spec, family = self._spec, self._family
+        queries = self.cache(qkv := self._project(x, "qkv"))
         if not rows:
             return qkv[:0]
         batch = self._batch if rows == len(qkv) else self._batch._replace(work=None)

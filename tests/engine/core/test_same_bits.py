@@ -148,10 +148,12 @@ def test_with_every_drafter(start, alone, always_drafting, kind):
         assert engine.stats()["draft_tokens" if kind == "mtp" else "accepted_draft_tokens"] > 100
 
 
-@pytest.mark.parametrize("speculation", [None, "ngram"])
+@pytest.mark.parametrize("speculation", [None, "ngram", "mtp"])
 def test_nothing_is_compiled_after_the_start(start, monkeypatch, speculation):
     import triton
 
+    if speculation == "mtp" and not start.family.startswith("qwen3_5"):
+        pytest.skip("the family has no head")
     for module in [module for name, module in sys.modules.items() if name.startswith("rollout.kernels.")]:
         for kernel in vars(module).values():
             getattr(kernel, "device_caches", {}).clear()

@@ -123,18 +123,16 @@ class MtpDrafter(NeuralDrafter):
         self._positions[:rows] = self.state.position[slots] if positions is None else positions
         if shape.chunks:
             tokens, batch = self._batch(shape, torch.full_like(slots, -1))
-            self._head.predict(tokens, hidden, self._cache, batch, cache_only=True)
+            self._head.remember(tokens, hidden, self._cache, batch)
 
     def settle(self, shape: Shape, slots: torch.Tensor, draws: torch.Tensor) -> None:
-        hidden, positions, reached = (
-            self._hidden[: shape.rows],
-            self._positions[: shape.rows],
-            self.state.position[slots],
-        )
-        self._head.predict(self._known(draws), hidden, self._cache, self._batch(shape, positions)[1], cache_only=True)
-        last = (reached - 1 - positions[:: shape.width]).clamp(0, shape.width - 1)
-        self._last_hidden[slots] = hidden[torch.arange(0, shape.rows, shape.width, device=slots.device) + last]
-        self._last_drawn[slots] = reached
+        hidden, positions = self._hidden[: shape.rows], self._positions[: shape.rows]
+        self._head.remember(self._known(draws), hidden, self._cache, self._batch(shape, positions)[1])
+        self._last_drawn[slots] = reached = self.state.position[slots]
+        if shape.width > 1:
+            last = (reached - 1 - positions[:: shape.width]).clamp(0, shape.width - 1)
+            hidden = hidden[torch.arange(0, shape.rows, shape.width, device=slots.device) + last]
+        self._last_hidden[slots] = hidden
 
 
 def _one_row_each(shape: Shape) -> Shape:
