@@ -1,7 +1,7 @@
 """Times speculation at a set number of tokens a step, on one GPU. Random weights accept no real draft.
 
 For rollout, the drafter replays a plain run's tokens, with errors at the rate at which three drafts give so many.
-vLLM gets the drafts of a very small EAGLE-3 head, and accepts as many as `synthetic_acceptance_length` says.
+vLLM gets the drafts of a very small EAGLE-3 head, and `synthetic_acceptance_length` makes it accept as many of them.
 """
 
 import argparse
@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import kernel_times
 import numpy as np
 from engines import SETTINGS, Vllm
 from throughput import HERE, WORKLOADS, timed
@@ -43,12 +45,19 @@ class Replay(Drafter):
         return self._tokens[slots[:, None], positions[:, 1:]]
 
 
+def acceptance_rate(tokens_a_step: float) -> float:
+    """How often a draft must be right, for the most drafts to give so many tokens."""
+    return float(max(np.roots([1] * MAX_DRAFTS + [1 - tokens_a_step]).real))
+
+
 def with_errors(text: list[int], tokens_a_step: float) -> np.ndarray:
-    rate = max(np.roots([1] * MAX_DRAFTS + [1 - tokens_a_step]).real)
-    return np.array(text, dtype=np.int32) ^ (np.random.default_rng(len(text)).random(len(text)) > rate)
+    wrong = np.random.default_rng(len(text)).random(len(text)) > acceptance_rate(tokens_a_step)
+    return np.array(text, dtype=np.int32) ^ wrong
 
 
-def run(folder: Path, speculation: str | None, groups: list[dict]) -> tuple[dict[str, float], list[list[int]]]:
+def run(
+    folder: Path, speculation: str | None, groups: list[dict], profile: bool = False
+) -> tuple[dict[str, float], list[list[int]]]:
     """On an engine of its own, so that it has cached nothing."""
     rng, prompts, params = np.random.default_rng(0), [], []
     for group in groups:
@@ -57,43 +66,47 @@ def run(folder: Path, speculation: str | None, groups: list[dict]) -> tuple[dict
             params.append(rollout.SamplingParams(max_tokens=length, ignore_eos=True, seed=len(params)))
     with rollout.Engine(folder, loader="dummy", speculation=speculation, **SETTINGS) as engine:
         engine.generate([[1] * 64], rollout.SamplingParams(max_tokens=1, n=4))
+        if profile:
+            kernel_times.start(holder := SimpleNamespace())
         start, outputs = time.perf_counter(), engine.generate(prompts, params)
         seconds, stats = time.perf_counter() - start, engine.stats()
+        on_gpu = kernel_times.stop(holder) if profile else {}
     steps = stats["generated_tokens"] - stats["accepted_draft_tokens"]
     texts = [output.prompt_token_ids + output.outputs[0].token_ids for output in outputs]
-    return {"seconds": seconds, "tokens_a_step": stats["generated_tokens"] / steps}, texts
+    return {"seconds": seconds, "tokens_a_step": stats["generated_tokens"] / steps, **on_gpu}, texts
 
 
-def with_rollout(folder: Path, workloads: list[str], lengths: list[float]) -> Iterator[dict[str, Any]]:
+def with_rollout(folder: Path, workloads: list[str], lengths: list[float], profile: bool) -> Iterator[dict[str, Any]]:
     for name in workloads:
         plain, texts = run(folder, None, WORKLOADS[name])
         yield {"workload": name, "replayed_at": None, **plain}
         for length in lengths:
             Replay.texts = {seed: with_errors(text, length) for seed, text in enumerate(texts)}
             with patch("rollout.engine.worker.speculation.NgramDrafter", Replay):
-                figures, again = run(folder, "ngram", WORKLOADS[name])
+                figures, again = run(folder, "ngram", WORKLOADS[name], profile)
             figures |= {"speed": plain["seconds"] / figures["seconds"], "same_tokens": again == texts}
             yield {"workload": name, "replayed_at": length, **figures}
 
 
-def drafter_for_vllm(target: Path, folder: str, tokens_a_step: float, drafts: int | None) -> dict[str, Any]:
-    """One layer with almost no MLP or vocabulary. By default it drafts only as many tokens as may be accepted.
+def drafter_for_vllm(target: Path, folder: str, tokens_a_step: float, drafts: int) -> dict[str, Any]:
+    """One layer with almost no MLP or vocabulary. Its drafts give as many tokens as that many of the replay's.
 
     A proposer that returns constants would cost less, but would turn vLLM's async scheduling off.
     """
+    length = sum(acceptance_rate(tokens_a_step) ** nth for nth in range(drafts + 1))
     config = json.loads((target / "config.json").read_text())
     config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
     Path(folder, "config.json").write_text(json.dumps(config | {"intermediate_size": 64, "draft_vocab_size": 64}))
     return {
         "method": "eagle3",
         "model": folder,
-        "num_speculative_tokens": drafts or int(np.ceil(tokens_a_step)) - 1,
+        "num_speculative_tokens": drafts,
         "rejection_sample_method": "synthetic",
-        "synthetic_acceptance_length": tokens_a_step,
+        "synthetic_acceptance_length": round(length, 6),
     }
 
 
-def with_vllm(folder: Path, workloads: list[str], lengths: list[float], drafts: int | None) -> Iterator[dict[str, Any]]:
+def with_vllm(folder: Path, workloads: list[str], lengths: list[float], drafts: int) -> Iterator[dict[str, Any]]:
     (length,), engine = lengths, Vllm()
     with (
         TemporaryDirectory() as head,
@@ -112,10 +125,11 @@ def main() -> None:
         "--workloads", nargs="*", choices=WORKLOADS.keys() - {"agent"}, default=["grpo", "tail", "reasoning"]
     )
     parser.add_argument("--tokens-a-step", nargs="*", type=float, default=[1.5, 3.0], help="only one for vLLM")
-    parser.add_argument("--drafts", type=int, help="for vLLM: how many it verifies in each step")
+    parser.add_argument("--drafts", type=int, default=MAX_DRAFTS, help="for vLLM: how many it verifies in each step")
+    parser.add_argument("--profile", action="store_true", help="for rollout: break the runs with drafts down by kernel")
     args = parser.parse_args()
-    measure = with_rollout if args.engine == "rollout" else partial(with_vllm, drafts=args.drafts)
-    for figures in measure(HERE / "shapes" / args.shape, args.workloads, args.tokens_a_step):
+    measures = {"rollout": partial(with_rollout, profile=args.profile), "vllm": partial(with_vllm, drafts=args.drafts)}
+    for figures in measures[args.engine](HERE / "shapes" / args.shape, args.workloads, args.tokens_a_step):
         rounded = {name: round(x, 3) if isinstance(x, float) else x for name, x in figures.items()}
         print(json.dumps({"engine": args.engine, "shape": args.shape, **rounded}), flush=True)
 
