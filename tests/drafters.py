@@ -15,8 +15,8 @@ from .models import random_model
 def draft_always(assign=setattr):
     def widths(policy, *_):
         policy.rounds = getattr(policy, "rounds", -1) + 1
-        most = (4, 4, 2, 4, 1)[policy.rounds % 5]
-        return [width for width in (*reversed(policy._widths), 1) if width <= most]
+        most = (4, 4, 2, 4, 3, 1)[policy.rounds % 6]
+        return [width for width in reversed(policy._sizes) if width <= most]
 
     assign(DraftPolicy, "widths", widths)
 

@@ -37,9 +37,9 @@ def prefill_batch(table, spans, group):
 def decode_batch(table, slots, positions, heads, group, dim, trimmed=None, live=None):
     """A decode batch, and the order in which it puts the sequences. A row at -1 has ended since it was planned.
 
-    With `live`, each sequence has four rows, of which so many take part.
+    With `live`, so many of each sequence's rows take part, and all have as many rows as the one with the most.
     """
-    slots, positions, width = np.array(slots), np.array(positions), 4 if live else 1
+    slots, positions, width = np.array(slots), np.array(positions), max(live or [1])
     ends = table.cpu().numpy()[slots, STRIDE // PAGE - 1 :: STRIDE // PAGE]
     lengths = np.where(positions < 0, positions.max(), positions) + width
     ends[np.arange(1, ends.shape[1] + 1) * STRIDE > lengths[:, None]] = -1

@@ -20,17 +20,19 @@ from .test_delta_net import OPS, REAL
 
 
 def verified(group, lengths, live, op):
-    """Each sequence's last `live` tokens, as the first of its four rows."""
+    """Each sequence's last `live` tokens, as the first of its rows."""
     firsts = [length - count for length, count in zip(lengths, live, strict=True)]
     batch, order = decode_batch(group.table, range(len(live)), firsts, group.heads, group.group, group.dim, live=live)
-    out = op(group.queries[batch.slots, batch.positions], group.cache, batch).unflatten(0, (-1, 4))[np.argsort(order)]
+    out = op(group.queries[batch.slots, batch.positions], group.cache, batch).unflatten(0, (len(live), -1))[
+        np.argsort(order)
+    ]
     return torch.cat([rows[:count] for rows, count in zip(out, live, strict=True)])
 
 
 @pytest.mark.parametrize("op", [attention, attention_reference])
-@pytest.mark.parametrize(("heads", "window"), [(2, None), (6, 150)])
-def test_each_draft_attends_to_the_tokens_up_to_itself(triton_device, op, heads, window):
-    lengths, live = [400, 514, 405, 450, 513, 391, 600], [4, 4, 1, 3, 2, 0, 4]
+@pytest.mark.parametrize(("heads", "window", "width"), [(2, None, 4), (6, 150, 4), (4, None, 3)])
+def test_each_draft_attends_to_the_tokens_up_to_itself(triton_device, op, heads, window, width):
+    lengths, live = [400, 514, 405, 450, 513, 391, 600], [width, width, 1, 3, 2, 0, width]
     group = Group(triton_device, torch.float32, heads, 1, 16, 390, lengths)
     found = verified(group, lengths, live, lambda *operands: op(*operands, AttentionOptions(window=window)))
     expected = [group.exact(i, at, window=window) for i, n in enumerate(lengths) for at in range(n - live[i], n)]
@@ -41,9 +43,10 @@ def test_each_draft_attends_to_the_tokens_up_to_itself(triton_device, op, heads,
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim"), [(12, 2, 128), (32, 8, 128), (9, 3, 64), (16, 4, 256), (16, 1, 128)]
 )
-def test_with_the_bits_of_prefill(dtype, heads, kv_heads, dim):
+@pytest.mark.parametrize("width", [3, 4])
+def test_with_the_bits_of_prefill(dtype, heads, kv_heads, dim, width):
     lengths = [1105, 1153, 1154, 1281, 1283, 1500, 2049, 2600] + [1200 + 7 * i for i in range(16)]
-    group, live = Group("cuda", dtype, heads, kv_heads, dim, prefix=1100, lengths=lengths), [4, 3, 4, 2, 4, 1] * 4
+    group, live = Group("cuda", dtype, heads, kv_heads, dim, prefix=1100, lengths=lengths), [width, 3, 1, 2] * 6
     expected = group.prefill([(i, length - live[i], length) for i, length in enumerate(lengths)])
     assert torch.equal(verified(group, lengths, live, attention), expected)
 
@@ -52,12 +55,13 @@ def with_drafts(net, start, stop):
     """Sequence 0 from a state at `start`. Some of each step's drafts are wrong: they come from sequence 1."""
     found, step = [], 0
     while (at := start + len(found)) < stop:
-        live = max(min(4, 15 - at % 16), 1)
+        width = 3 if step % 3 == 1 else 4
+        live = max(min(width, 15 - at % 16), 1)
         right, step = min(1 + step % 4, live), step + 1
-        positions = [at + nth if nth < live else -1 for nth in range(4)]
+        positions = [at + nth if nth < live else -1 for nth in range(width)]
         x = torch.stack([net.inputs[int(nth >= right), position] for nth, position in enumerate(positions)])
-        batch = net.metadata(net.pages[torch.tensor([[0, 1]])], [0] * 8, [-1] * 4 + positions)._replace(tokens=4)
-        found += net.run(x.repeat(2, 1), batch, None)[4 : 4 + right]
+        batch = net.metadata(net.pages[torch.tensor([[0, 1]])], [0] * 2 * width, [-1] * width + positions)
+        found += net.run(x.repeat(2, 1), batch._replace(tokens=width), None)[width : width + right]
     return torch.stack(found[: stop - start])
 
 

@@ -31,10 +31,11 @@ class StepCost(NamedTuple):
     extra_passes: int = 0
     """Beside one for each draft. A draft model needs one in every step, to keep its cache whole."""
 
-    def time(self, sequences: int, pages: int, width: int) -> float:
+    def time(self, sequences: int, pages: int, width: int, padding: int = 0) -> float:
+        """`padding` counts the blank sequences that fill its graph. They go through all matmuls but the experts'."""
         rows, drafts = sequences * width, width - 1
         reading = 1 - self.experts * (1 - self.chosen) ** rows
-        arithmetic = rows / self.balance * (1 - self.experts * (1 - self.chosen))
+        arithmetic = ((rows + padding * width) * (1 - self.experts) + rows * self.experts * self.chosen) / self.balance
         drafting = self.drafter * math.hypot(1, sequences / self.balance) + _LAUNCHES_PER_DRAFT
         return (
             math.hypot(reading, arithmetic)
@@ -52,8 +53,9 @@ class Verdicts(NamedTuple):
 
 
 class DraftPolicy:
-    def __init__(self, cost: StepCost, widths: tuple[int, ...]) -> None:
-        self._cost, self._widths = cost, widths
+    def __init__(self, cost: StepCost, sizes: dict[int, list[int]]) -> None:
+        """`sizes` has each width that it may pick, with the numbers of sequences that such a step is padded to."""
+        self._cost, self._sizes = cost, {1: [], **sizes}
         self.drafted = self.accepted = 0
         self._tried, self._hits = [_CREDIT] * MAX_DRAFTS, [_CREDIT] * MAX_DRAFTS
         """For the first draft, and for each later one if those before it were accepted."""
@@ -63,9 +65,12 @@ class DraftPolicy:
         self._fade([_FADING] * MAX_DRAFTS)
         rates = ((hits + 1) / (tried + 1) for hits, tried in zip(self._hits, self._tried, strict=True))
         tokens = list(itertools.accumulate(itertools.accumulate(rates, operator.mul), initial=1.0))
-        return sorted(
-            (1, *self._widths), key=lambda width: self._cost.time(sequences, pages, width) / tokens[width - 1]
-        )
+
+        def time_a_token(width: int) -> float:
+            padding = min((size - sequences for size in self._sizes[width] if size >= sequences), default=0)
+            return self._cost.time(sequences, pages, width, padding) / tokens[width - 1]
+
+        return sorted(self._sizes, key=time_a_token)
 
     def record(self, verdicts: Verdicts) -> None:
         self.drafted += verdicts.drafted

@@ -26,6 +26,8 @@ DECODE_STEPS = {"cuda": 4, "cpu": 1}
 """Steps per round trip to the host. More would hide more of the host's work, and notice ended rows later."""
 MIXED_ROWS = {"cuda": (128, 256, 512), "cpu": ()}
 """Up to 128 rows a GPU's matmuls wait for the weights. Beyond 512 they gain little, and 384 take nearly as long."""
+DRAFT_GRAPH_ROWS = {"cuda": (16, 32, 64, 128, 256, 512, 768, 896, 1024), "cpu": ()}
+"""They go by rows and not by sequences, so that each width fills the matmuls' tiles."""
 _CPU_CACHE_BYTES = 2 * GIB
 _DECODE_CHUNKS = 512 * 32
 """Summed over 512 rows or fewer. With longer sequences than that, fewer decode at once."""
@@ -65,7 +67,7 @@ def plan_memory(
             "max_position_embeddings and RoPE settings give; config={...} can override those"
         )
     group = max((layer.heads // layer.kv_heads for layer in model.layers if isinstance(layer, KVSpec)), default=1)
-    widths = tuple(n for n in (2, 1 + MAX_DRAFTS) if options.speculation and n * group <= _DRAFT_QUERIES)
+    widths = tuple(n for n in range(2, 2 + MAX_DRAFTS) if options.speculation and n * group <= _DRAFT_QUERIES)
     if not widths and options.speculation not in (None, "auto"):
         raise ConfigError(
             f"speculation={options.speculation!r} needs at most {_DRAFT_QUERIES // 2} query heads to a KV head, but "
@@ -83,6 +85,7 @@ def plan_memory(
         needs=needs,
         draft_widths=widths,
         draft_rows=min(rows, _DRAFT_ROWS) if widths else 0,
+        draft_graph_rows=DRAFT_GRAPH_ROWS[device.type],
     )
     if not needs.state_pages:  # the launches that prefill recurrent layers vary too much for a graph
         mixed_rows = tuple(rows for rows in MIXED_ROWS[device.type] if rows <= limits.prefill_tokens)

@@ -33,9 +33,7 @@ def graph_shapes(limits: SchedulerConfig) -> list[Shape]:
     coarse = [size for size in sizes if size in (64, most) or size % 128 == 0]
     narrow = [Shape(size, size) for size in sizes]
     narrow += [Shape(rows, size, chunks=_MOST_CHUNKS) for rows in limits.mixed_rows for size in coarse if size <= rows]
-    narrow += [
-        Shape(size * n, size, width=n) for n in limits.draft_widths for size in sizes if size * n <= limits.draft_rows
-    ]
+    narrow += [Shape(size * n, size, width=n) for n, own in limits.draft_sizes.items() for size in own]
     return sorted([*narrow, *(shape._replace(wide=True) for shape in narrow)])
 
 

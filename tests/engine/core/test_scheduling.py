@@ -48,7 +48,7 @@ class Scheduling(RuleBasedStateMachine):
         mixed_rows = tuple(rows for rows in mixed_rows if rows <= budget and not needs.state_pages)
         limits = SchedulerConfig(pages, slots, MAX_LENGTH, budget, steps, 4, needs, host, mixed_rows)
         self.scheduler = Scheduler(
-            limits._replace(decode_chunks=12, draft_widths=(2, 4), draft_rows=8) if drafts else limits
+            limits._replace(decode_chunks=12, draft_widths=(2, 3, 4), draft_rows=8) if drafts else limits
         )
         self.draft_with(width=4, right=[3, 0, 1])
         self.cells = {}  # (page, offset) -> what is there, the prefix that it stands for, and the weights behind it
@@ -84,7 +84,7 @@ class Scheduling(RuleBasedStateMachine):
         self.live.append(Sequence(request, 0, ended.tokens[:], frozenset()))
         self.scheduler.add(self.live[-1])
 
-    @rule(width=st.sampled_from([1, 2, 4]), right=st.lists(st.integers(0, 3), min_size=1, max_size=3))
+    @rule(width=st.integers(1, 4), right=st.lists(st.integers(0, 3), min_size=1, max_size=3))
     def draft_with(self, width, right):
         """`right` says how many drafts are, from one step to the next."""
         self.scheduler.drafts.widths, self.right = lambda *_: [width, 2, 1], itertools.cycle(right)
