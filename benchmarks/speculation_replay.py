@@ -84,8 +84,8 @@ def with_rollout(folder: Path, workloads: list[str], lengths: list[float], profi
             Replay.texts = {seed: with_errors(text, length) for seed, text in enumerate(texts)}
             with patch("rollout.engine.worker.speculation.NgramDrafter", Replay):
                 figures, again = run(folder, "ngram", WORKLOADS[name], profile)
-            figures |= {"speed": plain["seconds"] / figures["seconds"], "same_tokens": again == texts}
-            yield {"workload": name, "replayed_at": length, **figures}
+            figures |= {} if profile else {"speed": plain["seconds"] / figures["seconds"]}  # the profiler slows a run
+            yield {"workload": name, "replayed_at": length, **figures, "same_tokens": again == texts}
 
 
 def drafter_for_vllm(target: Path, folder: str, tokens_a_step: float, drafts: int) -> dict[str, Any]:

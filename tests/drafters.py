@@ -16,7 +16,7 @@ def draft_always(assign=setattr):
     def widths(policy, *_):
         policy.rounds = getattr(policy, "rounds", -1) + 1
         most = (4, 4, 2, 4, 3, 1)[policy.rounds % 6]
-        return [width for width in reversed(policy._sizes) if width <= most]
+        return [width for width in (*reversed(policy._widths), 1) if width <= most]
 
     assign(DraftPolicy, "widths", widths)
 

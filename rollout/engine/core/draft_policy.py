@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ...kernels.slots import MAX_DRAFTS
@@ -53,9 +54,10 @@ class Verdicts(NamedTuple):
 
 
 class DraftPolicy:
-    def __init__(self, cost: StepCost, sizes: dict[int, list[int]]) -> None:
-        """`sizes` has each width that it may pick, with the numbers of sequences that such a step is padded to."""
-        self._cost, self._sizes = cost, {1: [], **sizes}
+    def __init__(self, cost: StepCost, widths: tuple[int, ...], graphs: Collection[tuple[int, int]] = ()) -> None:
+        """`graphs` has the sequences and the width of each size that a step may be padded to."""
+        self._cost, self._widths = cost, widths
+        self._sizes = {width: [size for size, own in graphs if own == width] for width in (1, *widths)}
         self.drafted = self.accepted = 0
         self._tried, self._hits = [_CREDIT] * MAX_DRAFTS, [_CREDIT] * MAX_DRAFTS
         """For the first draft, and for each later one if those before it were accepted."""
@@ -70,7 +72,7 @@ class DraftPolicy:
             padding = min((size - sequences for size in self._sizes[width] if size >= sequences), default=0)
             return self._cost.time(sequences, pages, width, padding) / tokens[width - 1]
 
-        return sorted(self._sizes, key=time_a_token)
+        return sorted((1, *self._widths), key=time_a_token)
 
     def record(self, verdicts: Verdicts) -> None:
         self.drafted += verdicts.drafted

@@ -55,7 +55,7 @@ class EngineCore:
         tp_group: TPGroup,
         deliver: Callable[[list[Report]], None],
     ) -> None:
-        self.runner, self.scheduler = runner, Scheduler(runner.limits)
+        self.runner, self.scheduler = runner, Scheduler(runner.limits, runner.decode_sizes)
         self._tracker = RequestTracker(self.scheduler, model)
         self._meter = Meter(self.scheduler, self._tracker, warns=tp_group.rank == 0)
         self._state, self._stream, self._tp_group, self._deliver = state, runner.stream, tp_group, deliver

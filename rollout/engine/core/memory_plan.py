@@ -26,8 +26,6 @@ DECODE_STEPS = {"cuda": 4, "cpu": 1}
 """Steps per round trip to the host. More would hide more of the host's work, and notice ended rows later."""
 MIXED_ROWS = {"cuda": (128, 256, 512), "cpu": ()}
 """Up to 128 rows a GPU's matmuls wait for the weights. Beyond 512 they gain little, and 384 take nearly as long."""
-DRAFT_GRAPH_ROWS = {"cuda": (16, 32, 64, 128, 256, 512, 768, 896, 1024), "cpu": ()}
-"""They go by rows and not by sequences, so that each width fills the matmuls' tiles."""
 _CPU_CACHE_BYTES = 2 * GIB
 _DECODE_CHUNKS = 512 * 32
 """Summed over 512 rows or fewer. With longer sequences than that, fewer decode at once."""
@@ -85,7 +83,6 @@ def plan_memory(
         needs=needs,
         draft_widths=widths,
         draft_rows=min(rows, _DRAFT_ROWS) if widths else 0,
-        draft_graph_rows=DRAFT_GRAPH_ROWS[device.type],
     )
     if not needs.state_pages:  # the launches that prefill recurrent layers vary too much for a graph
         mixed_rows = tuple(rows for rows in MIXED_ROWS[device.type] if rows <= limits.prefill_tokens)

@@ -91,6 +91,7 @@ class ModelRunner:
         ]
 
         self._shapes = graph_shapes(limits) if device.type == "cuda" and model.capturable else []
+        self.decode_sizes = {(shape.decoding, shape.width) for shape in self._shapes if not shape.chunks}
         self.graphs: dict[tuple[str, Shape], torch.cuda.CUDAGraph] = {}
         """Of `_draft`, `_forward` and `_sample`, by name and shape. Between them, the host can make masks."""
         if device.type == "cuda":

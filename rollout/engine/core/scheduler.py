@@ -10,6 +10,7 @@ when its tokens are recorded.
 import itertools
 import math
 from array import array
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -98,8 +99,6 @@ class SchedulerConfig(NamedTuple):
     """The rows that a step with drafts may give each sequence. There are none without speculation."""
     draft_rows: int = 0
     """The most rows of such a step."""
-    draft_graph_rows: tuple[int, ...] = ()
-    """About the sizes that such a step is padded to, if it has graphs."""
     step_cost: StepCost = StepCost()
 
     @property
@@ -107,18 +106,13 @@ class SchedulerConfig(NamedTuple):
         """The most rows that a step decodes, with drafts or without."""
         return max(self.slots, self.draft_rows)
 
-    @property
-    def draft_sizes(self) -> dict[int, list[int]]:
-        """For each of `draft_widths`, the numbers of sequences that have a graph, in ascending order."""
-        rows = [min(each, self.draft_rows) for each in self.draft_graph_rows]
-        return {width: sorted({min(each // width, self.slots) for each in rows}) for width in self.draft_widths}
-
 
 class Scheduler:
-    def __init__(self, limits: SchedulerConfig) -> None:
+    def __init__(self, limits: SchedulerConfig, graphs: Collection[tuple[int, int]] = ()) -> None:
+        """`graphs` is for the `DraftPolicy`."""
         self.limits = limits
         self.cache = CacheManager(limits.pages, limits.needs, limits.host_pages)
-        self.drafts = DraftPolicy(limits.step_cost, limits.draft_sizes)
+        self.drafts = DraftPolicy(limits.step_cost, limits.draft_widths, graphs)
         self.waiting: WaitingQueue[Sequence] = WaitingQueue()
         """Older episodes go first, so that they end and leave their room to the others."""
         self.running: dict[RunningSequence, None] = {}

@@ -33,8 +33,14 @@ def graph_shapes(limits: SchedulerConfig) -> list[Shape]:
     coarse = [size for size in sizes if size in (64, most) or size % 128 == 0]
     narrow = [Shape(size, size) for size in sizes]
     narrow += [Shape(rows, size, chunks=_MOST_CHUNKS) for rows in limits.mixed_rows for size in coarse if size <= rows]
-    narrow += [Shape(size * n, size, width=n) for n, own in limits.draft_sizes.items() for size in own]
+    narrow += [Shape(size * n, size, width=n) for n in limits.draft_widths for size in _draft_sizes(limits, n)]
     return sorted([*narrow, *(shape._replace(wide=True) for shape in narrow)])
+
+
+def _draft_sizes(limits: SchedulerConfig, width: int) -> set[int]:
+    """They go by rows, so as to fill the matmuls' tiles. A batch that falls short of a single tile is slow to read."""
+    rows = [*(each for each in (16, 32, 64) if not each % width), *range(128, limits.draft_rows + 128, 128)]
+    return {min(min(each, limits.draft_rows) // width, limits.slots) for each in rows}
 
 
 def shape_of(step: Step, with_graphs: list[Shape]) -> Shape:

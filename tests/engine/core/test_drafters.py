@@ -11,7 +11,6 @@ from rollout import ConfigError, Engine, WeightSyncError
 from rollout.engine.core.draft_policy import DraftPolicy, StepCost, Verdicts
 from rollout.engine.core.drafters.neural import MtpDrafter
 from rollout.engine.core.drafters.ngram import NgramDrafter
-from rollout.engine.core.memory_plan import DRAFT_GRAPH_ROWS
 from rollout.engine.core.scheduler import SchedulerConfig, Step
 from rollout.engine.core.shapes import graph_shapes, shape_of
 
@@ -240,7 +239,7 @@ def test_closing_frees_the_devices_state_without_waiting_for_the_garbage_collect
         gc.enable()
 
 
-UNPADDED = {2: [], 3: [], 4: []}
+WIDTHS = (2, 3, 4)
 
 
 def simulate(policy, cost, sequences, rate, rounds):
@@ -260,27 +259,33 @@ def simulate(policy, cost, sequences, rate, rounds):
 )
 @pytest.mark.parametrize("sequences", [1, 4, 32, 256, 512])
 def test_drafts_that_are_never_accepted_are_hardly_tried(cost, sequences):
-    assert simulate(DraftPolicy(cost, UNPADDED), cost, sequences, rate=0, rounds=500)[0] > 0.985
+    assert simulate(DraftPolicy(cost, WIDTHS), cost, sequences, rate=0, rounds=500)[0] > 0.985
 
 
 def test_the_drafts_get_fewer_as_the_batch_grows_and_come_back_when_the_text_changes():
-    widths = [simulate(DraftPolicy(DENSE_8B, UNPADDED), DENSE_8B, size, 0.35, 50)[1] for size in (4, 100, 512)]
+    widths = [simulate(DraftPolicy(DENSE_8B, WIDTHS), DENSE_8B, size, 0.35, 50)[1] for size in (4, 100, 512)]
     assert widths == [4, 2, 1]
-    simulate(policy := DraftPolicy(DENSE_8B, UNPADDED), DENSE_8B, 16, rate=0, rounds=500)
+    simulate(policy := DraftPolicy(DENSE_8B, WIDTHS), DENSE_8B, 16, rate=0, rounds=500)
     assert simulate(policy, DENSE_8B, 16, rate=0.8, rounds=500)[0] > 1.5
 
 
-def test_it_takes_fewer_drafts_where_more_would_mostly_fill_a_larger_graph_with_padding():
-    sizes = {width: [256 // width, 512 // width] for width in (2, 3, 4)}
-    assert [simulate(DraftPolicy(DENSE_8B, sizes), DENSE_8B, size, 0.6, 50)[1] for size in (64, 65, 86)] == [4, 3, 2]
+def with_drafts(slots):
+    return SchedulerConfig(1, slots, 1, 1, 1, 1, draft_widths=WIDTHS, draft_rows=min(4 * slots, 1024))
+
+
+def test_it_counts_the_padding_of_a_step_with_drafts_and_of_one_without():
+    def width(graphs, sequences, rate):
+        return simulate(DraftPolicy(DENSE_8B, WIDTHS, graphs), DENSE_8B, sequences, rate, 50)[1]
+
+    graphs = {(shape.decoding, shape.width) for shape in graph_shapes(with_drafts(512))}
+    assert [width(graphs, sequences, 0.6) for sequences in (64, 65, 128, 129)] == [4, 3, 2, 3]
+    assert (width(graphs, 129, 0.5), width({graph for graph in graphs if graph[1] > 1}, 129, 0.5)) == (2, 1)
 
 
 @pytest.mark.parametrize("slots", [1, 3, 20, 341, 512, 2000])
 def test_every_step_with_drafts_has_a_graph_that_fits_the_buffers(slots):
-    drafting = {"draft_widths": (2, 3, 4), "draft_rows": min(4 * slots, 1024)}
-    limits = SchedulerConfig(1, slots, 1, 1, 1, 1, **drafting, draft_graph_rows=DRAFT_GRAPH_ROWS["cuda"])
-    shapes = graph_shapes(limits)
+    shapes = graph_shapes(limits := with_drafts(slots))
     assert all(shape.rows <= limits.decode_rows and 0 < shape.decoding <= slots for shape in shapes)
-    for width in limits.draft_widths:
+    for width in WIDTHS:
         for size in range(1, min(slots, limits.draft_rows // width) + 1):
             assert shape_of(Step([], [None] * size, 1, [], width), shapes) in shapes
