@@ -155,7 +155,7 @@ def test_a_benchmark_reports_what_was_asked(clone, command):
     rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     reported = {word for row in rows for word in f"{row['shape']} {row.get('part') or row['workload']}".split()}
     arguments = " ".join(re.findall(rf"(?:{script}\.py|for shape in) ([^#;\n]*)", command))
-    asked = set(re.sub(r"--(output|engine|kv-cache-bytes|speculation) \S+|--\S+|\$shape", "", arguments).split())
+    asked = set(re.sub(r"--(output|engine|kv-cache-bytes|speculation|repeats) \S+|--\S+|\$\w+", "", arguments).split())
     if script == "throughput" and "--workloads" not in command:
         asked |= set(WORKLOADS)
     assert asked and asked <= reported, output
