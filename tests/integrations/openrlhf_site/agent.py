@@ -27,4 +27,6 @@ class AgentExecutor(MultiTurnAgentExecutor):
 
     async def execute(self, prompt, label, sampling_params, *args, **kwargs):
         sampling_params.stop = list("abcdefgh")
+        # OpenRLHF's 1 bars the end token at first, unknown to its trainer. In turns this short, that shows as a gap.
+        sampling_params.min_tokens = 0
         return await super().execute(prompt, label, sampling_params, *args, **kwargs)
