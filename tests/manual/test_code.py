@@ -195,7 +195,7 @@ def test_fp8(reader):
     assert aligned <= 1e-4 < stock
 
 
-def test_speculation(reader):
+def test_speculation(reader, always_drafting):
     names = reader.run("speculation", prompts=PROMPTS)
     with names["engine"]:
         assert names["stats"]["draft_tokens"] > names["stats"]["accepted_draft_tokens"]
