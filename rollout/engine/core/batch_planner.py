@@ -99,18 +99,23 @@ class BatchPlanner:
         self._plan_runs([_Run(self.inputs.empty_slot, 0, [], move)], [1], shape.decoding, shape)
 
     def batch(
-        self, shape: Shape, partials: torch.Tensor, given: torch.Tensor | None = None
+        self,
+        shape: Shape,
+        partials: torch.Tensor,
+        given: torch.Tensor | None = None,
+        known: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, Batch]:
         """The tokens and the batch of the planned rows. Those that decode are read as the device has them now.
 
-        They stand at their sequences' last tokens, unless their positions are `given`.
+        They stand at their sequences' last tokens, unless their positions are `given`. Tokens that are `known` are not
+        looked up.
         """
         state, size, states = self.inputs.state, shape.sampled.rows, self._prefill_states if shape.chunks else []
         if size:
             slots = self.row_slots(shape)
             positions = state.position.index_select(0, slots) if given is None else given
             # A row that has ended reads some token or other, and writes nothing.
-            tokens = state.tokens[slots, positions].clamp_(min=0)
+            tokens = state.tokens[slots, positions].clamp_(min=0) if known is None else known
             states = [(StateMetadata(self.inputs.state_table, slots, positions, tokens=shape.width), None), *states]
         if shape.chunks:
             rows = self._prefill_rows[: shape.rows]

@@ -44,13 +44,12 @@ class NeuralDrafter(Drafter):
     def compile_matmuls(self, most_tokens: int) -> None:
         self._model.compile_matmuls(most_tokens, self.workspace.limits.slots)
 
-    def _batch(self, shape: Shape, positions: torch.Tensor | None = None) -> tuple[torch.Tensor, Batch]:
-        tokens, batch = self._planner.batch(shape, self.workspace.partials, positions)
-        return self._known(tokens), batch._replace(rows=batch.rows._replace(page_table=self._route_table))
-
-    def _known(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Two models may pad one vocabulary to different sizes."""
-        return tokens.clamp(0, self._model.dimensions.vocab_size - 1)
+    def _batch(
+        self, shape: Shape, positions: torch.Tensor | None = None, tokens: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, Batch]:
+        tokens, batch = self._planner.batch(shape, self.workspace.partials, positions, tokens)
+        tokens = tokens.clamp(0, self._model.dimensions.vocab_size - 1)  # two models may pad one vocabulary differently
+        return tokens, batch._replace(rows=batch.rows._replace(page_table=self._route_table))
 
     def _draw(self, hidden: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """The tokens at `positions`, which later passes then read. A grammar's masks are not there yet."""
@@ -112,22 +111,28 @@ class MtpDrafter(NeuralDrafter):
     def propose(self, shape: Shape, slots: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         drafts, hidden = [], self._last_hidden[slots]
         for column in positions.where(self._last_drawn[slots, None] == positions[:, :1], -1).T[1:]:
-            _, batch = self._batch(_one_row_each(shape), _previous(last := _previous(column)))
-            hidden = self._head.predict(self._known(self.state.tokens[slots, last]), hidden, self._cache, batch)
+            last = _previous(column)
+            tokens, batch = self._batch(_one_row_each(shape), _previous(last), self.state.tokens[slots, last])
+            hidden = self._head.predict(tokens, hidden, self._cache, batch)
             drafts.append(self._draw(hidden, slots, column))
         return torch.stack(drafts, dim=1)
 
     def follow(self, shape: Shape, slots: torch.Tensor, hidden: torch.Tensor, positions: torch.Tensor | None) -> None:
         rows = shape.sampled.rows
         self._hidden[:rows] = hidden[:rows]
-        self._positions[:rows] = self.state.position[slots] if positions is None else positions
+        if positions is None:
+            torch.index_select(self.state.position, 0, slots, out=self._positions[:rows])
+        else:
+            self._positions[:rows] = positions
         if shape.chunks:
             tokens, batch = self._batch(shape, torch.full_like(slots, -1))
             self._head.remember(tokens, hidden, self._cache, batch)
 
     def settle(self, shape: Shape, slots: torch.Tensor, draws: torch.Tensor) -> None:
         hidden, positions = self._hidden[: shape.rows], self._positions[: shape.rows]
-        self._head.remember(self._known(draws), hidden, self._cache, self._batch(shape, positions)[1])
+        tokens, batch = self._batch(shape, positions, draws)
+        self._head.remember(tokens, hidden, self._cache, batch)
+        slots = slots.long()  # once, since every step comes here and each index would take a launch for it
         self._last_drawn[slots] = reached = self.state.position[slots]
         if shape.width > 1:
             last = (reached - 1 - positions[:: shape.width]).clamp(0, shape.width - 1)
