@@ -12,6 +12,7 @@ from ..errors import ConfigError
 
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "half", "float32", "float")}
 """By the names that vLLM takes."""
+_DTYPE_HINTS = {"fp8": "use quantization='fp8' for the weights, and kv_cache_dtype='fp8' for the cache"}
 DRAFTERS = ("auto", "ngram", "mtp")
 _HINTS = {
     "load_format": "it is called 'loader' here",
@@ -83,7 +84,7 @@ class Options:
         for name in ("trust_remote_code", "stage_updates"):
             validate.boolean(ConfigError, name, getattr(options, name))
         if options.dtype not in DTYPES.values():
-            validate.known(ConfigError, "dtype", [options.dtype], ["auto", *DTYPES])
+            validate.known(ConfigError, "dtype", [options.dtype], ["auto", *DTYPES], _DTYPE_HINTS)
         for name in ("loader", "family"):
             if not (isinstance(value := getattr(options, name), str) or callable(value)):
                 raise ConfigError(f"{name} must be a name or a callable, but is a {type(value).__name__}")

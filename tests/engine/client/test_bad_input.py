@@ -128,6 +128,7 @@ def test_ids_may_come_in_any_container(engine):
         ({"device": "cuda:99"}, PlacementError, "cuda:99.* does not exist"),
         ({"device": "gpu"}, PlacementError, "'gpu'"),
         ({"dtype": "int8"}, ConfigError, "dtype 'int8'"),
+        ({"dtype": "fp8"}, ConfigError, "dtype 'fp8'; use quantization='fp8'"),
         ({"max_model_length": 5}, ConfigError, "did you mean 'max_model_len'"),
         ({"kv_cache_dtype": "int8"}, ConfigError, "unknown kv_cache_dtype 'int8'; known are auto, fp8"),
         ({"quantization": "awq"}, ConfigError, "unknown quantization 'awq'; known are fp8"),
