@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from rollout.engine.core import batch_planner
 from rollout.engine.core.draft_policy import DraftPolicy
 from rollout.engine.models.family import find_family
 
@@ -18,7 +19,11 @@ def draft_always(assign=setattr):
         most = (4, 4, 2, 4, 3, 1)[policy.rounds % 6]
         return [width for width in (*reversed(policy._widths), 1) if width <= most]
 
+    def unsplit_is_faster(plan, lengths, *_):
+        return bool(lengths.sum() % 3)
+
     assign(DraftPolicy, "widths", widths)
+    assign(batch_planner, "unsplit_is_faster", unsplit_is_faster)
 
 
 def family_that_drafts_always(config):

@@ -3,7 +3,8 @@
 Keys are cut into chunks at fixed absolute positions. `_attend` reduces one chunk to an fp32 partial
 result, and `_fold` merges partial results from left to right. Prefill does both in one program.
 Decode spreads the chunks over programs, each serving all the rows that share its chunk, and folds in a
-second kernel. Keys that a row may not see add exact zeros, so every path gives the same bits.
+second kernel. A large batch with drafts needs no such split, and takes the prefill's kernel. Keys that a
+row may not see add exact zeros, so every path gives the same bits.
 
 FP8 keys and values are widened as they are read, since sums of FP8 products are too short for a long context.
 """
@@ -53,6 +54,15 @@ def attention(
         most = 5 if deep and chip.hopper else 2
         return max(min(most, (chip.shared_memory // row_bytes - wide - 1) // (2 * meta["KEYS"])), 1)
 
+    def prefill(work: torch.Tensor, beside: bool, **tiles: Any) -> None:
+        others = (work, batch.slots, sinks, out, log_totals)
+        backend.launch(_prefill, (len(work) * kv_heads,), *paged, *others, **meta, **tiles, BESIDE=beside)
+
+    if batch.decode and batch.decode.unsplit is not None:
+        warps = min(max(narrow * meta["DIM_PADDED"] // (16 * 128), 1), 4) if fp8 and narrow < 64 else 4
+        prefill(batch.decode.unsplit, False, QUERIES=narrow, num_warps=warps, num_stages=stages(deep=fp8))
+        return out
+
     # A graph fixes a grid but not the amount of work, so the decoding programs loop over the work items.
     decode, both = batch.decode, batch.decode is not None and batch.work is not None
     planned = (*paged, decode.work, decode.partial_starts, decode.partials) if decode else ()
@@ -65,9 +75,7 @@ def attention(
         backend.launch(_decode, grid, *planned, **meta, **tiles, WIDE=True, BESIDE=False)
     # Prefill is bound by arithmetic and the narrow items by memory, so they run side by side.
     if batch.work is not None:
-        grid, others = (len(batch.work) * kv_heads,), (batch.work, batch.slots, sinks, out, log_totals)
-        tiles = wide_tile | {"num_stages": stages(deep=both or fp8)}
-        backend.launch(_prefill, grid, *paged, *others, **meta, **tiles, BESIDE=both)
+        prefill(batch.work, both, **wide_tile, num_stages=stages(deep=both or fp8))
     if decode:
         rows, sizes = decode.rows, {name: meta[name] for name in ("WINDOW", "DIM", "DIM_PADDED", "CHUNK")}
         tasks = rows // decode.width * kv_heads

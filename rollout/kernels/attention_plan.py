@@ -16,6 +16,12 @@ STRIDE = 64
 WIDE_LAUNCH_COST = 256
 """What launching the wide items costs on an H100, in the narrow reads of one KV head's chunk that it must replace."""
 
+UNSPLIT_PROGRAMS = 200
+"""How many programs must run at once to use an H100's bandwidth, if each reads all keys of one sequence's KV head."""
+
+UNSPLIT_TRAFFIC = 1.5
+"""How many times as many bytes as a split plan those may move, since the ones that share a prefix meet in L2."""
+
 PREFILLS = -1
 """In place of the start of a row's partial results, if the row does not decode."""
 
@@ -48,6 +54,8 @@ class DecodeWork(NamedTuple):
     """Whether the work may hold wide items, which take a launch of their own."""
     width: int = 1
     """The rows of each sequence: its last token, and then its drafts. Any that take no part come last."""
+    unsplit: torch.Tensor | None = None
+    """From `plan_unsplit`, and done in place of `work`. Items of no rows may pad it. No other row may prefill."""
 
 
 class AttentionMetadata(NamedTuple):
@@ -170,6 +178,22 @@ def plan_decode(
     work = np.concatenate([[[len(wide), len(wide) + len(narrow), 0, 0, 0]], wide, narrow], dtype=np.int32)
     counts = counts.repeat(width)
     return DecodePlan(order, work, (np.cumsum(counts) - counts).astype(np.int32))
+
+
+def plan_unsplit(plan: DecodePlan, lengths: np.ndarray, width: int) -> np.ndarray:
+    """The same work with no partial results: each sequence's rows as one item of a prefill, the longest first."""
+    firsts = np.argsort(-lengths[plan.order] // CHUNK, kind="stable").astype(np.int32) * width
+    return np.stack([firsts, np.full_like(firsts, width)], axis=1)
+
+
+def unsplit_is_faster(plan: DecodePlan, lengths: np.ndarray, group: int, kv_heads: int, width: int, fp8: bool) -> bool:
+    """Drafts multiply the partial results, which a batch of many sequences does not need in order to fill the GPU."""
+    first, _, _, start, stop = plan.work[1:].T
+    reads = (np.minimum(stop, lengths[plan.order[first // width]]) - start).sum()
+    # Storing and loading one query's partial result moves as many bytes as reading two keys with their values.
+    traffic = reads + 2 * group * width * (-(-lengths // CHUNK)).sum()
+    programs = kv_heads * lengths.sum() / lengths.max()
+    return bool(programs >= UNSPLIT_PROGRAMS * (1 + fp8) and lengths.sum() <= UNSPLIT_TRAFFIC * traffic)
 
 
 def _runs(joined: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -133,7 +133,18 @@ def call_the_speculative_ops(empty, thorough):
     advance(state, slots, draws, new_sampler_output(4, 16, device="cpu"), slots, look_up(*operands, 3, 151_936))
     for group, dim in ((4, 128), (6, 128), (16, 128), (8, 256), (8, 512)) if thorough else ((4, 128),):
         batch = decode_batch(ints([range(32)], "cpu"), [0] * 8, [5] * 8, 2 * group, group, dim, live=[4] * 8)[0]
-        attention(empty(32, 2 * group, dim), LayerCache(*empty(2, 32, 2, PAGE, dim)), batch)
+        caches = [LayerCache(*empty(2, 32, 2, PAGE, dim))]
+        if backend.chip(None) != CHIPS[80]:
+            caches.append(
+                LayerCache(*empty(2, 32, 2, PAGE, dim).to(FP8), *torch.empty(2, 32, 2, PAGE, dtype=SCALE_DTYPE))
+            )
+        attention(empty(32, 2 * group, dim), caches[0], batch)
+        for cache in caches:
+            attention(
+                empty(32, 2 * group, dim),
+                cache,
+                batch._replace(decode=batch.decode._replace(unsplit=ints([[0, 4]], "cpu"))),
+            )
     cache, norm = LayerCache(*empty(2, 32, 4, PAGE, 256)), HeadNorm(empty(256), empty(256), 1e-6, 1.0)
     rope_and_cache(empty(32, 8 * 256), torch.empty(16, 64), cache, batch, norm, True)  # an MTP head's, with no queries
     net = DeltaNet("cpu", empty().dtype, StateSpec(16, 32, 128, 128, 4), sequences=1, length=4, states=1)

@@ -9,6 +9,7 @@ from rollout.kernels.attention_plan import (
     new_partials,
     plan_decode,
     plan_prefill,
+    plan_unsplit,
 )
 from rollout.kernels.kv_layout import PAGE
 from rollout.kernels.slots import BAD_WORD_TOKENS, new_slot_state
@@ -34,7 +35,7 @@ def prefill_batch(table, spans, group):
     return AttentionMetadata(table, *(ints(x, table.device) for x in (slots, positions, work)))
 
 
-def decode_batch(table, slots, positions, heads, group, dim, trimmed=None, live=None):
+def decode_batch(table, slots, positions, heads, group, dim, trimmed=None, live=None, unsplit=False):
     """A decode batch, and the order in which it puts the sequences. A row at -1 has ended since it was planned.
 
     With `live`, so many of each sequence's rows take part, and all have as many rows as the one with the most.
@@ -48,7 +49,8 @@ def decode_batch(table, slots, positions, heads, group, dim, trimmed=None, live=
     positions = np.where(np.arange(width) < np.array(live or 1)[..., None], positions[:, None] + np.arange(width), -1)
     arrays = (slots[plan.order].repeat(width), positions[plan.order].ravel(), plan.work, plan.partial_starts)
     slots, positions, *planned = (ints(x, table.device) for x in arrays)
-    decode = DecodeWork(len(slots), *planned, partials, plan.wide, width)
+    items = ints([*plan_unsplit(plan, lengths, width), (0, 0)], table.device) if unsplit else None
+    decode = DecodeWork(len(slots), *planned, partials, plan.wide, width, items)
     return AttentionMetadata(table, slots, positions, None, decode), plan.order
 
 

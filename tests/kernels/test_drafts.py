@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rollout.kernels.attention import attention
-from rollout.kernels.attention_plan import AttentionOptions
+from rollout.kernels.attention_plan import STRIDE, AttentionOptions, plan_decode, plan_unsplit, unsplit_is_faster
 from rollout.kernels.attention_reference import attention_reference
 from rollout.kernels.logits_processing import new_processed_logits
 from rollout.kernels.ngrams import index_tokens, index_tokens_reference, look_up, look_up_reference, new_index
@@ -17,24 +17,27 @@ from .delta_net import DeltaNet
 from .helpers import assert_close, decode_batch, ints, slot_state
 from .test_attention import Group, wide_items_however_few  # noqa: F401
 from .test_delta_net import OPS, REAL
+from .test_fp8 import in_fp8
 
 
-def verified(group, lengths, live, op):
+def verified(group, lengths, live, op, unsplit):
     """Each sequence's last `live` tokens, as the first of its rows."""
     firsts = [length - count for length, count in zip(lengths, live, strict=True)]
-    batch, order = decode_batch(group.table, range(len(live)), firsts, group.heads, group.group, group.dim, live=live)
+    batch, order = decode_batch(
+        group.table, range(len(live)), firsts, group.heads, group.group, group.dim, live=live, unsplit=unsplit
+    )
     out = op(group.queries[batch.slots, batch.positions], group.cache, batch).unflatten(0, (len(live), -1))[
         np.argsort(order)
     ]
     return torch.cat([rows[:count] for rows, count in zip(out, live, strict=True)])
 
 
-@pytest.mark.parametrize("op", [attention, attention_reference])
+@pytest.mark.parametrize(("op", "unsplit"), [(attention, False), (attention, True), (attention_reference, False)])
 @pytest.mark.parametrize(("heads", "window", "width"), [(2, None, 4), (6, 150, 4), (4, None, 3)])
-def test_each_draft_attends_to_the_tokens_up_to_itself(triton_device, op, heads, window, width):
+def test_each_draft_attends_to_the_tokens_up_to_itself(triton_device, op, unsplit, heads, window, width):
     lengths, live = [400, 514, 405, 450, 513, 391, 600], [width, width, 1, 3, 2, 0, width]
     group = Group(triton_device, torch.float32, heads, 1, 16, 390, lengths)
-    found = verified(group, lengths, live, lambda *operands: op(*operands, AttentionOptions(window=window)))
+    found = verified(group, lengths, live, lambda *operands: op(*operands, AttentionOptions(window=window)), unsplit)
     expected = [group.exact(i, at, window=window) for i, n in enumerate(lengths) for at in range(n - live[i], n)]
     assert_close(found, torch.stack(expected))
 
@@ -44,11 +47,35 @@ def test_each_draft_attends_to_the_tokens_up_to_itself(triton_device, op, heads,
     ("heads", "kv_heads", "dim"), [(12, 2, 128), (32, 8, 128), (9, 3, 64), (16, 4, 256), (16, 1, 128)]
 )
 @pytest.mark.parametrize("width", [3, 4])
-def test_with_the_bits_of_prefill(dtype, heads, kv_heads, dim, width):
+@pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
+def test_with_the_bits_of_prefill(dtype, heads, kv_heads, dim, width, fp8):
     lengths = [1105, 1153, 1154, 1281, 1283, 1500, 2049, 2600] + [1200 + 7 * i for i in range(16)]
     group, live = Group("cuda", dtype, heads, kv_heads, dim, prefix=1100, lengths=lengths), [width, 3, 1, 2] * 6
+    group = in_fp8(group) if fp8 else group
     expected = group.prefill([(i, length - live[i], length) for i, length in enumerate(lengths)])
-    assert torch.equal(verified(group, lengths, live, attention), expected)
+    for unsplit in (False, True):
+        assert torch.equal(verified(group, lengths, live, attention, unsplit), expected)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "shared", "fp8", "expected"),
+    [
+        ([3000] * 40, 256, False, True),
+        ([3000] * 40, 256, True, False),
+        ([3000] * 8, 256, False, False),
+        ([300] * 100 + [8000], 0, False, False),
+        ([4200] * 64, 4096, False, False),
+    ],
+    ids=["many", "too few for fp8", "few", "one far longer", "mostly shared"],
+)
+def test_keys_stay_split_unless_the_sequences_alone_fill_the_gpu(lengths, shared, fp8, expected):
+    lengths, ends = np.array(lengths), np.arange(len(lengths) * 128).reshape(-1, 128)
+    ends[:, : shared // STRIDE] = ends[0, : shared // STRIDE]
+    ends[np.arange(1, 129) * STRIDE > lengths[:, None]] = -1
+    plan = plan_decode(np.arange(len(lengths)), ends, lengths, group=4, kv_heads=8, width=4)
+    assert unsplit_is_faster(plan, lengths, group=4, kv_heads=8, width=4, fp8=fp8) == expected
+    firsts = plan_unsplit(plan, lengths, width=4)[:, 0] // 4
+    assert lengths[plan.order[firsts]].tolist() == sorted(lengths, reverse=True)
 
 
 def with_drafts(net, start, stop):

@@ -15,7 +15,9 @@ from ...kernels.attention_plan import (
     DecodeWork,
     plan_decode,
     plan_prefill,
+    plan_unsplit,
     rows_per_item,
+    unsplit_is_faster,
 )
 from ...kernels.kv_layout import PAGE, KVSpec
 from ...kernels.state_layout import StateMetadata, Wave
@@ -55,19 +57,20 @@ class BatchPlanner:
             else None
             for i, layer in list(enumerate(layout.model.layers))[layers]
         ]
-        self._trims = any(limits.needs.windows)
+        self._trims, self._fp8 = any(limits.needs.windows), layout.kv_dtype != layout.dtype
         self.slots = torch.full((limits.slots,), self.inputs.empty_slot, dtype=torch.int32, device=stream.device)
         zeros, rows = self.slots.new_zeros, limits.prefill_tokens + limits.slots
         kinds = [layer[1] for layer in self._layers if layer] or [_Heads(1, 1)]
         self._partial_starts = zeros(limits.decode_rows)
         self._decode_work = {heads: zeros(2 * limits.decode_chunks + 1, WORK_WIDTH) for heads in kinds}
+        self._unsplit_work = zeros(limits.slots, 2)
         self._prefill_rows = zeros(rows, 3)
         """Each has its token, slot and position."""
         self._prefill_work = {heads: zeros(rows + limits.slots, 2) for heads in kinds}
         self._prefill_states: Sequence[tuple[StateMetadata, Wave | None]] = []
 
-    def plan_decode(self, seqs: list[RunningSequence], shape: Shape) -> tuple[list[RunningSequence], bool]:
-        """Gives the sequences in the order of their rows, and whether the plan has wide items."""
+    def plan_decode(self, seqs: list[RunningSequence], shape: Shape) -> tuple[list[RunningSequence], Shape]:
+        """Gives the sequences in the order of their rows, and the shape with the kind of attention that it plans."""
         slots = np.array([seq.slot for seq in seqs], dtype=np.int32)
         ends, lengths = self.inputs.stride_ends(slots), np.array([seq.computed for seq in seqs])
         trimmed = np.array([seq.allocation.trimmed for seq in seqs]) if self._trims else None
@@ -80,7 +83,14 @@ class BatchPlanner:
         )
         for work, plan in zip(self._decode_work.values(), plans, strict=True):
             upload(work, plan.work)
-        return [seqs[i] for i in order.tolist()], any(plan.wide for plan in plans)
+        unsplit = shape.width > 1 and all(
+            unsplit_is_faster(plan, lengths, *heads, shape.width, self._fp8)
+            for heads, plan in zip(self._decode_work, plans, strict=True)
+        )
+        if unsplit:
+            upload(self._unsplit_work, _padded(plan_unsplit(plans[0], lengths, shape.width), size, 0))
+        wide = unsplit or any(plan.wide for plan in plans)
+        return [seqs[i] for i in order.tolist()], shape._replace(wide=wide, unsplit=unsplit)
 
     def plan_prefill(self, chunks: list[PrefillChunk], first: int, shape: Shape, shift: int = 0) -> list[PrefillChunk]:
         """Gives the chunks in the order of their rows, which start at `first`. A `shift` gives rows later tokens."""
@@ -126,7 +136,9 @@ class BatchPlanner:
 
         def paged(table: int, heads: _Heads) -> AttentionMetadata:
             work = self._prefill_work[heads][: _most_items(shape, heads)] if shape.chunks else None
-            decode = DecodeWork(size, self._decode_work[heads], self._partial_starts, partials, shape.wide, shape.width)
+            unsplit = self._unsplit_work[: shape.decoding] if shape.unsplit else None
+            split = (self._decode_work[heads], self._partial_starts, partials, shape.wide)
+            decode = DecodeWork(size, *split, shape.width, unsplit)
             return AttentionMetadata(self.inputs.page_tables[table], slots, positions, work, decode if size else None)
 
         layers = [paged(*layer) if layer else states for layer in self._layers]

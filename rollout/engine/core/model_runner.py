@@ -110,8 +110,8 @@ class ModelRunner:
         shape = shape_of(step, self._shapes)
         if not step.seqs:
             return [self._with_prefill(step, shape)]
-        seqs, wide = self._planner.plan_decode(step.seqs, shape)
-        shape = shape._replace(wide=self._drafter.plan_decode(step.seqs, shape) or wide)
+        seqs, shape = self._planner.plan_decode(step.seqs, shape)
+        shape = shape._replace(wide=self._drafter.plan_decode(step.seqs, shape) or shape.wide)
         counts, drafts = self._counts.zero_()[: len(seqs)], self._draft_rows.drafts(shape)
         extras, waits, verified = ExtraOutputs(seqs, step.width, self.stream), [], []
         has_grammar = any(seq.sequence.request.params.structured_outputs for seq in seqs)
@@ -198,6 +198,7 @@ class ModelRunner:
             shape = Shape(size * width, size, wide=True, width=width)
             if width > 1:
                 self._draft(shape)
+                self._forward(shape._replace(unsplit=True))
             self._forward(shape)
             self._sample(shape.sampled)
         for decoding in (0, 1, most):

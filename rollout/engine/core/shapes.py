@@ -19,6 +19,8 @@ class Shape(NamedTuple):
     """The most that it prefills."""
     width: int = 1
     """The rows of each decoding sequence. It is 1 if there are chunks."""
+    unsplit: bool = False
+    """Whether the model's attention verifies drafts with no split of the keys. A drafter's may still be `wide`."""
 
     @property
     def sampled(self) -> "Shape":
@@ -34,7 +36,8 @@ def graph_shapes(limits: SchedulerConfig) -> list[Shape]:
     narrow = [Shape(size, size) for size in sizes]
     narrow += [Shape(rows, size, chunks=_MOST_CHUNKS) for rows in limits.mixed_rows for size in coarse if size <= rows]
     narrow += [Shape(size * n, size, width=n) for n in limits.draft_widths for size in _draft_sizes(limits, n)]
-    return sorted([*narrow, *(shape._replace(wide=True) for shape in narrow)])
+    wide = [shape._replace(wide=True) for shape in narrow]
+    return sorted([*narrow, *wide, *(shape._replace(unsplit=True) for shape in wide if shape.width > 1)])
 
 
 def _draft_sizes(limits: SchedulerConfig, width: int) -> set[int]:
@@ -44,7 +47,7 @@ def _draft_sizes(limits: SchedulerConfig, width: int) -> set[int]:
 
 
 def shape_of(step: Step, with_graphs: list[Shape]) -> Shape:
-    """But for `wide`, which the plan of its attention decides."""
+    """But for `wide` and `unsplit`, which the plan of its attention decides."""
     decoding, chunks = len(step.seqs), len(step.chunks)
     prefilled = sum(chunk.stop - chunk.start for chunk in step.chunks)
     rows = decoding * step.width + max(prefilled, bool(chunks))  # even copying states needs a row

@@ -100,6 +100,7 @@ def build_model(options: Options, worker: WorkerContext) -> tuple[RankWeights, M
         weights, speculation = _load(model, list(plans), options, checkpoint, context, stream, restart)
         cache, limits = plans[speculation]
         logger.info("the KV cache holds %d tokens", limits.pages * PAGE // len(limits.needs.windows))
+        logger.info("drafting with %s", speculation.name if limits.draft_widths else "nothing")
         if device.type == "cuda":  # else the runner's small tensors would hold on to the loader's large blocks
             torch.cuda.empty_cache()
         model.attach(weights.live.stored, limits.max_length)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...distributed.tensor_parallel import TPGroup
-from ...errors import ConfigError
+from ...errors import ConfigError, LoadError
 from ...weights.store import Layout, Weights
 from ..core.draft_policy import StepCost
 from ..core.drafters.base import Drafter, Workspace
@@ -32,9 +32,10 @@ BALANCE = {"cuda": 205.0, "cpu": 4.0}
 class Speculation(NamedTuple):
     """One way to draft."""
 
+    name: str
     start: Callable[[Workspace], Drafter]
     model: Decoder | None = None
-    load: Callable[[Weights], Any] | None = None
+    load: Callable[[Weights], None] | None = None
     """For a draft model. A head's weights come with the target's."""
 
     @property
@@ -77,19 +78,22 @@ def candidates(
     """The best first. A drafter may turn out to have no room, or the loader to lack a head."""
     asked = options.speculation
     if asked is None:
-        return [Speculation(Drafter)]
+        return [Speculation("nothing", Drafter)]
     if asked not in DRAFTERS:
         try:
             return [_draft_model(asked, options, target.dimensions.vocab_size, tokenizer, dtype, device)]
         except ConfigError as error:
-            raise ConfigError(f"speculation={asked!r} is taken for a draft model: {error}") from error
-    found = [] if asked == "mtp" else [Speculation(NgramDrafter)]
+            others = f"None or one of {', '.join(map(repr, DRAFTERS))}"
+            raise ConfigError(
+                f"speculation={asked!r} is taken for a draft model, not being {others}: {error}"
+            ) from error
+    found = [] if asked == "mtp" else [Speculation("n-grams", NgramDrafter)]
     wants_head = asked == "mtp" or (asked == "auto" and options.loader != "dummy")
     if wants_head and isinstance(target, Decoder) and target.spec.family.mtp_head and options.loader != "empty":
-        found.insert(0, Speculation(partial(MtpDrafter, head := MtpHead(target)), head))
+        found.insert(0, Speculation("the MTP head", partial(MtpDrafter, head := MtpHead(target)), head))
     if not found:
         raise no_head("loader='empty' loads none" if options.loader == "empty" else "only Qwen3.5's are known")
-    return [*found, Speculation(Drafter)] if asked == "auto" else found
+    return [*found, Speculation("nothing", Drafter)] if asked == "auto" else found
 
 
 def no_head(cause: str) -> ConfigError:
@@ -114,8 +118,14 @@ def _draft_model(
     if not own and model.dimensions.vocab_size != vocab_size:
         raise ConfigError(f"its vocabulary has {model.dimensions.vocab_size} tokens, and the model's {vocab_size}")
     context = LoadContext(name, config, device, dtype, 0, 1, {})
-    load = partial(load_weights, "dummy" if options.loader == "dummy" else "auto", checkpoint, context)
-    return Speculation(partial(DraftModel, model), model, load)
+
+    def load(weights: Weights) -> None:
+        try:
+            load_weights("dummy" if options.loader == "dummy" else "auto", checkpoint, context, weights)
+        except LoadError as error:
+            raise LoadError(f"the draft model {name!r} did not load: {error}") from error
+
+    return Speculation(name, partial(DraftModel, model), model, load)
 
 
 def _agree(one: dict[str, int], other: dict[str, int]) -> bool:

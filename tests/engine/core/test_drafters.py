@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from rollout import ConfigError, Engine, WeightSyncError
+from rollout import ConfigError, Engine, LoadError, WeightSyncError
 from rollout.engine.core.draft_policy import DraftPolicy, StepCost, Verdicts
 from rollout.engine.core.drafters.neural import MtpDrafter
 from rollout.engine.core.drafters.ngram import NgramDrafter
@@ -39,6 +39,14 @@ def test_ngrams_come_from_the_groups_finished_samples_and_not_from_other_groups(
         assert accepted < 10
         assert counted(engine, PROMPTS[:1], fixed(100))[2] > 55
         assert counted(engine, [PROMPTS[0] + first.outputs[0].token_ids[:1]], fixed(99))[2] < 10
+
+
+def test_ngrams_come_from_the_last_prompt_again_after_a_sleep(folder, device, always_drafting):
+    with Engine(folder, device=device, speculation="ngram", **LIMITS) as engine:
+        for _ in range(2):
+            assert counted(engine, [list(range(3, 320))], fixed(12))[1] > 10
+            engine.sleep()
+            engine.wake_up()
 
 
 def test_requests_for_one_token_do_not_stop_the_drafting_of_later_ones(folder):
@@ -203,7 +211,7 @@ def test_auto_does_not_lower_the_longest_sequence(checkpoint, tmp_path):
         ("qwen3_5", {"speculation": "mtp", "loader": "empty"}, "MTP head, but loader='empty' loads none"),
         ("qwen2", {"speculation": "mtp"}, "MTP head, but only Qwen3.5's are known"),
         ("qwen2", {"speculation": True}, "speculation must be None, 'auto', 'ngram', 'mtp', or .* but is True"),
-        ("qwen2", {"speculation": "/no/such/folder"}, "speculation='/no/such/folder' is taken for a draft model"),
+        ("qwen2", {"speculation": "/no/such"}, "speculation='/no/such' is taken for a draft model, not being None or"),
         ("qwen2", {"speculation": "ngram", "config": {"num_attention_heads": 96, "head_dim": 8}}, "but there are 48"),
         ("qwen2", {"speculative_config": {}}, "use 'speculation' here"),
     ],
@@ -224,6 +232,21 @@ def test_a_draft_model_must_be_native_and_have_the_same_vocabulary(folder, tmp_p
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(ConfigError, match="its model_type is 'gpt2', and not one of llama"):
         Engine(folder, speculation=tmp_path)
+
+
+def test_a_draft_model_that_does_not_load_is_named(folder, tmp_path):
+    model = tiny_model()
+    model.model.norm.weight.data[0] = torch.nan
+    model.save_pretrained(tmp_path)
+    with pytest.raises(LoadError, match=rf"the draft model '{tmp_path}' did not load: .*model\.norm\.weight"):
+        Engine(folder, speculation=tmp_path, **LIMITS)
+
+
+@pytest.mark.parametrize(("loader", "name"), [("auto", "the MTP head"), ("empty", "n-grams")])
+def test_the_log_says_what_auto_chose(tmp_path, caplog, loader, name):
+    save_with_a_head(tiny_model("qwen3_5"), tmp_path)
+    with caplog.at_level("INFO", "rollout"), Engine(tmp_path, loader=loader, **LIMITS):
+        assert f"drafting with {name}" in caplog.text
 
 
 @pytest.mark.parametrize("speculation", [None, "ngram", "mtp"])

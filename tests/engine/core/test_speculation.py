@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 
 from rollout import Engine, RolloutError, SamplingParams
+from rollout.engine.core.memory_plan import MIXED_ROWS
+from rollout.engine.core.model_runner import ModelRunner
+from rollout.engine.core.shapes import graph_shapes, shape_of
 
 from ...byte_tokenizer import byte_tokenizer
 from ...drafters import save_a_likeness, save_with_a_head
 from ...fp8 import BOTH
 from ...marks import slow_except
-from ...models import FAMILIES, cache_bytes, fixed, random_prompts, tiny_model, tokens_of
+from ...models import FAMILIES, cache_bytes, fixed, oracle_logprobs, random_prompts, tiny_model, tokens_of
+from ...waiting import under_way, wait_for
 
 pytestmark = pytest.mark.usefixtures("always_drafting", "several_steps")
 
@@ -134,6 +138,37 @@ def test_with_the_triton_kernels(drafted, triton_device, family, kind):
         fixed(9, structured_outputs={"regex": "(ab?)+"}),
     ]
     compare(folder, speculation, triton_device.type, random_prompts(10, 3), params, least=0)
+
+
+@pytest.mark.parametrize(("family", "kind"), [("qwen3_5", "mtp"), ("qwen3_moe", "model")])
+def test_in_steps_that_are_padded_as_for_graphs(drafted, monkeypatch, family, kind):
+    def padded(step, _):
+        return shape_of(step, graph_shapes(limits[-1]))
+
+    (_, folder, speculation), limits, start = drafted(family, kind), [], ModelRunner.__init__
+    monkeypatch.setattr(ModelRunner, "__init__", lambda *args: limits.append(args[3]) or start(*args))
+    monkeypatch.setattr("rollout.engine.core.model_runner.shape_of", padded)
+    monkeypatch.setitem(MIXED_ROWS, "cpu", (24,))
+    params = [fixed(tokens, n=2, allowed_token_ids=FEW) for tokens in (30, 2, 11, 20)]
+    compare(folder, speculation, "cpu", random_prompts(15, 1, 33, 16), params, max_num_seqs=5, max_prefill_tokens=32)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_an_update_in_flight_with_the_head(drafted, staged):
+    (old, folder, _), new = drafted("qwen3_5", "mtp"), tiny_model("qwen3_5", seed=1)
+    with Engine(folder, device="cpu", speculation="mtp", stage_updates=staged, **LIMITS) as engine:
+        future = under_way(engine, PROMPTS[0], fixed(900, allowed_token_ids=FEW))
+        engine.pause_generation(clear_cache=True)
+        engine.update_weights(new, running="keep")
+        before = engine.stats()["accepted_draft_tokens"]
+        engine.resume_generation()
+        wait_for(lambda: engine.stats()["accepted_draft_tokens"] > before + 20)
+        future.abort()
+        (sample,) = future.result().outputs
+    assert set(sample.weight_versions) == {0, 1}
+    by_version = [oracle_logprobs(model, PROMPTS[0] + sample.token_ids)[len(PROMPTS[0]) - 1 :] for model in (old, new)]
+    expected = [by_version[version][at].item() for at, version in enumerate(sample.weight_versions)]
+    assert sample.logprobs == pytest.approx(expected, rel=0, abs=1e-4)
 
 
 def test_a_stream_adds_up_and_a_later_turn_goes_on_from_the_cache(drafted, device):

@@ -33,7 +33,7 @@ class NeuralDrafter(Drafter):
         self._cache = Cache(workspace.layers, routes)
 
     def plan_decode(self, seqs: list[RunningSequence], shape: Shape) -> bool:
-        return self._planner.plan_decode(seqs, shape._replace(width=1))[1]
+        return self._planner.plan_decode(seqs, shape._replace(width=1))[1].wide
 
     def plan_prefill(self, chunks: list[PrefillChunk], first: int, shape: Shape) -> None:
         if chunks:
@@ -141,7 +141,7 @@ class MtpDrafter(NeuralDrafter):
 
 
 def _one_row_each(shape: Shape) -> Shape:
-    return shape._replace(rows=shape.decoding, width=1)
+    return shape._replace(rows=shape.decoding, width=1, unsplit=False)
 
 
 def _previous(positions: torch.Tensor) -> torch.Tensor:

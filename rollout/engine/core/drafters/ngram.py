@@ -26,17 +26,17 @@ class NgramDrafter(Drafter):
         entries = min(power_of_two(workspace.limits.pages * PAGE * _ENTRIES_PER_TOKEN), MOST_ENTRIES)
         self.arenas = [Arena(entries * torch.int64.itemsize, workspace.stream.device)]
         self._index = new_index(self.arenas[0].bytes.view(torch.int64), len(self.state.position))
-        self._last_group: int | None = None
         self._steps = itertools.count()
 
     def admit(self, seqs: list[RunningSequence], slots: torch.Tensor) -> list[int]:
-        """A group's samples come in a row, and only the first brings the prompt."""
-        groups, indexed = [], []
+        """Of a group's samples that come together, only the first brings the prompt."""
+        groups, indexed, brought = [], [], set()
         for sequence in (seq.sequence for seq in seqs):
             prompt, scoring = sequence.request.prompt, sequence.request.scoring
             groups.append(group := int.from_bytes(hashlib.blake2b(prompt, digest_size=8).digest(), signed=True))
-            indexed.append(len(prompt) if scoring or group == self._last_group else 0)
-            self._last_group = self._last_group if scoring else group
+            indexed.append(len(prompt) if scoring or group in brought else 0)
+            if not scoring:
+                brought.add(group)
         self._index.groups.index_copy_(0, slots, self.workspace.stream.upload(groups, np.int64))
         self._index.indexed.index_copy_(0, slots, self.workspace.stream.upload(indexed))
         return [max(count - LONGEST, 0) for count in indexed]
