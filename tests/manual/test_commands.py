@@ -51,7 +51,7 @@ REPORTS = {
     "fp8_training": r'^{"arm": "fp8-aligned", "seed": 0, "rewards": \[[\d.]+, [\d.]+\], "gaps": ',
     "loading": r"^[\d.]+ times as fast$",
     "mtp_wiring": r'^{"engine": "rollout", "drafts": \d+, "acceptance": 0\.[5-9]',
-    "speculation_cost": r'^{"batch": "long prompts", "drafts": \d+, "ratio": [\d.]+, "error": ',
+    "speculation_cost": r'^{"batch": "long prompts", "drafts": \d+, "accepted": \d+, "ratio": [\d.]+, "error": ',
     "speculation_replay": r'"workload": "reasoning", "replayed_at": 3.0, .*"same_tokens": true',
     "speculation_text": r'^{"task": "code_edits", "drafter": "Hugging.*"same_tokens": true, .*"acceptance": 1.0',
     "routing": r"^64 prompts per replica, one max_tokens for all: \+[\d.]+%",
