@@ -124,7 +124,7 @@ def several_steps(monkeypatch):
 
 @pytest.fixture
 def always_drafting(monkeypatch):
-    """Whatever it costs, in steps of changing width and with both kinds of attention."""
+    """Whatever it costs, in steps of changing width, whose keys the kernels split or not."""
     from .drafters import draft_always
 
     draft_always(monkeypatch.setattr)

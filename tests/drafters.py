@@ -1,6 +1,7 @@
 """Draft models and MTP heads for tiny checkpoints, and the head's forward pass in transformers' modules."""
 
 import copy
+import itertools
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -19,11 +20,9 @@ def draft_always(assign=setattr):
         most = (4, 4, 2, 4, 3, 1)[policy.rounds % 6]
         return [width for width in (*reversed(policy._widths), 1) if width <= most]
 
-    def unsplit_is_faster(plan, lengths, *_):
-        return bool(lengths.sum() % 3)
-
+    unsplit = itertools.cycle([True, False, True])
     assign(DraftPolicy, "widths", widths)
-    assign(batch_planner, "unsplit_is_faster", unsplit_is_faster)
+    assign(batch_planner, "unsplit_is_faster", lambda *_: next(unsplit))
 
 
 def family_that_drafts_always(config):

@@ -37,7 +37,8 @@ def attention(
 ) -> torch.Tensor:
     """Attend from `queries`, `[rows, heads, head_dim]`, to the cached tokens up to each row's own.
 
-    The prefill kernel fills `log_totals`, `[rows, heads]` in fp32, with each query's log-sum-exp of its scores.
+    The prefill kernel fills `log_totals`, `[rows, heads]` in fp32, with each query's log-sum-exp of its scores. It
+    writes nothing for rows that take no part.
     `sinks` gives each head one more score, which has no value. Pages behind a row's window may hold anything.
     """
     if not backend.use_triton(queries):
@@ -59,6 +60,7 @@ def attention(
         backend.launch(_prefill, (len(work) * kv_heads,), *paged, *others, **meta, **tiles, BESIDE=beside)
 
     if batch.decode and batch.decode.unsplit is not None:
+        # Over FP8, the fewest warps whose registers hold the tile are the fastest.
         warps = min(max(narrow * meta["DIM_PADDED"] // (16 * 128), 1), 4) if fp8 and narrow < 64 else 4
         prefill(batch.decode.unsplit, False, QUERIES=narrow, num_warps=warps, num_stages=stages(deep=fp8))
         return out

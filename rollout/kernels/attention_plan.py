@@ -17,7 +17,10 @@ WIDE_LAUNCH_COST = 256
 """What launching the wide items costs on an H100, in the narrow reads of one KV head's chunk that it must replace."""
 
 UNSPLIT_PROGRAMS = 200
-"""How many programs must run at once to use an H100's bandwidth, if each reads all keys of one sequence's KV head."""
+"""How many programs must run at once to use an H100's bandwidth, if each reads all keys of one sequence's KV head.
+
+In FP8 a program has half the bytes in flight, so it takes twice as many.
+"""
 
 UNSPLIT_TRAFFIC = 1.5
 """How many times as many bytes as a split plan those may move, since the ones that share a prefix meet in L2."""
@@ -55,7 +58,7 @@ class DecodeWork(NamedTuple):
     width: int = 1
     """The rows of each sequence: its last token, and then its drafts. Any that take no part come last."""
     unsplit: torch.Tensor | None = None
-    """From `plan_unsplit`, and done in place of `work`. Items of no rows may pad it. No other row may prefill."""
+    """From `plan_unsplit`, and done in place of `work`. Items of no rows may pad it. The batch must have no prefill."""
 
 
 class AttentionMetadata(NamedTuple):
@@ -181,8 +184,12 @@ def plan_decode(
 
 
 def plan_unsplit(plan: DecodePlan, lengths: np.ndarray, width: int) -> np.ndarray:
-    """The same work with no partial results: each sequence's rows as one item of a prefill, the longest first."""
-    firsts = np.argsort(-lengths[plan.order] // CHUNK, kind="stable").astype(np.int32) * width
+    """The same work with no partial results: each sequence's rows as one item of a prefill.
+
+    Those with the most chunks go first. Among equals, sequences that share a prefix stay side by side.
+    """
+    chunks = -(-lengths[plan.order] // CHUNK)
+    firsts = np.argsort(-chunks, kind="stable").astype(np.int32) * width
     return np.stack([firsts, np.full_like(firsts, width)], axis=1)
 
 

@@ -1,5 +1,7 @@
 """The ops' part in speculation: several rows for each sequence, and the table of n-grams."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -37,8 +39,10 @@ def verified(group, lengths, live, op, unsplit):
 def test_each_draft_attends_to_the_tokens_up_to_itself(triton_device, op, unsplit, heads, window, width):
     lengths, live = [400, 514, 405, 450, 513, 391, 600], [width, width, 1, 3, 2, 0, width]
     group = Group(triton_device, torch.float32, heads, 1, 16, 390, lengths)
-    found = verified(group, lengths, live, lambda *operands: op(*operands, AttentionOptions(window=window)), unsplit)
-    expected = [group.exact(i, at, window=window) for i, n in enumerate(lengths) for at in range(n - live[i], n)]
+    sinks = torch.linspace(-3, 9, heads, device=triton_device) if window else None
+    found = verified(group, lengths, live, partial(op, options=AttentionOptions(window=window), sinks=sinks), unsplit)
+    rows = [(i, at) for i, length in enumerate(lengths) for at in range(length - live[i], length)]
+    expected = [group.exact(i, at, window=window, sinks=sinks) for i, at in rows]
     assert_close(found, torch.stack(expected))
 
 
@@ -74,8 +78,12 @@ def test_keys_stay_split_unless_the_sequences_alone_fill_the_gpu(lengths, shared
     ends[np.arange(1, 129) * STRIDE > lengths[:, None]] = -1
     plan = plan_decode(np.arange(len(lengths)), ends, lengths, group=4, kv_heads=8, width=4)
     assert unsplit_is_faster(plan, lengths, group=4, kv_heads=8, width=4, fp8=fp8) == expected
-    firsts = plan_unsplit(plan, lengths, width=4)[:, 0] // 4
-    assert lengths[plan.order[firsts]].tolist() == sorted(lengths, reverse=True)
+
+
+def test_unsplit_items_come_longest_first():
+    lengths = np.array([300, 900, 10, 600])
+    plan = plan_decode(np.arange(4), np.full((4, 16), -1), lengths, group=4, kv_heads=8, width=3)
+    assert plan_unsplit(plan, lengths, width=3).tolist() == [[3, 3], [9, 3], [0, 3], [6, 3]]
 
 
 def with_drafts(net, start, stop):

@@ -20,7 +20,7 @@ class Shape(NamedTuple):
     width: int = 1
     """The rows of each decoding sequence. It is 1 if there are chunks."""
     unsplit: bool = False
-    """Whether the model's attention verifies drafts with no split of the keys. A drafter's may still be `wide`."""
+    """Whether the model's attention verifies drafts with no split of the keys. It is then `wide`, for a drafter's."""
 
     @property
     def sampled(self) -> "Shape":

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from rollout import Engine, RolloutError, SamplingParams
+from rollout.engine.core.batch_planner import BatchPlanner
 from rollout.engine.core.memory_plan import MIXED_ROWS
 from rollout.engine.core.model_runner import ModelRunner
 from rollout.engine.core.shapes import graph_shapes, shape_of
@@ -140,17 +141,42 @@ def test_with_the_triton_kernels(drafted, triton_device, family, kind):
     compare(folder, speculation, triton_device.type, random_prompts(10, 3), params, least=0)
 
 
-@pytest.mark.parametrize(("family", "kind"), [("qwen3_5", "mtp"), ("qwen3_moe", "model")])
-def test_in_steps_that_are_padded_as_for_graphs(drafted, monkeypatch, family, kind):
-    def padded(step, _):
-        return shape_of(step, graph_shapes(limits[-1]))
+@pytest.fixture
+def padded(monkeypatch):
+    """Pads steps as for graphs, also on the CPU. Gives the shapes that are planned for decoding."""
+    shapes, planned, start, plan = [], set(), ModelRunner.__init__, BatchPlanner.plan_decode
 
-    (_, folder, speculation), limits, start = drafted(family, kind), [], ModelRunner.__init__
-    monkeypatch.setattr(ModelRunner, "__init__", lambda *args: limits.append(args[3]) or start(*args))
-    monkeypatch.setattr("rollout.engine.core.model_runner.shape_of", padded)
+    def starting(runner, model, layout, limits, *others):
+        shapes[:] = graph_shapes(limits)
+        start(runner, model, layout, limits, *others)
+
+    def planning(*args):
+        seqs, shape = plan(*args)
+        planned.add(shape)
+        assert shape.width == 1 or shape in shapes
+        return seqs, shape
+
+    monkeypatch.setattr(ModelRunner, "__init__", starting)
+    monkeypatch.setattr(BatchPlanner, "plan_decode", planning)
+    monkeypatch.setattr("rollout.engine.core.model_runner.shape_of", lambda step, _: shape_of(step, shapes))
     monkeypatch.setitem(MIXED_ROWS, "cpu", (24,))
-    params = [fixed(tokens, n=2, allowed_token_ids=FEW) for tokens in (30, 2, 11, 20)]
+    return planned
+
+
+@pytest.mark.parametrize(("family", "kind"), [("qwen3_5", "mtp"), ("qwen3_moe", "model")])
+def test_in_padded_steps(drafted, padded, family, kind):
+    _, folder, speculation = drafted(family, kind)
+    params = [fixed(tokens, n=2, allowed_token_ids=FEW) for tokens in (90, 2, 11, 20)]
     compare(folder, speculation, "cpu", random_prompts(15, 1, 33, 16), params, max_num_seqs=5, max_prefill_tokens=32)
+    assert {shape.width for shape in padded} == {1, 2, 3, 4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["auto", "transformers"])
+def test_in_padded_steps_with_the_triton_kernels(drafted, triton_device, padded, family):
+    (_, folder, _), params = drafted("qwen2_window", "ngram"), [fixed(n, allowed_token_ids=FEW[:2]) for n in (30, 9)]
+    compare(folder, "ngram", triton_device.type, random_prompts(10, 3), params, max_num_seqs=3, family=family)
+    assert {shape.unsplit for shape in padded if shape.width > 1} == {False, True}
 
 
 @pytest.mark.parametrize("staged", [False, True])

@@ -77,6 +77,10 @@ class _Paged:
         else:
             queries = padded(query, size)[:, :, 0].to(dtype).contiguous()
         mixed = attention(queries, cache, batch, call.options, sinks=settings.get(SINKS))
+        if (
+            batch.decode and batch.decode.unsplit is not None
+        ):  # or stale memory would sway the sizes of experts' batches
+            mixed.masked_fill_(batch.positions[:, None, None] < 0, 0.0)
         return mixed[:, None, :, : value.shape[-1]].to(value.dtype).contiguous()
 
 
