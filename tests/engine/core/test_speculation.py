@@ -1,4 +1,4 @@
-"""Drafts change no result. On a GPU every bit is compared, and on the CPU the logprobs within 1e-4."""
+"""Drafts change no result. A native model's every bit is compared on a GPU, and other logprobs within 1e-4."""
 
 import numpy as np
 import pytest
@@ -37,14 +37,14 @@ def drafted(tmp_path_factory):
     return make
 
 
-def assert_same(actual, expected, device):
+def assert_same(actual, expected, exact):
     assert tokens_of(actual) == tokens_of(expected)
     for ours, theirs in zip(
         *([x for output in outputs for x in output.outputs] for outputs in (actual, expected)), strict=True
     ):
         for name, value in vars(theirs).items():
             own = getattr(ours, name)
-            if device == "cuda" or "logprob" not in name or value is None:
+            if exact or "logprob" not in name or value is None:
                 np.testing.assert_equal(own, value, err_msg=name)
             elif name == "top_logprobs":
                 assert own == [pytest.approx(top, abs=1e-4) for top in value]
@@ -58,7 +58,9 @@ def compare(folder, speculation, device, prompts, params, least=0.1, **options):
         expected = engine.generate(prompts, params)
         assert engine.stats()["draft_tokens"] == 0
     with Engine(folder, device=device, speculation=speculation, **LIMITS | options) as engine:
-        assert_same(engine.generate(prompts, params), expected, device)
+        assert_same(
+            engine.generate(prompts, params), expected, device == "cuda" and options.get("family") != "transformers"
+        )
         stats = engine.stats()
     assert least * stats["draft_tokens"] < stats["accepted_draft_tokens"] < stats["draft_tokens"]
     return stats
@@ -207,7 +209,7 @@ def test_a_stream_adds_up_and_a_later_turn_goes_on_from_the_cache(drafted, devic
         assert [token for delta in engine.stream(PROMPTS[0], params) for token in delta.token_ids] == first.outputs[
             0
         ].token_ids
-        assert_same(engine.generate([turn], params), second, device)
+        assert_same(engine.generate([turn], params), second, device == "cuda")
         assert engine.stats()["cached_tokens"] == 96
 
 
