@@ -35,10 +35,8 @@ def seconds_for(engine: rollout.Engine, prompts: list[list[int]], params: rollou
 
 
 def compare(model: str, speculation: str, pairs: int, temperature: float) -> None:
-    rng, options = (
-        np.random.default_rng(0),
-        {"device": "cpu", "loader": "dummy", "max_model_len": 1024, "max_num_seqs": 8},
-    )
+    rng = np.random.default_rng(0)
+    options = {"device": "cpu", "loader": "dummy", "max_model_len": 1024, "max_num_seqs": 8}
     with (
         rollout.Engine(model, speculation=speculation, **options) as drafting,
         rollout.Engine(model, speculation=None, **options) as plain,
@@ -52,9 +50,8 @@ def compare(model: str, speculation: str, pairs: int, temperature: float) -> Non
                 seconds = {engine: seconds_for(engine, prompts, params) for engine in order}
                 ratios.append(seconds[drafting] / seconds[plain])
             figures = {"ratio": statistics.geometric_mean(ratios), "error": statistics.stdev(ratios) / pairs**0.5}
-            drafts, accepted = (
-                drafting.stats()[key] - before[key] for key in ("draft_tokens", "accepted_draft_tokens")
-            )
+            after = drafting.stats()
+            drafts, accepted = (after[key] - before[key] for key in ("draft_tokens", "accepted_draft_tokens"))
             case = {"batch": name, "drafts": drafts, "accepted": accepted}
             print(json.dumps(case | {label: round(value, 3) for label, value in figures.items()}), flush=True)
 

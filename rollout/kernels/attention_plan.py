@@ -23,7 +23,7 @@ In FP8 a program has half the bytes in flight, so it takes twice as many.
 """
 
 UNSPLIT_TRAFFIC = 1.5
-"""How many times as many bytes as a split plan those may move, since the ones that share a prefix meet in L2."""
+"""The most that unsplit work may read, over what split work moves. It rereads a shared prefix, but mostly from L2."""
 
 PREFILLS = -1
 """In place of the start of a row's partial results, if the row does not decode."""

@@ -132,19 +132,13 @@ def call_the_speculative_ops(empty, thorough):
     draws = sample(empty(16, 151_936), state, slots.repeat(4), new_processed_logits(16, 151_936, "cpu"), positions)
     advance(state, slots, draws, new_sampler_output(4, 16, device="cpu"), slots, look_up(*operands, 3, 151_936))
     for group, dim in ((4, 128), (6, 128), (16, 128), (8, 256), (8, 512)) if thorough else ((4, 128),):
-        batch = decode_batch(ints([range(32)], "cpu"), [0] * 8, [5] * 8, 2 * group, group, dim, live=[4] * 8)[0]
-        caches = [LayerCache(*empty(2, 32, 2, PAGE, dim))]
+        rows = partial(decode_batch, ints([range(32)], "cpu"), [0] * 8, [5] * 8, 2 * group, group, dim, live=[4] * 8)
+        batch, unsplit = rows()[0], rows(unsplit=True)[0]
+        queries, pages = empty(32, 2 * group, dim), empty(2, 32, 2, PAGE, dim)
+        attention(queries, LayerCache(*pages), batch)
+        attention(queries, LayerCache(*pages), unsplit)
         if backend.chip(None) != CHIPS[80]:
-            caches.append(
-                LayerCache(*empty(2, 32, 2, PAGE, dim).to(FP8), *torch.empty(2, 32, 2, PAGE, dtype=SCALE_DTYPE))
-            )
-        attention(empty(32, 2 * group, dim), caches[0], batch)
-        for cache in caches:
-            attention(
-                empty(32, 2 * group, dim),
-                cache,
-                batch._replace(decode=batch.decode._replace(unsplit=ints([[0, 4]], "cpu"))),
-            )
+            attention(queries, LayerCache(*pages.to(FP8), *torch.empty(2, 32, 2, PAGE, dtype=SCALE_DTYPE)), unsplit)
     cache, norm = LayerCache(*empty(2, 32, 4, PAGE, 256)), HeadNorm(empty(256), empty(256), 1e-6, 1.0)
     rope_and_cache(empty(32, 8 * 256), torch.empty(16, 64), cache, batch, norm, True)  # an MTP head's, with no queries
     net = DeltaNet("cpu", empty().dtype, StateSpec(16, 32, 128, 128, 4), sequences=1, length=4, states=1)

@@ -35,11 +35,14 @@ def verified(group, lengths, live, op, unsplit):
 
 
 @pytest.mark.parametrize(("op", "unsplit"), [(attention, False), (attention, True), (attention_reference, False)])
-@pytest.mark.parametrize(("heads", "window", "width"), [(2, None, 4), (6, 150, 4), (4, None, 3)])
-def test_each_draft_attends_to_the_tokens_up_to_itself(triton_device, op, unsplit, heads, window, width):
+@pytest.mark.parametrize(
+    ("heads", "window", "width", "has_sinks"),
+    [(2, None, 4, False), (6, 150, 4, False), (6, 150, 4, True), (4, None, 3, False)],
+)
+def test_each_draft_attends_to_the_tokens_up_to_itself(triton_device, op, unsplit, heads, window, width, has_sinks):
     lengths, live = [400, 514, 405, 450, 513, 391, 600], [width, width, 1, 3, 2, 0, width]
     group = Group(triton_device, torch.float32, heads, 1, 16, 390, lengths)
-    sinks = torch.linspace(-3, 9, heads, device=triton_device) if window else None
+    sinks = torch.linspace(-3, 9, heads, device=triton_device) if has_sinks else None
     found = verified(group, lengths, live, partial(op, options=AttentionOptions(window=window), sinks=sinks), unsplit)
     rows = [(i, at) for i, length in enumerate(lengths) for at in range(length - live[i], length)]
     expected = [group.exact(i, at, window=window, sinks=sinks) for i, at in rows]

@@ -20,7 +20,10 @@ class Shape(NamedTuple):
     width: int = 1
     """The rows of each decoding sequence. It is 1 if there are chunks."""
     unsplit: bool = False
-    """Whether the model's attention verifies drafts with no split of the keys. It is then `wide`, for a drafter's."""
+    """Whether the model's attention verifies drafts with no split of the keys.
+
+    Such a shape is always `wide`, since a drafter's attention stays split and may have wide items.
+    """
 
     @property
     def sampled(self) -> "Shape":

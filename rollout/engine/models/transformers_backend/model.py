@@ -77,9 +77,8 @@ class _Paged:
         else:
             queries = padded(query, size)[:, :, 0].to(dtype).contiguous()
         mixed = attention(queries, cache, batch, call.options, sinks=settings.get(SINKS))
-        if (
-            batch.decode and batch.decode.unsplit is not None
-        ):  # or stale memory would sway the sizes of experts' batches
+        # Unsplit attention leaves idle rows unwritten, and transformers' routers would send them to experts at random.
+        if batch.decode and batch.decode.unsplit is not None:
             mixed.masked_fill_(batch.positions[:, None, None] < 0, 0.0)
         return mixed[:, None, :, : value.shape[-1]].to(value.dtype).contiguous()
 
