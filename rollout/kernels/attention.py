@@ -18,7 +18,7 @@ from . import backend
 from .attention_plan import CHUNK, PLAIN, STRIDE, AttentionMetadata, AttentionOptions, query_tiles
 from .attention_reference import attention_reference
 from .attention_tiles import in_order, in_parts, in_words, load_scales, side_by_side, times_keys, times_values
-from .backend import jit, load_hot, pdl_start_next, pdl_wait, power_of_two, tl
+from .backend import jit, load_hot, pdl_start_next, pdl_wait, power_of_two, store_hot, tl
 from .kv_layout import LayerCache
 
 _TILE_BYTES = 1 << 14
@@ -312,9 +312,9 @@ def _decode(
         )  # fmt: skip
         # With an `if` in place of these masks, Triton 3.6 cannot compile the wide kernel for sm_100 or sm_103.
         has_keys = tl.full([QUERIES], start, tl.int32) < stop
-        tl.store(partial[:, None] + dims, in_order(weighted, key_scales is not None), mask=inside & has_keys[:, None])
-        tl.store(partial + DIM, top, mask=real & has_keys)
-        tl.store(partial + DIM + 1, total, mask=real & has_keys)
+        store_hot(partial[:, None] + dims, in_order(weighted, key_scales is not None), inside & has_keys[:, None])
+        store_hot(partial + DIM, top, real & has_keys)
+        store_hot(partial + DIM + 1, total, real & has_keys)
     if tl.program_id(0) == tl.num_programs(0) - 1:
         pdl_wait(PDL and BESIDE)
 

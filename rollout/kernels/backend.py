@@ -137,6 +137,12 @@ def load_hot(pointer, mask=None, other=None):
 
 
 @jit
+def store_hot(pointer, value, mask):
+    """Store what the next kernel reads and the next layer overwrites, so that it need never leave L2."""
+    tl.store(pointer, value, mask=mask, eviction_policy="evict_last")
+
+
+@jit
 def as_mask(condition):
     """One condition for a whole tile. Triton's interpreter loses the type of a comparison that it has to broadcast."""
     return tl.full([1, 1], condition.to(tl.int32), tl.int32) > 0
