@@ -1,6 +1,7 @@
 """Times updates, sleep and wake, with the trainer and the worker on one GPU. docs/benchmarks.md has the method."""
 
 import argparse
+import gc
 import itertools
 import json
 import os
@@ -33,6 +34,7 @@ def trainer_weights(pool: rollout.RolloutPool) -> dict[str, torch.Tensor]:
 
 
 def seconds(action: Callable[[], Any]) -> float:
+    gc.collect()  # or a full collection in the caller would fall in some round
     torch.cuda.synchronize()
     start = time.perf_counter()
     action()
