@@ -117,7 +117,7 @@ class ModelRunner:
         has_grammar = any(seq.sequence.request.params.structured_outputs for seq in seqs)
         for left in reversed(range(step.steps)):
             if drafts is not None:
-                self._replay(self._draft, shape)
+                self._replay(self._draft, shape.drafted)
             drafted = self.stream.download(drafts) if has_grammar and drafts is not None else None
             if step.chunks:
                 waits = [self._with_prefill(step, shape)]
@@ -217,7 +217,7 @@ class ModelRunner:
         for shape in reversed(self._shapes):  # the largest go first, so that the others fit in their memory
             if shape.chunks:
                 self._plan_idle_prefill(shape)
-            if shape.width > 1:
+            if shape.width > 1 and shape == shape.drafted:
                 self._capture(pool, self._draft, shape)
             self._capture(pool, self._forward, shape)
         for shape in sorted({shape.sampled for shape in self._shapes}, reverse=True):

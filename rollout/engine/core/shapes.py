@@ -26,6 +26,11 @@ class Shape(NamedTuple):
     """
 
     @property
+    def drafted(self) -> "Shape":
+        """All that drafting depends on."""
+        return self._replace(unsplit=False)
+
+    @property
     def sampled(self) -> "Shape":
         """All that sampling depends on."""
         return Shape(self.decoding * self.width, self.decoding, width=self.width)

@@ -141,7 +141,7 @@ class MtpDrafter(NeuralDrafter):
 
 
 def _one_row_each(shape: Shape) -> Shape:
-    return shape._replace(rows=shape.decoding, width=1, unsplit=False)
+    return shape._replace(rows=shape.decoding, width=1)
 
 
 def _previous(positions: torch.Tensor) -> torch.Tensor:
