@@ -34,11 +34,16 @@ def trainer_weights(pool: rollout.RolloutPool) -> dict[str, torch.Tensor]:
 
 
 def seconds(action: Callable[[], Any]) -> float:
-    gc.collect()  # or a full collection in the caller would fall in some round
     torch.cuda.synchronize()
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
+
+
+def seconds_without_garbage(action: Callable[[], Any]) -> float:
+    """Otherwise a full collection in the caller would fall in some round."""
+    gc.collect()
+    return seconds(action)
 
 
 def summary(name: str, times: list[float]) -> dict[str, float]:
@@ -66,13 +71,13 @@ def colocated(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
         for name, keep in (("sleep_and_wake_with_weights", True), ("sleep_and_wake_without", False)):
             times = []
             for _ in range(1 + ROUNDS):
-                falling = seconds(lambda keep=keep: pool.sleep(keep))
+                falling = seconds_without_garbage(lambda keep=keep: pool.sleep(keep))
                 figures["asleep_gib"] = max(figures.get("asleep_gib", 0), used_gib() - before)
-                times.append(falling + seconds(pool.wake_up))
+                times.append(falling + seconds_without_garbage(pool.wake_up))
             figures |= summary(name, times)
         pool.sleep(keep_weights=False)
         weights = trainer_weights(pool)
-        times = [seconds(lambda: pool.update_weights(weights)) for _ in range(1 + 2 * ROUNDS)]
+        times = [seconds_without_garbage(lambda: pool.update_weights(weights)) for _ in range(1 + 2 * ROUNDS)]
         figures |= summary("update", times) | {"transport": pool.update_weights(weights).transport}
     return figures
 
